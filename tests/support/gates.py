@@ -1,0 +1,51 @@
+"""Ordering events between processes without sleeping for a guessed time."""
+
+import os
+import time
+from pathlib import Path
+
+PATIENCE = 60
+
+
+def eventually(condition, what="the condition", patience=PATIENCE):
+    """Return the first true value of `condition()`, or fail."""
+    deadline = time.monotonic() + patience
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting for {what}"
+        time.sleep(0.005)
+    return value
+
+
+class Gate:
+    """A place where tasks stop until the test lets them through. It pickles."""
+
+    def __init__(self, folder):
+        self.folder = Path(folder)
+        self.folder.mkdir(parents=True)
+
+    def arrive(self):
+        (self.folder / f"at-{os.getpid()}-{time.monotonic_ns()}").touch()
+
+    def hold(self, value=None):
+        """In a task: say that we are here, and wait for `open`."""
+        self.arrive()
+        eventually((self.folder / "open").exists, "the gate to open")
+        return value
+
+    def meet(self, count):
+        """In a task: wait until `count` tasks are here."""
+        self.arrive()
+        self.wait_for(count)
+        return os.getpid()
+
+    def arrivals(self):
+        """The process id of each arrival so far, oldest first."""
+        marks = (path.name.split("-") for path in self.folder.glob("at-*"))
+        return [int(pid) for _, pid, _ in sorted(marks, key=lambda mark: int(mark[2]))]
+
+    def wait_for(self, count=1):
+        eventually(lambda: len(self.arrivals()) >= count, f"{count} arrivals")
+        return self.arrivals()
+
+    def open(self):
+        (self.folder / "open").touch()
