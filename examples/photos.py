@@ -79,9 +79,7 @@ def compare(ex: GPUPoolExecutor, sources: list[Path], targets: list[Path]) -> No
     print("Both ran the same function (decode, filter, encode, write), and their outputs are equal.")
     print("Warm times, the median of 5 passes:")
     print(f"  plain loop  {loop:.3f} s  one process, one device")
-    print(
-        f"  ex.map      {pool:.3f} s  {WORKERS_PER_DEVICE} workers per device, {loop / pool:.2f}x the speed"
-    )
+    print(f"  ex.map      {pool:.3f} s  {WORKERS_PER_DEVICE} workers per device, {loop / pool:.2f}x the speed")
 
 
 def find_photos(folder: Path | None) -> list[Path]:
@@ -120,9 +118,7 @@ def main() -> None:
 
     with GPUPoolExecutor(workers_per_device=WORKERS_PER_DEVICE) as ex:
         done = {}
-        for source, target, (written, line) in zip(
-            sources, targets, ex.map(process, sources, targets), strict=True
-        ):
+        for source, target, (written, line) in zip(sources, targets, ex.map(process, sources, targets), strict=True):
             print(line, file=sys.stdout if written else sys.stderr)
             if written:
                 done[source] = target

@@ -22,11 +22,15 @@ def test_results_are_those_of_the_builtin(pool, chunksize, buffersize):
 
 @pytest.mark.parametrize(
     "iterables",
-    [(), ([],), ([1, 2], ()), ((1, 2, 3), [4, 5]), ("ab", {"k": 1, "l": 2}), (itertools.count(), [7, 8])],
-    ids=["none", "empty", "one empty", "uneven", "str and dict", "one endless"],
+    [(), ([],), ([1, 2], ()), ((1, 2, 3), [4, 5]), ("ab", {"k": 1, "l": 2})],
+    ids=["none", "empty", "one empty", "uneven", "str and dict"],
 )
 def test_iterables_are_zipped(pool, iterables):
     assert list(pool.map(lambda *items: items, *iterables)) == list(zip(*iterables, strict=False))
+
+
+def test_an_endless_iterable_ends_with_the_shortest(pool):
+    assert list(pool.map(lambda *items: items, itertools.count(), [7, 8])) == [(0, 7), (1, 8)]
 
 
 @pytest.mark.parametrize("chunksize", [1, 3])

@@ -70,9 +70,7 @@ def test_where_an_argument_lands(solo, wrap, find, device, size):
 
 def test_captured_tensors_and_arrays_stay_on_the_cpu(solo):
     enclosed, model = torch.ones(2), nn.Linear(1, 1)
-    future = solo.submit(
-        lambda a: (type(a), [x.is_cuda for x in (GLOBAL, enclosed, model.bias)]), np.ones(LARGE)
-    )
+    future = solo.submit(lambda a: (type(a), [x.is_cuda for x in (GLOBAL, enclosed, model.bias)]), np.ones(LARGE))
     assert future.result() == (np.ndarray, [False] * 3)
 
 

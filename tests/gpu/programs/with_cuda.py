@@ -30,9 +30,7 @@ def a_cuda_argument_lands_on_the_gpu_and_is_a_copy():
 @check
 def a_captured_cuda_tensor_goes_to_the_workers_gpu():
     holder = types.SimpleNamespace(cuda=X + 1, cpu=torch.ones(1))
-    future = executor.submit(
-        lambda h: (X.is_cuda, h.cuda.is_cuda, h.cpu.is_cuda, (X + h.cuda).tolist()), holder
-    )
+    future = executor.submit(lambda h: (X.is_cuda, h.cuda.is_cuda, h.cpu.is_cuda, (X + h.cuda).tolist()), holder)
     assert future.result() == (True, True, False, [1, 3, 5, 7])
 
 

@@ -41,9 +41,7 @@ def visible(value):
 with GPUPoolExecutor() as default:
     gpus = on_every_worker(default, default.submit(describe).result().world_size, Gate("default"), describe)
     gpus.sort(key=lambda worker: worker.rank)
-    results = default.submit(
-        lambda x: (x.is_cuda, x + 1, torch.nn.Linear(2, 2).cuda()), torch.ones(LARGE)
-    ).result()
+    results = default.submit(lambda x: (x.is_cuda, x + 1, torch.nn.Linear(2, 2).cuda()), torch.ones(LARGE)).result()
 
 
 @check

@@ -1,0 +1,1 @@
+"""What the caller and the workers both need: messages, the codec, shared memory and errors."""

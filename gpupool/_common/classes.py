@@ -1,0 +1,32 @@
+"""Tokens for the classes that travel by value, so that an instance comes back as the caller's own class."""
+
+import uuid
+import weakref
+
+from gpupool._common.errors import TransferError
+
+_by_token: "weakref.WeakValueDictionary[str, type]" = weakref.WeakValueDictionary()
+_tokens: "weakref.WeakKeyDictionary[type, str]" = weakref.WeakKeyDictionary()
+# In a worker: the classes that came from the caller. They live as long as the worker does.
+received: dict[type, str] = {}
+
+
+def token_of(cls: type) -> str:
+    token = _tokens.get(cls) or _tokens.setdefault(cls, uuid.uuid4().hex)
+    _by_token[token] = cls
+    return token
+
+
+def receive(token: str, cls: type) -> None:
+    received[cls] = _tokens[cls] = token
+    _by_token[token] = cls
+
+
+def lookup(token: str) -> type | None:
+    return _by_token.get(token)
+
+
+def find(token: str) -> type:
+    if (cls := lookup(token)) is None:
+        raise TransferError("the class of this value no longer exists in the caller")
+    return cls

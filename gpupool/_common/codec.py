@@ -1,0 +1,167 @@
+"""Turning a value into a payload: a pickle, and beside it the bytes of its tensors and arrays."""
+
+import dataclasses
+import functools
+import io
+import types
+from collections.abc import Callable, Container
+from typing import Any
+
+import cloudpickle
+import numpy as np
+import torch
+
+from gpupool._common import classes, exceptions, rebuild, tensors
+from gpupool._common.arena import Arena, Block
+from gpupool._common.errors import TransferError, summarise
+from gpupool._common.layout import LARGE, Leaf, Span, lay_out
+from gpupool._common.messages import Buffer, Payload
+
+ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
+_CachedFunction = type(functools.cache(len))
+
+
+def is_plain(value: object) -> bool:
+    """Whether `value` can go into a message as it is."""
+    return type(value) in ATOMS or (type(value) is tuple and ATOMS.issuperset(map(type, value)))
+
+
+class Draft(cloudpickle.Pickler):  # type: ignore[misc]
+    """One value, pickled. Its tensors and arrays are only listed: their bytes have not been read."""
+
+    def __init__(self, value: object, what: str, moving: Container[int] = ()) -> None:
+        """`what` names the value in errors. `moving` holds the `id` of each tensor bound for the device."""
+        self.leaves: list[Leaf] = []
+        self.moving = moving
+        self._last: object = value
+        file = io.BytesIO()
+        super().__init__(file, 5)
+        try:
+            self.dump(value)
+        except (KeyboardInterrupt, MemoryError):
+            raise
+        except BaseException as error:
+            raise TransferError(
+                f"cannot pickle {what}, because of {_describe(self._last)} in it ({summarise(error)}). "
+                "Create such an object in the process that uses it, or send plain data in its place."
+            ) from error
+        self.data = file.getvalue()
+
+    def add_leaf(self, leaf: Leaf) -> int:
+        self.leaves.append(leaf)
+        return len(self.leaves) - 1
+
+    def reducer_override(self, obj: Any) -> Any:
+        self._last = obj
+        kind = type(obj)
+        if kind is types.FunctionType:
+            return NotImplemented if obj in _REBUILDERS else self.reduce_function(obj)
+        if issubclass(kind, torch.Tensor):
+            return tensors.reduce_tensor(obj, self.add_leaf, id(obj) in self.moving)
+        if kind is np.ndarray or kind is np.memmap:
+            if obj.dtype.hasobject or obj.dtype.kind not in "biufcmMSUV":
+                return np.asarray(obj).__reduce__()
+            return rebuild.array, (self.add_leaf(obj), obj.dtype)
+        if issubclass(kind, type):
+            return self.reduce_class(obj)
+        if issubclass(kind, np.ndarray) and kind.__reduce_ex__ is np.ndarray.__reduce_ex__:
+            return obj.__reduce__()  # protocol 5 would keep a read-only array read-only
+        if issubclass(kind, torch.nn.Module):
+            return tensors.reduce_module(obj)
+        if issubclass(kind, BaseException):
+            return exceptions.reduce_exception(obj)
+        if kind is _CachedFunction and not self.has_name(obj):
+            return _cached_function, (obj.__wrapped__, obj.cache_parameters())
+        reducer = _REDUCERS.get(kind)
+        return reducer(obj) if reducer else self.reduce_other(obj)
+
+    def reduce_function(self, function: types.FunctionType) -> Any:
+        return super().reducer_override(function)
+
+    def reduce_class(self, cls: type) -> Any:
+        token = classes.received.get(cls)
+        return (rebuild.known_class, (token,)) if token else super().reducer_override(cls)
+
+    def reduce_other(self, obj: Any) -> Any:
+        return NotImplemented
+
+    def has_name(self, obj: Any) -> bool:
+        """Whether the other side can import `obj` by its name."""
+        return obj.__module__ != "__main__" and "<locals>" not in obj.__qualname__
+
+
+def _describe(obj: object) -> str:
+    kind = type(obj)
+    return f"an object of type {kind.__module__}.{kind.__qualname__}".replace("builtins.", "")
+
+
+def _cached_function(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(function)
+
+
+def _cached_property(function: Callable[..., Any], name: str) -> Any:
+    result = functools.cached_property(function)
+    result.attrname = name
+    return result
+
+
+_REBUILDERS = frozenset({rebuild.tensor, rebuild.array, rebuild.known_class})
+_REDUCERS: dict[type, Callable[[Any], Any]] = {
+    torch.UntypedStorage: tensors.reduce_storage,
+    torch.TypedStorage: tensors.reduce_storage,
+    torch.jit.ScriptFunction: tensors.reduce_script_function,
+    torch._C.ScriptMethod: tensors.reduce_script_method,
+    functools.cached_property: lambda obj: (_cached_property, (obj.func, obj.attrname)),
+    type(dataclasses.MISSING): lambda obj: (getattr, (dataclasses, "MISSING")),
+}
+
+
+class Packed:
+    """A payload, and the blocks that it points into. They are reserved for as long as this lives."""
+
+    __slots__ = ("blocks", "nbytes", "payload")
+
+    def __init__(self, payload: Payload, blocks: list[Block], nbytes: int) -> None:
+        self.payload, self.blocks, self.nbytes = payload, blocks, nbytes
+
+
+def pack_plain(value: Any) -> Packed:
+    values = value if type(value) is tuple else (value,)
+    nbytes = 0
+    for one in values:
+        nbytes += len(one) if type(one) is bytes or type(one) is str else 8
+    return Packed((value, None, ()), [], nbytes)
+
+
+def _read_each(spans: list[Span]) -> list[bytes]:
+    return [span.read() for span in spans]
+
+
+def _write_each(moves: list[tuple[Span, Block]]) -> None:
+    for span, block in moves:
+        span.write_to(block.address, block)
+
+
+def pack(
+    draft: Draft,
+    arena: Arena,
+    read: Callable[[list[Span]], list[bytes]] = _read_each,
+    write: Callable[[list[tuple[Span, Block]]], None] = _write_each,
+) -> Packed:
+    """Take the snapshot. A worker gives its own ways to `read` small spans and `write` large ones."""
+    specs, spans = lay_out(draft.leaves, draft.moving)
+    if not spans:
+        return Packed((draft.data, specs, ()), [], len(draft.data))
+    large = [span for span in spans if span.nbytes >= LARGE]
+    if len(large) > 1:
+        arena.require(sum(span.nbytes for span in large))
+    blocks = [arena.allocate(span.nbytes) for span in large]
+    small, places = iter(read([span for span in spans if span.nbytes < LARGE])), iter(blocks)
+    if large:
+        write(list(zip(large, blocks, strict=True)))
+    buffers: list[Buffer] = []
+    nbytes = len(draft.data)
+    for span in spans:
+        buffers.append((next(places).place if span.nbytes >= LARGE else next(small), span.nbytes, span.on_device))
+        nbytes += span.nbytes
+    return Packed((draft.data, specs, tuple(buffers)), blocks, nbytes)

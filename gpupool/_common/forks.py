@@ -1,0 +1,48 @@
+"""What a fork of this process (a `DataLoader`, say) must let go of, and what it must not disturb."""
+
+import os
+import threading
+import weakref
+from typing import Protocol, TypeVar
+
+
+class Closable(Protocol):
+    def close(self) -> None: ...
+
+
+_C = TypeVar("_C", bound=Closable)
+
+# Held from opening a descriptor until `private` has seen it, so that no fork falls in between.
+lock = threading.RLock()
+# Changes at every fork: memory that was alive under an earlier number may be mapped in a child.
+generation = 0
+pid = os.getpid()
+_private: "weakref.WeakSet[Closable]" = weakref.WeakSet()
+
+
+def private(resource: _C) -> _C:
+    """Have every fork close `resource`, so that none can keep its far end waiting."""
+    _private.add(resource)
+    return resource
+
+
+def _before() -> None:
+    global generation
+    lock.acquire()
+    generation += 1
+
+
+def _in_parent() -> None:
+    global generation
+    generation += 1
+    lock.release()
+
+
+def _in_child() -> None:
+    global lock, pid
+    lock, pid = threading.RLock(), os.getpid()
+    for resource in list(_private):
+        resource.close()
+
+
+os.register_at_fork(before=_before, after_in_parent=_in_parent, after_in_child=_in_child)

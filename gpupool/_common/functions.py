@@ -1,0 +1,97 @@
+"""Rebuilding functions and classes that travel by value, around one lasting namespace for their globals."""
+
+import builtins
+import contextlib
+import dataclasses
+import functools
+import importlib
+import linecache
+import marshal
+import sys
+import types
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from gpupool._common import classes
+from gpupool._common.messages import Space
+
+# A space's number, where it is not the `id` of the caller's dict.
+MAIN, LIBRARY = 0, -1
+
+_spaces: dict[Space, dict[str, Any]] = {}
+
+
+def globals_of(space: Space) -> dict[str, Any]:
+    if space not in _spaces:
+        name, number, package = space
+        if number == LIBRARY:
+            _spaces[space] = vars(importlib.import_module(name))
+        else:
+            # The real `__main__`, so that a task's own pickles and forks find the script's classes.
+            _spaces[space] = vars(sys.modules["__main__"]) if number == MAIN else {}
+            _spaces[space].update(__name__=name, __package__=package, __builtins__=builtins)
+    return _spaces[space]
+
+
+@functools.lru_cache(maxsize=4096)
+def _code(data: bytes, source: str | None) -> types.CodeType:
+    code: types.CodeType = marshal.loads(data)
+    if source is not None:
+        linecache.cache[code.co_filename] = len(source), None, source.splitlines(True), code.co_filename
+    return code
+
+
+def blank_function(
+    code: bytes, source: str | None, space: Space, cells: tuple[types.CellType, ...] | None
+) -> types.FunctionType:
+    return types.FunctionType(_code(code, source), globals_of(space), None, None, cells)
+
+
+def fill_function(function: types.FunctionType, state: tuple[dict[str, Any], dict[str, Any], list[str]]) -> None:
+    slots, attributes, submodules = state
+    for name, value in slots.items():
+        setattr(function, name, value)
+    function.__dict__.update(attributes)
+    for name in submodules:
+        if name not in sys.modules:
+            with contextlib.suppress(ImportError):  # a name that only looked like one of the function's
+                importlib.import_module(name)
+
+
+def blank_cell() -> types.CellType:
+    return types.CellType()
+
+
+def fill_cell(cell: types.CellType, contents: tuple[Any]) -> None:
+    (cell.cell_contents,) = contents
+
+
+def blank_class(token: str, make: Callable[..., type], arguments: tuple[Any, ...]) -> type:
+    cls = make(*arguments)
+    classes.receive(token, cls)
+    return cls
+
+
+def by_name(module: str, qualname: str) -> Any:
+    return functools.reduce(getattr, qualname.split("."), importlib.import_module(module))
+
+
+@dataclasses.dataclass
+class WithConstants:
+    """A map's function, with the arguments that `itertools.repeat` gave it, by position."""
+
+    function: Callable[..., Any]
+    constants: dict[int, Any]
+
+    def __call__(self, *varying: Any) -> Any:
+        args = list(varying)
+        for position, value in self.constants.items():
+            args.insert(position, value)
+        return self.function(*args)
+
+
+class OwnFunction(NamedTuple):
+    """An item of a map that cannot use the function that all the others share."""
+
+    function: Callable[..., Any]
+    args: tuple[Any, ...]

@@ -1,0 +1,30 @@
+"""Which worker this process is, if it is one."""
+
+import dataclasses
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    import torch
+
+
+@dataclasses.dataclass(frozen=True)
+class WorkerInfo:
+    # `cuda:0` or `cpu`: a worker sees only its own GPU.
+    device: "torch.device"
+    # That GPU's index as the caller counts, or None on the CPU.
+    gpu_index: int | None
+    rank: int
+    world_size: int
+
+
+_current: WorkerInfo | None = None
+
+
+def assume(info: WorkerInfo) -> None:
+    global _current
+    _current = info
+
+
+def current_worker() -> WorkerInfo | None:
+    """The worker that is running this code, or None outside one."""
+    return _current

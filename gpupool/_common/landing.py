@@ -1,0 +1,152 @@
+"""Which tensors of a call go to the worker's device: those in arguments, and not those merely captured."""
+
+import collections
+import dataclasses
+import functools
+import types
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from gpupool._common import rebuild
+from gpupool._common.codec import ATOMS, Draft
+from gpupool._common.errors import TransferError
+
+_SEQUENCES = (list, tuple, collections.deque)
+
+
+def _contents(value: Any) -> Iterable[Any]:
+    if isinstance(value, dict):
+        return value.values()
+    if isinstance(value, _SEQUENCES):
+        return value
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return [getattr(value, field.name, None) for field in dataclasses.fields(value)]
+    return ()
+
+
+def _holds_tensors(value: object) -> bool:
+    """Tells a tokenizer's batch from a physical quantity, whose `.to` takes a unit."""
+    try:
+        return any(isinstance(leaf, torch.Tensor) for leaf in Draft(value, "an argument").leaves)
+    except TransferError:
+        return False  # pickling the whole call will name the cause
+
+
+class Landing:
+    """Finds what goes to the device. It is itself pickled around the call, to finish the move in the worker."""
+
+    def __init__(self) -> None:
+        self.value: object = None
+        # By `id`, with the objects held so that no number is reused.
+        self.tensors: dict[int, torch.Tensor] = {}
+        self.movers: list[Any] = []
+        # Filled in as the value is pickled, which is before this list is.
+        self.optimizers: list[torch.optim.Optimizer] = []
+        self._seen: set[int] = set()
+
+    def add_function(self, function: Any) -> None:
+        while isinstance(function, functools.partial):
+            self.add_arguments((*function.args, *function.keywords.values()))
+            function = function.func
+        if isinstance(function, types.MethodType):
+            function = function.__self__
+        if isinstance(function, torch._C.ScriptMethod):
+            self.movers.append(function)
+        elif isinstance(function, torch.nn.Module):
+            self.add_arguments([function])
+
+    def add_arguments(self, values: Iterable[Any]) -> None:
+        pending = [(values, False)]
+        while pending:
+            values, in_module = pending.pop()
+            if ATOMS.issuperset(map(type, values)):
+                continue
+            for value in values:
+                if isinstance(value, torch.Tensor):
+                    self._add_tensor(value)
+                elif type(value) not in ATOMS and id(value) not in self._seen:
+                    self._seen.add(id(value))
+                    pending.append(self._look_into(value, in_module))
+
+    def _add_tensor(self, tensor: torch.Tensor) -> None:
+        self.tensors[id(tensor)] = tensor
+        if tensor.requires_grad and tensor.is_leaf and (grad := tensor.grad) is not None:
+            self.tensors[id(grad)] = grad
+
+    def _look_into(self, value: Any, in_module: bool) -> tuple[Iterable[Any], bool]:
+        if isinstance(value, torch.nn.Module):
+            if not in_module:
+                self.movers.append(value)  # `.to` has little left to move, but an LSTM repacks its weights
+            return list(vars(value).values()), True
+        if callable(getattr(type(value), "to", None)) and _holds_tensors(value):
+            self.movers.append(value)
+            return (), False
+        if isinstance(value, functools.partial):
+            self.add_function(value)
+        return _contents(value), in_module
+
+    def around(self, value: object) -> object:
+        """What to pickle in place of `value`."""
+        if self.movers or any(tensor.requires_grad for tensor in self.tensors.values()):
+            self.value = value
+            return self
+        return value
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _land, (self.value, self.movers, self.optimizers)
+
+
+def _land(value: Any, movers: list[Any], optimizers: list[torch.optim.Optimizer]) -> Any:
+    device = rebuild.target_device()
+    replaced = {}
+    for mover in movers:
+        if isinstance(mover, torch._C.ScriptMethod):
+            torch.jit._recursive.wrap_cpp_module(mover.owner).to(device)  # type: ignore[no-untyped-call]
+        elif isinstance(mover, torch.nn.Module) and any(weight.is_meta for weight in mover.parameters()):
+            continue  # it has no values to move
+        elif (moved := mover.to(device)) is not None and moved is not mover:
+            replaced[id(mover)] = moved
+    for optimizer in optimizers:
+        _follow_parameters(optimizer)
+    return _substitute(value, replaced) if replaced else value
+
+
+def _follow_parameters(optimizer: torch.optim.Optimizer) -> None:
+    for group in optimizer.param_groups:
+        # Torch keeps step counts on the CPU, except for these kernels.
+        stays = None if group.get("capturable") or group.get("fused") else "step"
+        for parameter in group["params"]:
+            state = optimizer.state.get(parameter, {})
+            for key, value in state.items():
+                if key != stays and isinstance(value, torch.Tensor):
+                    state[key] = value.to(parameter.device)
+                elif isinstance(value, list):
+                    value[:] = [one.to(parameter.device) if torch.is_tensor(one) else one for one in value]
+
+
+def _substitute(value: Any, done: dict[int, Any]) -> Any:
+    """Put what each `.to` returned in the place of its object. `done` maps an `id` to its replacement."""
+    if id(value) in done or type(value) in ATOMS:
+        return done.get(id(value), value)
+    done[id(value)] = value
+    if isinstance(value, tuple):
+        items = [_substitute(item, done) for item in value]
+        if any(new is not old for new, old in zip(items, value, strict=True)):
+            done[id(value)] = tuple.__new__(type(value), items)
+            done[-id(value)] = value  # held, so that its number is not reused
+    elif isinstance(value, dict | list | collections.deque):
+        for key, old in list(value.items() if isinstance(value, dict) else enumerate(value)):
+            if (new := _substitute(old, done)) is not old:
+                value[key] = new
+    elif isinstance(value, functools.partial):
+        state = _substitute((value.func, value.args, value.keywords), done)
+        value.__setstate__((*state, vars(value)))  # type: ignore[attr-defined]
+    elif isinstance(value, torch.nn.Module):
+        _substitute(vars(value), done)
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        for field in dataclasses.fields(value):
+            if hasattr(value, field.name):
+                object.__setattr__(value, field.name, _substitute(getattr(value, field.name), done))
+    return done[id(value)]

@@ -1,0 +1,208 @@
+"""Which bytes must travel for a set of tensors and arrays, and how each lies in them.
+
+Views that overlap share one span and keep their strides, so they still alias on the other side.
+Nothing else of a storage travels.
+"""
+
+import ctypes
+import itertools
+from collections.abc import Container, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+from gpupool._common import copying
+from gpupool._common.loans import View, bytes_at
+from gpupool._common.messages import Spec
+
+Array = np.ndarray[Any, Any]
+Leaf = torch.Tensor | Array
+
+# Smaller buffers ride in the message.
+LARGE = 64 << 10
+# A view is packed when it spans this many times its own bytes.
+_MOST_WASTE = 4
+_MOST_PAIRS_TO_PROVE = 8
+_DTYPE_NAMES = {value: str(value)[6:] for value in vars(torch).values() if isinstance(value, torch.dtype)}
+
+
+class Span:
+    """One buffer's worth of source bytes: flat at `address`, or to be gathered from `scattered`."""
+
+    __slots__ = ("address", "nbytes", "on_device", "on_gpu", "owner", "scattered")
+
+    def __init__(self, owner: Leaf, address: int, nbytes: int, on_device: bool) -> None:
+        self.owner, self.address, self.nbytes, self.on_device = owner, address, nbytes, on_device
+        self.on_gpu = nbytes > 0 and isinstance(owner, torch.Tensor) and owner.is_cuda
+        self.scattered: Array | None = None
+
+    def gpu_bytes(self) -> torch.Tensor:
+        assert isinstance(self.owner, torch.Tensor)
+        with torch._C.DisableTorchFunctionSubclass():
+            storage = self.owner.untyped_storage()
+        flat = torch.empty(0, dtype=torch.uint8, device=storage.device)
+        return flat.set_(storage, self.address - storage.data_ptr(), (self.nbytes,), (1,))
+
+    def read(self) -> bytes:
+        if self.on_gpu:
+            return self.gpu_bytes().cpu().numpy().tobytes()
+        if self.scattered is not None:
+            return self.scattered.tobytes()
+        return ctypes.string_at(self.address, self.nbytes) if self.nbytes else b""
+
+    def write_to(self, address: int, owner: object) -> None:
+        if self.on_gpu:
+            torch.from_numpy(bytes_at(address, self.nbytes, owner)).copy_(self.gpu_bytes())
+        elif self.scattered is not None:
+            target = bytes_at(address, self.nbytes, owner).view(self.scattered.dtype)
+            np.copyto(target.reshape(self.scattered.shape), self.scattered)
+        else:
+            copying.copy(address, self.address, self.nbytes, (owner, self.owner))
+
+
+class _Extent:
+    """Where one leaf lies. Strides are in bytes."""
+
+    __slots__ = ("address", "domain", "end", "index", "itemsize", "leaf", "shape", "start", "strides")
+
+    def __init__(self, index: int, leaf: Leaf) -> None:
+        self.index, self.leaf, self.shape = index, leaf, tuple(leaf.shape)
+        if isinstance(leaf, torch.Tensor):
+            self.address, self.itemsize = leaf.data_ptr(), leaf.element_size()
+            self.strides = tuple(stride * self.itemsize for stride in leaf.stride())
+            # Spans on a GPU are read through one storage, so they cannot cross into another.
+            self.domain = leaf.untyped_storage().data_ptr() if leaf.is_cuda else 0
+        else:
+            self.address, self.itemsize = leaf.__array_interface__["data"][0], leaf.itemsize
+            self.strides, self.domain = leaf.strides, -1
+        self.start, self.end = self.address, self.address + self.itemsize
+        for size, stride in zip(self.shape, self.strides, strict=True):
+            if stride < 0:
+                self.start += (size - 1) * stride
+            else:
+                self.end += (size - 1) * stride
+        if 0 in self.shape or not self.itemsize:
+            self.start = self.end = self.address = 0
+        elif not self.address:
+            raise ValueError("the tensor's storage has been freed")
+
+    def own_bytes(self) -> int:
+        count = self.itemsize
+        for size, stride in zip(self.shape, self.strides, strict=True):
+            count *= size if stride else 1
+        return count
+
+    def as_array(self, dims: Sequence[int]) -> Array:
+        """For a tensor on a GPU this is only geometry, and must not be read."""
+        view = View(self.address, 0, self.leaf)
+        view.__array_interface__.update(
+            shape=tuple(self.shape[dim] for dim in dims),
+            strides=tuple(self.strides[dim] for dim in dims),
+            typestr=f"u{self.itemsize}" if self.itemsize in (1, 2, 4, 8) else f"V{self.itemsize}",
+        )
+        return np.asarray(view)
+
+    def spec(self, buffer: int, offset: int, strides: Sequence[int]) -> Spec:
+        leaf, size = self.leaf, self.itemsize
+        if not isinstance(leaf, torch.Tensor):
+            return buffer, offset, self.shape, tuple(strides)
+        steps = tuple(stride // size for stride in strides)
+        return buffer, offset // size, self.shape, steps, _DTYPE_NAMES[leaf.dtype], leaf.is_conj(), leaf.is_neg()
+
+
+def _is_wasteful(group: list[_Extent]) -> bool:
+    span = max(extent.end for extent in group) - group[0].start
+    return span > LARGE and span > _MOST_WASTE * sum(extent.own_bytes() for extent in group)
+
+
+def _are_disjoint(group: list[_Extent]) -> bool:
+    """Two columns of one matrix interleave, but share nothing."""
+    if len(group) > _MOST_PAIRS_TO_PROVE:
+        return False
+    arrays = [extent.as_array(range(len(extent.shape))) for extent in group]
+    return not any(np.may_share_memory(a, b, 10_000) for a, b in itertools.combinations(arrays, 2))  # type: ignore[arg-type]
+
+
+def _groups(extents: list[_Extent]) -> Iterator[list[_Extent]]:
+    """Runs of overlapping extents, each in the order of their starts."""
+    extents.sort(key=lambda extent: (extent.domain, extent.start))
+    group, end = [extents[0]], extents[0].end
+    for extent in extents[1:]:
+        aligned = extent.domain < 0 or all(
+            (extent.address - other.address) % min(extent.itemsize, other.itemsize) == 0 for other in group[:1]
+        )
+        if extent.domain == group[0].domain and extent.start < end and aligned:
+            group.append(extent)
+            end = max(end, extent.end)
+        else:
+            yield group
+            group, end = [extent], extent.end
+    yield group
+
+
+class _Layout:
+    def __init__(self, count: int, moving: Container[int]) -> None:
+        self.specs: list[Spec] = [()] * count
+        self.spans: list[Span] = []
+        self._moving = moving
+
+    def add(self, group: list[_Extent]) -> None:
+        if not _is_wasteful(group) or not _are_disjoint(group):
+            self._add_whole(group)
+        elif len(group) == 1:
+            self._add_packed(group[0])
+        else:
+            for extent in group:
+                self.add([extent])
+
+    def _goes_to_device(self, group: list[_Extent]) -> bool:
+        return any(
+            id(extent.leaf) in self._moving or (isinstance(extent.leaf, torch.Tensor) and extent.leaf.is_cuda)
+            for extent in group
+        )
+
+    def _add_whole(self, group: list[_Extent]) -> None:
+        start = group[0].start
+        if len(group) > 1 and group[0].domain >= 0:
+            # A tensor's offset counts elements, so the span must start on one of the widest.
+            widest = max(group, key=lambda extent: extent.itemsize)
+            start -= (start - widest.address) % widest.itemsize
+        for extent in group:
+            self.specs[extent.index] = extent.spec(len(self.spans), extent.address - start, extent.strides)
+        nbytes = max(extent.end for extent in group) - start
+        self.spans.append(Span(group[0].leaf, start, nbytes, self._goes_to_device(group)))
+
+    def _add_packed(self, extent: _Extent) -> None:
+        """Close the gaps, keeping the order of dimensions and any broadcasting."""
+        dims = sorted((d for d, s in enumerate(extent.strides) if s), key=lambda d: -abs(extent.strides[d]))
+        strides, nbytes = [0] * len(extent.shape), extent.itemsize
+        for dim in reversed(dims):
+            strides[dim] = nbytes
+            nbytes *= extent.shape[dim]
+        self.specs[extent.index] = extent.spec(len(self.spans), 0, strides)
+        span = Span(extent.leaf, extent.address, nbytes, self._goes_to_device([extent]))
+        if isinstance(extent.leaf, torch.Tensor) and span.on_gpu:
+            # As raw bytes, so that no dtype lacks the kernel and no lazy conjugate is resolved.
+            span.nbytes = extent.end - extent.start
+            shape, steps = [extent.shape[d] for d in dims], [extent.strides[d] for d in dims]
+            packed = span.gpu_bytes().as_strided([*shape, extent.itemsize], [*steps, 1]).contiguous()
+            span = Span(packed, packed.data_ptr(), nbytes, True)
+        else:
+            span.scattered = extent.as_array(dims)
+        self.spans.append(span)
+
+
+def lay_out(leaves: Sequence[Leaf], moving: Container[int] = ()) -> tuple[tuple[Spec, ...], list[Span]]:
+    """A span goes to the device if any tensor in it is on a GPU, or has its `id` in `moving`."""
+    if not leaves:
+        return (), []
+    with torch._C.DisableTorchFunctionSubclass():
+        only = leaves[0]
+        if len(leaves) == 1 and type(only) is torch.Tensor and only.is_contiguous() and only.data_ptr():
+            spec = 0, 0, tuple(only.shape), only.stride(), _DTYPE_NAMES[only.dtype], only.is_conj(), only.is_neg()
+            return (spec,), [Span(only, only.data_ptr(), only.nbytes, only.is_cuda or id(only) in moving)]
+        layout = _Layout(len(leaves), moving)
+        for group in _groups([_Extent(index, leaf) for index, leaf in enumerate(leaves)]):
+            layout.add(group)
+    return tuple(layout.specs), layout.spans

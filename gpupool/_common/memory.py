@@ -1,0 +1,65 @@
+"""Segments: pieces of shared memory that have no name and end with their last mapping."""
+
+import ctypes
+import fcntl
+import itertools
+import mmap
+import os
+import weakref
+
+PAGE = mmap.PAGESIZE
+_MADV_POPULATE_WRITE = 23
+_MAP_FAILED = ctypes.c_void_p(-1).value
+
+# Python's own mmap keeps a duplicate of the descriptor for as long as the mapping lives.
+_libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_void_p
+_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
+_libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+_libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+_libc.memcmp.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t]
+
+# Numbers for all that one process tells another about, so that one message can withdraw any of it.
+new_id = itertools.count(1).__next__
+
+
+def round_up(nbytes: int, unit: int = PAGE) -> int:
+    return -(-nbytes // unit) * unit
+
+
+def same_bytes(one: int, other: int, nbytes: int) -> bool:
+    return bool(_libc.memcmp(one, other, nbytes) == 0)
+
+
+class Segment:
+    """One mapping, and the descriptor through which other processes can map it. It owns both."""
+
+    def __init__(self, id: int, size: int, fd: int) -> None:
+        self.id, self.size, self.fd = id, size, fd
+        # Neither runs at exit, where results and threads may still be using the memory.
+        self.close_descriptor = weakref.finalize(self, os.close, fd)
+        self.close_descriptor.atexit = False
+        address = _libc.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED, fd, 0)
+        if address == _MAP_FAILED:
+            raise MemoryError(f"cannot map {size:,} bytes of shared memory: {os.strerror(ctypes.get_errno())}")
+        self.address: int = address
+        weakref.finalize(self, _libc.munmap, address, size).atexit = False
+
+    @classmethod
+    def create(cls, size: int) -> "Segment":
+        fd = os.memfd_create("gpupool", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        try:
+            os.ftruncate(fd, size)
+            fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
+        except OSError:
+            os.close(fd)
+            raise
+        return cls(new_id(), size, fd)
+
+    def populate(self, offset: int, nbytes: int) -> None:
+        """Take the page faults in one call. An old kernel refuses, and takes them on first use."""
+        _libc.madvise(self.address + offset, nbytes, _MADV_POPULATE_WRITE)
+
+    def discard(self, offset: int, nbytes: int) -> None:
+        """Give pages back to the system now, in every process that maps them."""
+        _libc.madvise(self.address + offset, nbytes, mmap.MADV_REMOVE)

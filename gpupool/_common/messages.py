@@ -1,0 +1,149 @@
+"""Everything that a caller and a worker say to each other.
+
+Fields hold only plain data, which pickles several times faster than instances of classes do.
+"""
+
+from typing import Any, NamedTuple
+
+# A block of shared memory: its segment's id, and its offset there.
+Place = tuple[int, int]
+# The bytes under one or more tensors: themselves or their place, their count, and whether they go to the device.
+Buffer = tuple[bytes | Place, int, bool]
+# One tensor or array: its buffer's index, offset, shape and strides, then a tensor's dtype, conj bit and neg bit.
+Spec = tuple[Any, ...]
+# A pickle, the tensors and arrays that it refers to by number, and their buffers.
+# Where the specs are None, the first field is no pickle but the value itself, which is immutable.
+Payload = tuple[Any, tuple[Spec, ...] | None, tuple[Buffer, ...]]
+# What one call gave: a result and None, or an exception and the text of its traceback.
+Outcome = tuple[Payload, str | None]
+# The globals of a function that travels by value: the module's name, a number, and its package.
+Space = tuple[str, int, str | None]
+Name = tuple[Space, str]
+
+
+class Context(NamedTuple):
+    """The caller's state at a call. It seldom changes, so a `Run` carries it already pickled."""
+
+    path: list[str]
+    folder: str
+    modes: tuple[Any, ...]
+
+
+# Either way.
+
+
+class Attach(NamedTuple):
+    """Map this segment. The channel carries the descriptor; -1 means that it could not."""
+
+    id: int
+    size: int
+    fd: int
+
+
+class Forget(NamedTuple):
+    """No later message will refer to this segment or part."""
+
+    id: int
+
+
+class Release(NamedTuple):
+    """The block is its owner's again. It is not `reusable` if a fork may still be reading it."""
+
+    place: Place
+    reusable: bool
+
+
+# To a worker.
+
+
+class Probe(NamedTuple):
+    """Instead of working, say which GPUs can be seen under this environment."""
+
+    environment: dict[str, str]
+
+
+class Setup(NamedTuple):
+    environment: dict[str, str]
+    argv: list[str]
+    rank: int
+    world_size: int
+    gpu_index: int | None
+    threads: int | None
+    max_locked: int
+
+
+class Define(NamedTuple):
+    """A part: something that many tasks use, sent once. It is a class, globals, or a map's function."""
+
+    id: int
+    payload: Payload
+    names: tuple[Name, ...]
+    token: str | None
+    is_function: bool
+
+
+class Run(NamedTuple):
+    """A task. It may start only once the worker has claimed `ticket`."""
+
+    ticket: int
+    context: bytes
+    parts: tuple[int, ...]
+    deleted: tuple[Name, ...]
+    # The part that holds the function. Without one, each item is (function, args, kwargs).
+    function: int | None
+    items: list[Payload]
+    # Whether the task may write to its arguments where they lie: not if it may have to run again.
+    in_place: bool
+
+
+class Initialize(NamedTuple):
+    """The fields of the initializer's `Run`, or None."""
+
+    run: tuple[Any, ...] | None
+
+
+class Stop(NamedTuple):
+    pass
+
+
+# From a worker.
+
+
+class Found(NamedTuple):
+    gpus: int
+    why_none: str
+
+
+class Ready(NamedTuple):
+    pass
+
+
+class StartFailed(NamedTuple):
+    summary: str
+    traceback: str
+
+
+class Done(NamedTuple):
+    ticket: int
+    outcomes: list[Outcome]
+    seconds: float
+    # The arguments' blocks that the worker has borrowed. A `Release` follows for each.
+    borrowed: list[Place]
+    # The result is still leaving the GPU, and may be read after the next byte on the landing pipe.
+    leaving: bool
+    out_of_memory: bool
+    # The task, or one before it, wrote to a tensor of the function that its map's tasks share.
+    wrote: bool
+
+
+class Poisoned(NamedTuple):
+    """The running task ruined the CUDA context. The worker exits."""
+
+    summary: str
+    traceback: str
+
+
+Message = (
+    Attach | Forget | Release | Probe | Setup | Define | Run | Initialize | Stop
+    | Found | Ready | StartFailed | Done | Poisoned
+)  # fmt: skip

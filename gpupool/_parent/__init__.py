@@ -1,0 +1,1 @@
+"""The caller's side: the executor, the supervisor, the launcher and device discovery."""

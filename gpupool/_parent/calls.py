@@ -1,0 +1,129 @@
+"""From the user's function and arguments to what a worker is sent."""
+
+import contextvars
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from gpupool._common import codec
+from gpupool._common.arena import Arena
+from gpupool._common.codec import Packed
+from gpupool._common.functions import OwnFunction, WithConstants
+from gpupool._common.landing import Landing
+from gpupool._common.memory import new_id
+from gpupool._parent import context, naming
+from gpupool._parent.catalog import Catalog, Scope
+from gpupool._parent.core.model import Pace
+from gpupool._parent.drafts import CallDraft
+from gpupool._parent.parts import Part
+
+_NO_ARGUMENTS = codec.pack_plain(())
+
+
+class Origin:
+    """What the user called, and the state of the calling thread at that moment."""
+
+    __slots__ = ("context", "name", "pace", "variables")
+
+    def __init__(self, name: str, pace: Pace) -> None:
+        self.name, self.pace = name, pace
+        self.context = context.capture()
+        # A notebook finds the cell to print in through a context variable.
+        self.variables = contextvars.copy_context()
+
+
+class Call:
+    """What all the tasks of one `submit` or `map` have in common."""
+
+    __slots__ = ("deleted", "function", "id", "origin", "part_ids", "parts")
+
+    def __init__(self, origin: Origin, scope: Scope | None, function: Part | None) -> None:
+        self.id, self.origin = new_id(), origin
+        self.function = function.id if function else None
+        self.parts = (*(scope.parts if scope else ()), *([function] if function else ()))
+        self.part_ids = tuple([part.id for part in self.parts])
+        self.deleted = tuple(scope.deleted) if scope else ()
+
+
+class Encoder:
+    """One pool's way of taking snapshots. Any thread may use it."""
+
+    def __init__(self, to_device: bool) -> None:
+        self.arena = Arena()
+        self.catalog = Catalog(self.arena)
+        self._to_device = to_device
+        self._paces: dict[str, Pace] = {}
+
+    def close(self) -> None:
+        self.catalog.close()
+        self.arena.close()
+
+    def origin(self, function: object) -> Origin:
+        name = naming.describe(function)
+        return Origin(name, self._paces.get(name) or self._paces.setdefault(name, Pace()))
+
+    def draft(self, value: object, what: str, function: object, arguments: tuple[Any, ...]) -> CallDraft:
+        """Pickle `value`, with the tensors of `function` and `arguments` bound for the device."""
+        landing = Landing()
+        if self._to_device:
+            landing.add_function(function)
+            landing.add_arguments(arguments)
+        return CallDraft(landing.around(value), what, landing.tensors, landing.optimizers)
+
+    def single(
+        self, origin: Origin, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[Call, Packed]:
+        arguments = (*args, *kwargs.values())
+        draft = self.draft((function, args, kwargs), f"the call of {origin.name}", function, arguments)
+        scope = None
+        if draft.globals or draft.classes:
+            scope = Scope()
+            self.catalog.extend(scope, draft, may_join=True)
+            if scope.joined:
+                whole = functools.partial(function, *args, **kwargs)
+                part = self.function_part(self.joint_draft(origin, scope, whole, whole, ()), scope)
+                return Call(origin, scope, part), _NO_ARGUMENTS
+        return Call(origin, scope, None), codec.pack(draft, self.arena)
+
+    def joint_draft(
+        self, origin: Origin, scope: Scope, value: object, function: object, arguments: tuple[Any, ...]
+    ) -> CallDraft:
+        return self.draft((value, *scope.joined.values()), f"the function {origin.name}", function, arguments)
+
+    def function_part(self, draft: CallDraft, scope: Scope) -> Part:
+        return Part(draft, self.arena, tuple(scope.joined), is_function=True)
+
+
+class MapEncoder:
+    """Looks at a map's function and its globals once, and then at one item at a time."""
+
+    def __init__(self, encoder: Encoder, function: Callable[..., Any], constants: dict[int, object]) -> None:
+        """`constants` are the arguments that every item has in common, by position."""
+        self._encoder, self._scope = encoder, Scope()
+        self._origin = Origin(naming.describe(function), Pace())
+        self._function = WithConstants(function, constants) if constants else function
+        what = self._origin, self._scope, self._function, function, tuple(constants.values())
+        draft = encoder.joint_draft(*what)
+        encoder.catalog.extend(self._scope, draft, may_join=True)
+        if self._scope.joined:
+            draft = encoder.joint_draft(*what)
+        self._weights = {id(leaf) for leaf in draft.leaves if getattr(leaf, "requires_grad", False)}
+        self._part = encoder.function_part(draft, self._scope)
+        self._landing = function, tuple(constants.values())
+        # It grows when an item brings code of its own.
+        self.call = Call(self._origin, self._scope, self._part)
+
+    def item(self, args: tuple[Any, ...]) -> Packed:
+        if codec.is_plain(args):
+            return codec.pack_plain(args)
+        what = f"an argument of {self._origin.name}"
+        draft = self._encoder.draft(args, what, None, args)
+        if self._weights and not self._weights.isdisjoint(map(id, draft.leaves)):
+            # An optimizer for the function's own model must find that model, so this item takes its own copy.
+            function, constants = self._landing
+            whole = OwnFunction(self._function, args)
+            draft = self._encoder.draft(whole, what, function, (*constants, *args))
+        if not self._scope.covers(draft):
+            self._encoder.catalog.extend(self._scope, draft, may_join=False)
+            self.call = Call(self._origin, self._scope, self._part)
+        return codec.pack(draft, self._encoder.arena)

@@ -1,0 +1,28 @@
+"""Refusing a bad argument before anything is started."""
+
+import numbers
+import operator
+from typing import Any
+
+
+def count(name: str, value: Any, least: int = 1) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        hint = " To choose GPUs, pass devices=[...]" if name == "max_workers" else ""
+        raise TypeError(f"{name} must be an integer, {least} or more, not {value!r}.{hint}")
+    if value < least:
+        raise ValueError(f"{name} must be {'greater than 0' if least else '0 or more'}, not {value}")
+    return operator.index(value)
+
+
+def optional_count(name: str, value: Any) -> int | None:
+    return None if value is None else count(name, value)
+
+
+def optional_seconds(name: str, value: Any) -> float | None:
+    if value is None:
+        return None
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number of seconds or None, not {value!r}")
+    if not float(value) > 0:
+        raise ValueError(f"{name} must be greater than 0, or None for no limit, not {value}")
+    return float(value)

@@ -1,0 +1,1 @@
+"""Decisions without I/O: no threads, clocks, sockets or torch."""

@@ -1,0 +1,210 @@
+"""Which task goes to which worker, and which worker is replaced: events in, instructions out.
+
+    add -> backlog --Send--> a seat's queue --> finished
+              ^                   |
+              +-------------------+   recalled, died before it started, or retry
+
+The driver carries out each list of instructions before it reports the next event.
+"""
+
+import heapq
+import itertools
+from collections.abc import Collection, Iterable, Sequence
+
+from gpupool._parent.core.model import (
+    CAPACITY,
+    HEAVY,
+    GiveUp,
+    Instruction,
+    Job,
+    Launch,
+    Recall,
+    Retire,
+    Seat,
+    Send,
+    State,
+)
+
+MOST_FAILED_STARTS = 3
+IDLE_DEATHS_UNTIL_DORMANT = 3
+MOST_IDLE_DEATHS = 20
+
+
+class Scheduler:
+    def __init__(self, devices: Sequence[str], max_tasks_per_child: int | None = None) -> None:
+        """Every seat begins as STARTING: the driver launches the first workers unasked."""
+        self.seats = [Seat(rank, device) for rank, device in enumerate(devices)]
+        self._lifetime = max_tasks_per_child or float("inf")
+        self._backlog: list[tuple[int, Job]] = []
+        # Retries, which not every worker may take.
+        self._choosy: list[Job] = []
+        self._serial = itertools.count(1).__next__
+        self._finished_weight = 0
+
+    # Questions.
+
+    def waiting(self) -> list[Job]:
+        return [*self._choosy, *(job for _, job in sorted(self._backlog))]
+
+    def is_idle(self) -> bool:
+        return not (self._backlog or self._choosy or any(seat.queue for seat in self.seats))
+
+    def is_broken(self) -> bool:
+        return all(seat.state is State.OUT for seat in self.seats)
+
+    def has_room(self) -> bool:
+        """Whether a task added now would be sent at once."""
+        return not self._backlog and self._lightest(self.seats) is not None
+
+    # Events about tasks.
+
+    def add(self, job: Job) -> list[Instruction]:
+        job.order = self._serial()
+        if not self._backlog and (seat := self._lightest(self.seats)):
+            return [self._send(seat, job)]
+        self._put_back([job])
+        return []
+
+    def withdraw(self, jobs: Collection[Job]) -> None:
+        """Forget those of `jobs` that are waiting."""
+        self._choosy = [job for job in self._choosy if job not in jobs]
+        self._backlog = sorted(entry for entry in self._backlog if entry[1] not in jobs)
+
+    def finished(self, rank: int, job: Job, seconds: float) -> list[Instruction]:
+        seat = self.seats[rank]
+        weight = seat.queue.pop(job)
+        job.pace.record(seconds)
+        self._finished_weight += weight
+        seat.load -= weight
+        seat.finished += 1
+        seat.claimed = max(0, seat.claimed - 1)
+        seat.stalled, seat.progress = False, self._finished_weight
+        if seat.finished >= self._lifetime and seat.state is State.READY:
+            seat.become(State.ENDING)
+            return [Retire(rank)]
+        return []
+
+    def recalled(self, rank: int, jobs: Iterable[Job]) -> None:
+        seat = self.seats[rank]
+        for job in jobs:
+            seat.load -= seat.queue.pop(job)
+            self._put_back([job])
+        seat.claimed = len(seat.queue)
+        seat.stalled &= bool(seat.queue)
+
+    def retry(self, rank: int, job: Job) -> bool:
+        """`job` has failed in a way that may not recur. Returns whether it will run again."""
+        if job.retries <= 0:
+            return False
+        job.retries -= 1
+        job.avoid = self.seats[rank].device
+        self._put_back([job])
+        return True
+
+    def _put_back(self, jobs: Iterable[Job]) -> None:
+        for job in jobs:
+            if job.avoid is None:
+                heapq.heappush(self._backlog, (job.order, job))
+            else:
+                self._choosy.append(job)
+
+    # Events about workers.
+
+    def ready(self, rank: int) -> None:
+        seat = self.seats[rank]
+        seat.become(State.READY)
+        seat.failed_starts = 0
+
+    def stalled(self, rank: int) -> None:
+        """Send the worker nothing more until it finishes something."""
+        self.seats[rank].stalled = bool(self.seats[rank].queue)
+
+    def ending(self, rank: int) -> None:
+        """The worker is about to die, so nothing more is sent to it."""
+        if self.seats[rank].state is State.READY:
+            self.seats[rank].become(State.ENDING)
+
+    def died(self, rank: int, started: Collection[Job], final: bool = False) -> list[Instruction]:
+        """The driver fails or retries `started`; the rest wait again. `final` if starting again cannot help."""
+        seat = self.seats[rank]
+        self._put_back(job for job in seat.queue if job not in started)
+        if seat.state is State.STARTING:
+            seat.failed_starts += 1
+        else:
+            seat.idle_deaths = 0 if started or seat.finished else seat.idle_deaths + 1
+        seat.queue, seat.stalled = {}, False
+        seat.load = seat.claimed = seat.finished = 0
+        if final or seat.failed_starts >= MOST_FAILED_STARTS or seat.idle_deaths >= MOST_IDLE_DEATHS:
+            seat.become(State.OUT)
+            return [GiveUp(rank)]
+        if seat.state is not State.STARTING and seat.idle_deaths >= IDLE_DEATHS_UNTIL_DORMANT:
+            seat.become(State.DORMANT)
+            return []
+        seat.become(State.STARTING)
+        return [Launch(rank)]
+
+    # Planning.
+
+    def plan(self, more_to_come: bool) -> list[Instruction]:
+        """What to do next. Ask again until the answer is empty. `more_to_come`: the driver holds other tasks."""
+        if more_to_come or not self.is_idle():
+            for seat in self.seats:
+                if seat.state is State.DORMANT:
+                    seat.become(State.STARTING)
+                    return [Launch(seat.rank)]
+        return self._recalls(more_to_come or bool(self._backlog)) or self._deal()
+
+    def _recalls(self, other_work: bool) -> list[Instruction]:
+        crowded = [seat for seat in self.seats if len(seat.queue) > max(1, seat.claimed)]
+        if not crowded or len(self.seats) == 1:
+            return []
+        # Others have gone through their queues twice over while these finished nothing.
+        behind = self._finished_weight - 2 * CAPACITY * len(self.seats)
+        if stuck := [seat for seat in crowded if seat.progress < behind]:
+            for seat in stuck:
+                seat.stalled = True
+            return [Recall(seat.rank) for seat in stuck]
+        idle = [seat for seat in self.seats if not seat.queue and self._lightest([seat])]
+        for seat in crowded if idle else ():
+            for job, weight in itertools.islice(seat.queue.items(), max(1, seat.claimed), None):
+                # A quick task's turn comes sooner than it could be moved, if there is other work to do.
+                if (weight == HEAVY or not other_work) and self._suitable(job, idle):
+                    # From everyone, so that the oldest tasks are the next to start.
+                    return [Recall(seat.rank) for seat in crowded]
+        return []
+
+    def _deal(self) -> list[Instruction]:
+        sends: list[Instruction] = []
+        for job in sorted(self._choosy, key=lambda job: job.order):
+            if seat := self._lightest(self._suitable(job, self.seats)):
+                self._choosy.remove(job)
+                sends.append(self._send(seat, job))
+        while self._backlog and (seat := self._lightest(self.seats)):
+            sends.append(self._send(seat, heapq.heappop(self._backlog)[1]))
+        return sends
+
+    def _suitable(self, job: Job, seats: list[Seat]) -> list[Seat]:
+        if job.avoid is not None and any(s.device != job.avoid and s.state is not State.OUT for s in self.seats):
+            return [seat for seat in seats if seat.device != job.avoid]
+        return seats
+
+    def _lightest(self, seats: list[Seat]) -> Seat | None:
+        best = None
+        for seat in seats:
+            if (
+                seat.load < CAPACITY
+                and seat.state is State.READY
+                and not seat.stalled
+                and seat.finished + len(seat.queue) < self._lifetime
+                and (best is None or (seat.load, seat.last_dealt) < (best.load, best.last_dealt))
+            ):
+                best = seat
+        return best
+
+    def _send(self, seat: Seat, job: Job) -> Send:
+        if not seat.queue:
+            seat.progress = self._finished_weight
+        weight = seat.queue[job] = job.weight()
+        seat.load += weight
+        seat.last_dealt = self._serial()
+        return Send(seat.rank, job)

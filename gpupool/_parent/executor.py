@@ -1,0 +1,125 @@
+"""The public class. It checks arguments and hands the work to a pool."""
+
+from __future__ import annotations
+
+import os
+import time
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Executor, Future
+from types import TracebackType
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
+
+from gpupool._parent import checks
+from gpupool._parent.launcher import Launcher
+
+if TYPE_CHECKING:
+    import torch
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
+
+
+class GPUPoolExecutor(Executor):
+    """Runs functions in worker processes, each pinned to one GPU.
+
+    Args:
+        max_workers: Exactly this many workers, dealt round the devices. By default, one for each device.
+        devices: `"cuda"`, `"cpu"`, or a list of GPU indices, `"cuda:1"`, `torch.device` and `"cpu"`.
+            By default every visible GPU, or the CPU if there is none.
+        workers_per_device: The other way to say `max_workers`.
+        initializer: Called with `initargs` in each worker before its first task.
+        max_tasks_per_child: Replace a worker after this many tasks.
+        retries: How often to run a task again after a crash, time-out, CUDA fault or out-of-memory.
+        task_timeout: Seconds of running time after which a task is stopped.
+        to_device: Whether tensors among the arguments arrive on the worker's device.
+    """
+
+    def __init__(
+        self,
+        max_workers: int | None = None,
+        *,
+        devices: str | torch.device | Iterable[int | str | torch.device] | None = None,
+        workers_per_device: int | None = None,
+        initializer: Callable[..., object] | None = None,
+        initargs: Iterable[Any] = (),
+        max_tasks_per_child: int | None = None,
+        retries: int = 0,
+        task_timeout: float | None = None,
+        to_device: bool = True,
+    ) -> None:
+        if max_workers is not None and workers_per_device is not None:
+            raise ValueError("max_workers and workers_per_device both say how many workers: give only one of them")
+        if initializer is not None and not callable(initializer):
+            raise TypeError(f"initializer must be a callable, not {initializer!r}")
+        options = (
+            checks.optional_count("max_workers", max_workers),
+            devices,
+            checks.optional_count("workers_per_device", workers_per_device),
+            initializer,
+            tuple(initargs),
+            checks.optional_count("max_tasks_per_child", max_tasks_per_child),
+            checks.count("retries", retries, least=0),
+            checks.optional_seconds("task_timeout", task_timeout),
+            bool(to_device),
+        )
+        launcher = Launcher(os.environ)
+        # Only now, so that this process and the fork server import torch side by side.
+        from gpupool._parent.pool import Options, Pool
+
+        self._pool = Pool(Options(*options), launcher)
+        weakref.finalize(self, self._pool.close).atexit = False
+
+    def submit(self, fn: Callable[_P, _T], /, *args: _P.args, **kwargs: _P.kwargs) -> Future[_T]:
+        """Schedule `fn(*args, **kwargs)`. The arguments are copied before this returns."""
+        return self._pool.submit(fn, args, kwargs)
+
+    def map(
+        self,
+        fn: Callable[..., _T],
+        *iterables: Iterable[Any],
+        timeout: float | None = None,
+        chunksize: int = 1,
+        buffersize: int | None = None,
+        return_exceptions: bool = False,
+    ) -> Iterator[_T]:
+        """Like the built-in `map`, with the calls spread over the workers.
+
+        Args:
+            timeout: Seconds from this call after which waiting for a result raises `TimeoutError`.
+            chunksize: How many items make one task.
+            buffersize: Draw at most this many tasks ahead of the reader. By default every item runs.
+            return_exceptions: Yield an item's error in its place, and go on.
+        """
+        from gpupool._parent.mapping import Map
+
+        deadline = None if timeout is None else time.monotonic() + timeout
+        sizes = checks.count("chunksize", chunksize), checks.optional_count("buffersize", buffersize)
+        self._pool.check_open()
+        return Map(self._pool, fn, iterables, *sizes).results(self, deadline, return_exceptions)
+
+    def interrupt(self) -> None:
+        """Cancel what is waiting and stop what is running. The workers, and what they loaded, stay."""
+        self._pool.interrupt()
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        """Take no more work, and end the workers once they have finished."""
+        self._pool.shutdown(wait, cancel_futures)
+
+    def terminate_workers(self) -> None:
+        """Shut down now, with SIGTERM. Waiting futures are cancelled, and running ones get `BrokenPoolError`."""
+        self._pool.terminate(kill=False)
+
+    def kill_workers(self) -> None:
+        """As `terminate_workers`, with SIGKILL."""
+        self._pool.terminate(kill=True)
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        if isinstance(error, KeyboardInterrupt):
+            self._pool.abort()
+        self.shutdown()
+
+    def __reduce__(self) -> Any:
+        raise TypeError("a GPUPoolExecutor cannot be sent to another process")

@@ -1,0 +1,115 @@
+"""Errors for what happens to workers: what happened, on which device, and what to do."""
+
+import linecache
+import re
+import signal
+
+from gpupool._common.errors import (
+    PACKAGE,
+    BrokenPoolError,
+    RemoteTraceback,
+    TaskInterruptedError,
+    TaskTimeoutError,
+    WorkerCrashedError,
+)
+from gpupool._common.messages import Poisoned
+from gpupool._parent.task import Task
+
+_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
+_ADVICE: dict[int | None, str] = {
+    -signal.SIGKILL: "If nobody killed it, the machine or its container probably ran out of memory.",
+    -signal.SIGSEGV: "That is a fault in compiled code; the stack shows what called it.",
+    -signal.SIGBUS: "A mapped file may have shrunk, or memory run out.",
+}
+
+
+def stack_from(dump: str) -> str:
+    """A dump of `faulthandler`'s as an ordinary traceback, from the first frame that is the user's."""
+    frames = _FRAME.findall(dump.rpartition("(most recent call first)")[2])
+    if frames and frames[0][0].startswith(PACKAGE) and frames[0][2] == "wait_for_kernels":
+        return "  The function had returned, and the worker was waiting for the kernels that it launched.\n"
+    entry = next(
+        (i for i, (file, _, name) in enumerate(frames) if file.startswith(PACKAGE) and name == "_attempt"), None
+    )
+    lines = []
+    for file, number, name in reversed(frames[:entry]):
+        source = linecache.getline(file, int(number)).strip()
+        lines.append(f'  File "{file}", line {number}, in {name}\n' + (f"    {source}\n" if source else ""))
+    return "".join(lines)
+
+
+def ending_in_words(exitcode: int | None) -> str:
+    if exitcode is None:
+        return "died (its fork server had died first, so the signal or exit code is unknown)"
+    if exitcode >= 0:
+        return f"exited with code {exitcode}"
+    try:
+        return f"was killed by {signal.Signals(-exitcode).name} (signal {-exitcode})"
+    except ValueError:
+        return f"was killed by signal {-exitcode}"
+
+
+def _details(task: Task, stack: str) -> str:
+    tries = f" It was tried {task.attempts + 1} times." if task.attempts else ""
+    return tries + (f"\nIts last stack (most recent call last):\n{stack.rstrip()}" if stack else "")
+
+
+def crashed(task: Task, device: str, exitcode: int | None, stack: str, leaving: bool) -> WorkerCrashedError:
+    name = task.call.origin.name
+    when = f"while the result of {name} was leaving the GPU" if leaving else f"while running {name}"
+    advice = _ADVICE.get(exitcode, "Pass retries= to have such a task run again.")
+    error = WorkerCrashedError(
+        f"The worker on {device} {ending_in_words(exitcode)} {when}. {advice}{_details(task, stack)}",
+        function=name,
+        device=device,
+        stack=stack,
+    )
+    error.exitcode = exitcode
+    return error
+
+
+def poisoned(task: Task, device: str, report: Poisoned) -> WorkerCrashedError:
+    name = task.call.origin.name
+    return WorkerCrashedError(
+        f"{name} ruined the CUDA context of the worker on {device}, which has been replaced: {report.summary}. "
+        f"To find the line at fault, run with CUDA_LAUNCH_BLOCKING=1.{_details(task, report.traceback)}",
+        function=name,
+        device=device,
+        stack=report.traceback,
+    )
+
+
+def timed_out(task: Task, device: str, timeout: float, stack: str) -> TaskTimeoutError:
+    name = task.call.origin.name
+    error = TaskTimeoutError(
+        f"{name} ran for more than task_timeout={timeout:g} s on {device}, and was stopped.{_details(task, stack)}",
+        function=name,
+        device=device,
+        stack=stack,
+    )
+    error.timeout = timeout
+    return error
+
+
+def interrupted(task: Task, device: str) -> TaskInterruptedError:
+    name = task.call.origin.name
+    return TaskInterruptedError(f"{name} was interrupted on {device}.", function=name, device=device)
+
+
+def broken(reason: str, traceback: str) -> BrokenPoolError:
+    error = BrokenPoolError(f"The pool has no worker left: {reason}. Make a new pool once that is mended.")
+    if traceback:
+        error.__cause__ = RemoteTraceback(f"\n{traceback.rstrip()}")
+    return error
+
+
+class Terminated(BrokenPoolError):
+    """What running tasks get when the user ends the workers."""
+
+
+def terminated(task: Task, device: str) -> BrokenPoolError:
+    return Terminated(f"The pool's workers were ended on request while {task.call.origin.name} ran on {device}.")
+
+
+def was_asked_for(error: BaseException) -> bool:
+    return isinstance(error, TaskInterruptedError | Terminated)

@@ -1,0 +1,109 @@
+"""The future that `submit` returns."""
+
+import contextlib
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, _base
+from typing import TYPE_CHECKING, TypeVar
+
+from gpupool._common import forks
+from gpupool._parent import failures
+from gpupool._parent.task import Results, Task
+
+if TYPE_CHECKING:
+    from gpupool._parent.supervisor import Supervisor
+
+_T = TypeVar("_T")
+
+
+class TaskFuture(Future[_T]):
+    """It can be cancelled until its task really starts, however far ahead that was sent."""
+
+    _done_callbacks: list[Callable[["Future[_T]"], object]]
+
+    def __init__(self, supervisor: "Supervisor") -> None:
+        super().__init__()
+        self._supervisor = supervisor
+        # Dropped at the end, and with it the arguments' memory.
+        self.task: Task | None = None
+        self._unread_key: object = None
+        self._cancelled_by_caller = False
+
+    def running(self) -> bool:
+        task = self.task
+        with self._condition:
+            if self._state == _base.PENDING and task is not None and task.is_running():
+                self._state = _base.RUNNING
+            return self._state == _base.RUNNING
+
+    def cancel(self) -> bool:
+        if self.task is not None and not self.running():
+            self._cancelled_by_caller = True
+            try:
+                self._supervisor.mailbox.ask(self._withdraw)
+            finally:
+                self._cancelled_by_caller = False
+                if self.cancelled():
+                    self._invoke_callbacks()  # here and now, as the standard library does
+        return self.cancelled()
+
+    def _withdraw(self) -> None:
+        if (task := self.task) is not None and not self._supervisor.dispatcher.withdraw(task):
+            with self._condition:
+                if self._state == _base.PENDING:
+                    self._state = _base.RUNNING
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        if self._supervisor.pid != forks.pid and not self.done():
+            self._supervisor.refuse_fork()
+        error = super().exception(timeout)
+        if error is not None:
+            self._supervisor.unread.read(self._unread_key)
+        return error
+
+    def result(self, timeout: float | None = None) -> _T:
+        try:
+            if (error := self.exception(timeout)) is not None:  # not its truth: an exception may be falsy
+                raise error
+            return self._result  # type: ignore[return-value]
+        finally:
+            error = None
+            del self  # the traceback would otherwise hold this future, which holds the exception
+
+    def settle(self, task: Task, results: Results) -> None:
+        ((value, error),) = results
+        self.task = None
+        with contextlib.suppress(_base.InvalidStateError):  # the user has completed it
+            if error is None:
+                self.set_result(value)
+            else:
+                self.fail(task.call.origin.name, error)
+
+    def fail(self, function: str, error: BaseException) -> None:
+        if not failures.was_asked_for(error):
+            self._unread_key = object()
+            self._supervisor.unread.add(self._unread_key, function, error)
+        self.set_exception(error)
+
+    def withdrawn(self, task: Task) -> None:
+        self.task = None
+        with self._condition:
+            self._state = _base.CANCELLED
+            self.set_running_or_notify_cancel()
+            self._condition.notify_all()
+        if not self._cancelled_by_caller:
+            self._invoke_callbacks()
+
+    def _invoke_callbacks(self) -> None:
+        if not self._done_callbacks:
+            return
+        if threading.current_thread() is self._supervisor.mailbox.owner:
+            self._supervisor.callbacks.put(self._invoke_callbacks)
+            return
+        with self._condition:
+            callbacks, self._done_callbacks = self._done_callbacks, []
+        for callback in callbacks:
+            try:
+                callback(self)
+            except Exception:
+                _base.LOGGER.exception("exception calling callback for %r", self)

@@ -1,0 +1,57 @@
+"""Where a map's arguments come from: sequences, iterators, and values that every item shares."""
+
+import itertools
+import operator
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+Arguments = tuple[Any, ...]
+
+
+def _as_sequence(iterable: Any) -> Any:
+    """Something that can be indexed later and gives what iterating would give now, or None."""
+    if type(iterable) is list:
+        return iterable.copy()
+    if type(iterable) in (tuple, range) or (isinstance(iterable, np.ndarray) and iterable.ndim):
+        return iterable
+    if isinstance(iterable, torch.Tensor) and iterable.ndim:
+        if iterable.is_cuda:  # another thread will read it, on another stream
+            torch.cuda.current_stream(iterable.device).synchronize()
+        return iterable.detach()
+    return None
+
+
+class Items:
+    def __init__(self, iterables: Sequence[Iterable[Any]]) -> None:
+        # By position.
+        self.constants: dict[int, object] = {}
+        limits, columns = [] if iterables else [0], []
+        for position, iterable in enumerate(iterables):
+            if type(iterable) is itertools.repeat:
+                if (left := operator.length_hint(iterable, -1)) >= 0:
+                    limits.append(left)
+                self.constants[position] = next(iterable, None)
+            else:
+                columns.append(iterable)
+        sequences = [_as_sequence(column) for column in columns]
+        # The number of items, if all of them can be read at leisure.
+        self.count: int | None = None
+        if all(sequence is not None for sequence in sequences):
+            self.count = min([*limits, *map(len, sequences)], default=None)
+        rows: Iterator[Arguments] = itertools.repeat(())
+        if columns:
+            rows = zip(*(c if s is None else _rows(s) for c, s in zip(columns, sequences, strict=True)), strict=False)
+        self._rows = itertools.islice(rows, min(limits)) if limits else rows
+
+    def chunks(self, size: int) -> Iterator[Iterator[Arguments]]:
+        """Each chunk draws an item only when asked, so that one buffer may be refilled for the next."""
+        for first in self._rows:
+            yield itertools.chain([first], itertools.islice(self._rows, size - 1))
+
+
+def _rows(sequence: Any) -> Iterator[Any]:
+    """Iterating over a tensor would make all of its rows at once."""
+    return map(sequence.__getitem__, range(len(sequence))) if isinstance(sequence, torch.Tensor) else iter(sequence)

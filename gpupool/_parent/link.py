@@ -1,0 +1,192 @@
+"""The caller's dealings with one worker process: what it has been sent, and what it has lent and borrowed."""
+
+import collections
+import contextlib
+from collections.abc import Callable
+
+from gpupool._common import rebuild, tickets
+from gpupool._common.arena import Block
+from gpupool._common.codec import Packed
+from gpupool._common.errors import RemoteTraceback, TransferError, culprit
+from gpupool._common.loans import Borrower
+from gpupool._common.messages import (
+    Attach,
+    Done,
+    Forget,
+    Initialize,
+    Message,
+    Payload,
+    Place,
+    Poisoned,
+    Release,
+    Run,
+    Setup,
+    StartFailed,
+)
+from gpupool._parent.calls import Call
+from gpupool._parent.launcher import Process
+from gpupool._parent.task import Results, Task
+
+
+class Link:
+    """Only the supervisor's thread uses it."""
+
+    def __init__(self, process: Process, rank: int, device: str, notify: Callable[[], None]) -> None:
+        self.process, self.rank, self.device = process, rank, device
+        self.channel = process.channel
+        # Sent and not reported done, by ticket.
+        self.tasks: dict[int, Task] = {}
+        # Reported done, with results that are still leaving the GPU. None stands for a task that wants none.
+        self.leaving: collections.deque[tuple[Task | None, Done]] = collections.deque()
+        self.last_words: StartFailed | Poisoned | None = None
+        # The ticket that has been told to stop, and whether for its time limit.
+        self.stopping = 0
+        self.overdue = False
+        self.kill_at: float | None = None
+        self.check_at: float | None = None
+        self.connected = True
+        self._landed = 0
+        self._results = Borrower(notify)
+        self._lent: dict[Place, Block] = {}
+        self._ticket = 0
+        self._unissued: list[int] = []
+        self._last_call = 0
+
+    # Sending.
+
+    def begin(self, setup: Setup, initializer: tuple[Call, Packed] | None) -> None:
+        self.channel.put(setup)
+        run = initializer and tuple(self._run(0, initializer[0], [initializer[1]], in_place=False))
+        self.channel.put(Initialize(run))
+
+    def send(self, task: Task) -> None:
+        self._ticket += 1
+        self.channel.put(self._run(self._ticket, task.call, task.items, in_place=not task.retries))
+        self.tasks[self._ticket] = task
+        self._unissued.append(self._ticket)
+        task.whereabouts = self.process.board, self._ticket
+
+    def _run(self, ticket: int, call: Call, items: list[Packed], in_place: bool) -> Run:
+        channel = self.channel
+        if call.id != self._last_call:
+            self._last_call = call.id
+            for part in call.parts:
+                if channel.introduce(part):
+                    for block in part.packed.blocks:
+                        channel.attach(block.segment)
+                    channel.put(part.message)
+        for item in items:
+            for block in item.blocks:
+                channel.attach(block.segment)
+        payloads = [item.payload for item in items]
+        return Run(ticket, call.origin.context, call.part_ids, call.deleted, call.function, payloads, in_place)
+
+    def flush(self) -> bool:
+        """Returns whether anything is left to write."""
+        if self._unissued:
+            tickets.issue(self.process.tickets, self._unissued)
+            self._unissued = []
+        releases = self._results.releases
+        while releases:
+            self.channel.put(releases.popleft())
+        if not (self.connected and self.channel.has_unsent):
+            return False
+        with contextlib.suppress(ConnectionError):  # reading will find that out
+            self.channel.flush(wait=False)
+        return self.channel.has_unsent
+
+    def recall(self) -> list[Task]:
+        """Take back every task that the worker has not claimed."""
+        unclaimed, self._unissued = tickets.take_back(self.process.unclaimed) + self._unissued, []
+        tasks = [self.tasks.pop(ticket) for ticket in unclaimed]
+        for task in tasks:
+            task.whereabouts = None
+        return tasks
+
+    # Receiving.
+
+    def keep_books(self, message: Message) -> None:
+        """The messages that concern only memory, and those that a worker sends before it ends."""
+        match message:
+            case Release(place, reusable):
+                block = self._lent.pop(place)
+                if not reusable:
+                    block.spoil()
+            case Attach():
+                self._results.attach(message)
+            case Forget(id):
+                self._results.forget(id)
+            case StartFailed() | Poisoned():
+                self.last_words = message
+
+    def finish(self, done: Done) -> Task:
+        task = self.tasks.pop(done.ticket)
+        if done.borrowed:
+            blocks = {block.place: block for item in task.items for block in item.blocks}
+            self._lent.update((place, blocks[place]) for place in done.borrowed)
+        return task
+
+    def read_landings(self) -> bool:
+        """Returns whether the pipe is still open."""
+        data = self.process.landings.read(4096)
+        self._landed += len(data or b"")
+        return data != b""
+
+    def next_landed(self) -> tuple[Task | None, Done] | None:
+        if not (self._landed and self.leaving):
+            return None
+        self._landed -= 1
+        return self.leaving.popleft()
+
+    def results(self, task: Task, done: Done) -> Results:
+        results: Results = []
+        for payload, traceback in done.outcomes:
+            if payload[1] is None:
+                results.append((payload[0], None))
+                continue
+            error: BaseException
+            try:
+                value = self._load(payload)
+                if traceback is None:
+                    results.append((value, None))
+                    continue
+                error = value if isinstance(value, BaseException) else TransferError(f"it raised {value!r}")
+            except MemoryError as failure:
+                error = failure.with_traceback(None)
+            except BaseException as failure:
+                what = f"the {'result' if traceback is None else 'exception'} of {task.call.origin.name}"
+                error = TransferError(f"cannot unpickle {what}, from {self.device}: {culprit(failure)}")
+                error.__cause__ = failure.with_traceback(None)
+            if traceback is not None:
+                text = f"in worker {self.rank}, on {self.device}:\n{traceback.rstrip()}"
+                object.__setattr__(error, "__cause__", RemoteTraceback(text))
+            results.append((None, error))
+        return results
+
+    def _load(self, payload: Payload) -> object:
+        memory: list[rebuild.Memory] = []
+        try:
+            for place, nbytes, _ in payload[2]:
+                memory.append(
+                    rebuild.own_copy(place) if isinstance(place, bytes) else self._results.borrow(place, nbytes)
+                )
+        except BaseException:
+            self._decline(payload, start=len(memory))
+            raise
+        return rebuild.load(payload, memory)
+
+    def discard(self, done: Done) -> None:
+        for payload, _ in done.outcomes:
+            self._decline(payload, start=0)
+
+    def _decline(self, payload: Payload, start: int) -> None:
+        for place, _, _ in payload[2][start:]:
+            if not isinstance(place, bytes):
+                self._results.decline(place)
+
+    def close(self) -> None:
+        self.connected = False
+        self.process.close()
+        self._results.close()
+        self.tasks, self._lent = {}, {}
+        self.leaving.clear()

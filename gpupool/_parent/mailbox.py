@@ -1,0 +1,94 @@
+"""How other threads reach the supervisor, and how it hands the user's callbacks to a thread of their own."""
+
+import collections
+import io
+import logging
+import os
+import queue
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from gpupool._common import forks
+
+
+class Mailbox:
+    """Safe from finalizers, and against Ctrl-C at any line: a sender only appends, and maybe writes a byte."""
+
+    def __init__(self) -> None:
+        self._letters: collections.deque[Callable[[], object]] = collections.deque()
+        # Guards the pipe against being closed, and its number reused, during a write.
+        self._lock = threading.RLock()
+        self._pid = forks.pid
+        with forks.lock:
+            read, write = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+            self.bell, self._rope = forks.private(io.FileIO(read, "r")), forks.private(io.FileIO(write, "w"))
+        # Set by the supervisor before its last look for work, and cleared when it wakes.
+        self.asleep = False
+        self.owner: threading.Thread | None = None
+
+    def __bool__(self) -> bool:
+        return bool(self._letters)
+
+    def wake(self) -> None:
+        if self.asleep and self._pid == forks.pid:
+            with self._lock:
+                if not self._rope.closed:
+                    self._rope.write(b"\0")
+
+    def post(self, letter: Callable[[], object]) -> bool:
+        """Returns False if the supervisor has ended."""
+        if self._pid != forks.pid:
+            return False
+        with self._lock:
+            if self._rope.closed:
+                return False
+            self._letters.append(letter)
+        self.wake()
+        return True
+
+    def ask(self, question: Callable[[], object], timeout: float | None = None) -> None:
+        """Post, and wait until it has run."""
+        answered: queue.SimpleQueue[None] = queue.SimpleQueue()
+
+        def letter() -> None:
+            try:
+                question()
+            finally:
+                answered.put(None)
+
+        # The supervisor itself gets here only through a finalizer, at a moment when it cannot act.
+        if self.post(letter) and threading.current_thread() is not self.owner:
+            try:
+                answered.get(timeout=timeout)
+            except queue.Empty:
+                return
+
+    def deliver(self) -> None:
+        """Only the letters that are there now, so that a fast sender cannot hold the supervisor."""
+        for _ in range(len(self._letters)):
+            self._letters.popleft()()
+
+    def close(self) -> None:
+        with self._lock:
+            self._rope.close()
+            self.bell.close()
+
+
+class Callbacks:
+    """Runs done-callbacks in order. A slow one, or one that waits for another task, holds up no worker."""
+
+    def __init__(self) -> None:
+        self._queue: queue.SimpleQueue[Callable[[], Any] | None] = queue.SimpleQueue()
+        self.put = self._queue.put
+        self.at_end: Callable[[], object] = lambda: None
+        self.thread = threading.Thread(target=self._serve, name="gpupool-callbacks", daemon=True)
+
+    def _serve(self) -> None:
+        while callback := self._queue.get():
+            try:
+                callback()
+            except BaseException:
+                logging.getLogger("concurrent.futures").exception("exception calling a callback")
+            del callback  # or its future's result would live until the next one
+        self.at_end()

@@ -1,0 +1,94 @@
+"""Whether a worker can import a thing by its name, or must be sent its code."""
+
+import functools
+import os
+import site
+import sys
+import sysconfig
+import types
+from typing import Any
+
+from gpupool._common.errors import PACKAGE
+from gpupool._common.functions import LIBRARY, MAIN
+from gpupool._common.messages import Space
+
+# The specs of modules that have been found on the import path.
+_findable: dict[str, object] = {}
+
+
+@functools.cache
+def _is_installed(file: str) -> bool:
+    roots = {*site.getsitepackages(), sysconfig.get_path("stdlib")}
+    folders = file.split(os.sep)
+    return (
+        file.startswith((PACKAGE, *(root + os.sep for root in roots)))
+        or "site-packages" in folders
+        or "dist-packages" in folders
+    )
+
+
+def is_library(module: types.ModuleType) -> bool:
+    """Installed or built in, as opposed to the user's own."""
+    file = vars(module).get("__file__")
+    if isinstance(file, str):
+        return _is_installed(file) or not file.endswith(".py")
+    parent = sys.modules.get(module.__name__.rpartition(".")[0])
+    if parent is not None:
+        return is_library(parent)
+    return module.__name__ in sys.builtin_module_names or getattr(module.__spec__, "origin", None) == "frozen"
+
+
+def _is_findable(name: str) -> bool:
+    """A module loaded straight from a file, as some test runners do, is in `sys.modules` but cannot be imported."""
+    spec = getattr(sys.modules.get(name), "__spec__", None)
+    if spec is None:
+        return False
+    if _findable.get(name) is not spec:
+        parent = name.rpartition(".")[0]
+        if parent and not _is_findable(parent):
+            return False
+        path = getattr(sys.modules[parent], "__path__", []) if parent else None
+        finders = (finder.find_spec(name, path) for finder in sys.meta_path if hasattr(finder, "find_spec"))
+        if getattr(next(filter(None, finders), None), "origin", "") != spec.origin:
+            return False
+        _findable[name] = spec
+    return True
+
+
+def is_importable(name: str | None) -> bool:
+    module = sys.modules.get(name or "")
+    if not isinstance(module, types.ModuleType) or name in ("__main__", "__mp_main__"):
+        return False
+    if is_library(module):
+        return True
+    # A module that uses a pool while it is being imported would do so again in each worker.
+    return not getattr(module.__spec__, "_initializing", False) and _is_findable(name or "")
+
+
+def under_its_name(obj: Any) -> Any:
+    """What a worker would get by importing `obj`'s module and looking up its name, or None."""
+    module = getattr(obj, "__module__", None)
+    if not is_importable(module):
+        return None
+    found: Any = sys.modules[module or ""]
+    for name in getattr(obj, "__qualname__", "").split("."):
+        found = getattr(found, name, None)
+    return found
+
+
+def space_of(namespace: dict[str, Any]) -> Space:
+    name, package = str(namespace.get("__name__", "")), namespace.get("__package__")
+    module = sys.modules.get(name)
+    if module is not None and getattr(module, "__dict__", None) is namespace:
+        if name == "__main__":
+            return name, MAIN, package
+        if name != "__mp_main__" and is_library(module):
+            return name, LIBRARY, None
+    return name, id(namespace), package
+
+
+def describe(function: Any) -> str:
+    while isinstance(function, functools.partial):
+        function = function.func
+    name = getattr(function, "__qualname__", None)
+    return name if isinstance(name, str) else type(function).__qualname__

@@ -1,0 +1,201 @@
+"""A pool as the caller's threads see it: starting it, handing it work, and ending it."""
+
+import functools
+import os
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from gpupool._common import forks, machine
+from gpupool._common.messages import Setup
+from gpupool._parent import discovery, notices
+from gpupool._parent.calls import Encoder
+from gpupool._parent.devices import CPU, Placement, place_workers
+from gpupool._parent.future import TaskFuture
+from gpupool._parent.launcher import Launcher
+from gpupool._parent.supervisor import Plan, Supervisor
+from gpupool._parent.task import Feed, Sink, Task
+
+# Seconds that an interrupted task gets before its worker is killed. It is less where the worker is to end anyway.
+INTERRUPT_GRACE = 2.0
+_CLOSING_GRACE = 0.5
+_MAX_LOCKED = "GPUPOOL_MAX_LOCKED"
+
+
+class Options(NamedTuple):
+    max_workers: int | None
+    devices: Any
+    workers_per_device: int | None
+    initializer: Callable[..., object] | None
+    initargs: tuple[Any, ...]
+    max_tasks_per_child: int | None
+    retries: int
+    task_timeout: float | None
+    to_device: bool
+
+
+def _setups(places: list[Placement], environment: dict[str, str]) -> list[Setup]:
+    count = len(places)
+    threads = None if "OMP_NUM_THREADS" in environment else max(1, machine.cores() // count)
+    max_locked = environment.get(_MAX_LOCKED, str(machine.total_memory() // 4 // count))
+    if not max_locked.isdecimal():
+        raise ValueError(f"{_MAX_LOCKED} must be a number of bytes, not {max_locked!r}")
+    return [
+        Setup(discovery.pinned(environment, pin), list(sys.argv), rank, count, index, threads, int(max_locked))
+        for rank, (index, pin) in enumerate(places)
+    ]
+
+
+def _everything(sink: Sink) -> bool:
+    return True
+
+
+class Pool:
+    def __init__(self, options: Options, launcher: Launcher) -> None:
+        if _exiting:
+            raise RuntimeError("cannot start a pool after interpreter shutdown")
+        find_gpus = functools.cache(functools.partial(discovery.find_gpus, launcher))
+        places = place_workers(options.devices, options.max_workers, options.workers_per_device, find_gpus)
+        if options.devices is None and places[0] is CPU and discovery.has_unused_gpu(launcher.environment):
+            notices.warn(
+                f"this machine has a GPU that torch cannot use ({find_gpus().why_none}), so gpupool will "
+                "run on the CPU. Install a build of torch that suits the driver, or pass devices='cpu'."
+            )
+        self.retries = options.retries
+        self.encoder = Encoder(options.to_device)
+        initializer = None
+        if options.initializer is not None:
+            origin = self.encoder.origin(options.initializer)
+            initializer = self.encoder.single(origin, options.initializer, options.initargs, {})
+        plan = Plan(
+            _setups(places, launcher.environment),
+            [place.label for place in places],
+            initializer,
+            options.max_tasks_per_child,
+            options.task_timeout,
+        )
+        # Orders each `post` before or after the closing of the pool.
+        self._lock = threading.RLock()
+        self.closed = False
+        self._queued_bytes, self._bytes_worth_a_warning = 0, machine.total_memory() / 4
+        self.supervisor = Supervisor(plan, launcher, self.encoder)
+        self._dispatcher, self._mailbox = self.supervisor.dispatcher, self.supervisor.mailbox
+        _live.add(self)
+        self.supervisor.callbacks.at_end = functools.partial(_live.discard, self)
+
+    def check_owner(self) -> None:
+        if self.supervisor.pid != forks.pid:
+            self.supervisor.refuse_fork()
+
+    def check_open(self) -> None:
+        self.check_owner()
+        if self._dispatcher.broken:
+            raise self._dispatcher.broken_error()
+        if self.closed:
+            raise RuntimeError(f"cannot schedule new futures after {'interpreter ' * _exiting}shutdown")
+
+    def submit(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> TaskFuture[Any]:
+        self.check_open()
+        future: TaskFuture[Any] = TaskFuture(self.supervisor)
+        origin = self.encoder.origin(function)
+        try:
+            call, item = self.encoder.single(origin, function, args, kwargs)
+        except Exception as error:
+            future.fail(origin.name, error)
+        else:
+            task = future.task = Task(call, [item], future, self.retries)
+            self.post(task)
+        return future
+
+    def post(self, work: Task | Feed) -> None:
+        if isinstance(work, Task):
+            self._count_queued(work.nbytes)
+        with self._lock:
+            if self.closed:
+                self.check_open()
+            if not self._mailbox.post(functools.partial(self._dispatcher.enqueue, work)):
+                work.fail(self._dispatcher.broken_error())
+
+    def _count_queued(self, nbytes: int) -> None:
+        self._queued_bytes += nbytes
+        if (queued := self._queued_bytes - self._dispatcher.dequeued_bytes) > self._bytes_worth_a_warning:
+            self._bytes_worth_a_warning = float("inf")
+            notices.warn(
+                f"copies of queued arguments take {machine.size_in_words(queued)}, over a quarter of this "
+                "machine's memory. Give map a buffersize, or share data that many tasks use."
+            )
+
+    def cancel(self, chosen: Callable[[Sink], bool], grace: float | None, timeout: float | None = None) -> None:
+        self._mailbox.ask(functools.partial(self._dispatcher.cancel, chosen, grace), timeout)
+
+    def interrupt(self) -> None:
+        self.check_owner()
+        self.cancel(_everything, INTERRUPT_GRACE)
+
+    def close(self) -> None:
+        """Finish the work, then end the workers. It does not wait, and a finalizer may call it."""
+        if self.supervisor.pid == forks.pid:
+            with self._lock:
+                self.closed = True
+                self._mailbox.post(functools.partial(setattr, self._dispatcher, "closing", True))
+
+    def abort(self) -> None:
+        """Close, and stop the work."""
+        self.supervisor.exit_grace = _CLOSING_GRACE
+        self.close()
+        self.cancel(_everything, _CLOSING_GRACE)
+
+    def terminate(self, kill: bool) -> None:
+        self.check_owner()
+        self.close()
+        self._mailbox.ask(functools.partial(self._dispatcher.terminate, kill))
+
+    def shutdown(self, wait: bool, cancel_futures: bool) -> None:
+        if self.supervisor.pid != forks.pid:
+            return  # a fork that leaves the `with` block it was made in
+        try:
+            self.close()
+            if cancel_futures:
+                self.cancel(_everything, None)
+            if wait:
+                self._join()
+        except KeyboardInterrupt:
+            self.abort()
+            self.supervisor.ended.wait()
+            raise
+
+    def _join(self) -> None:
+        supervisor, thread = self.supervisor, threading.current_thread()
+        if thread is not self._mailbox.owner:
+            supervisor.ended.wait()
+            if thread is not supervisor.callbacks.thread:
+                supervisor.callbacks.thread.join()
+                supervisor.unread.report()
+
+
+_live: set[Pool] = set()
+_exiting = False
+
+
+def _finish_at_exit() -> None:
+    """As in `concurrent.futures`, queued work is finished first, unless Ctrl-C is what ended the program."""
+    global _exiting
+    _exiting = True
+    interrupted = isinstance(getattr(sys, "last_value", None), KeyboardInterrupt)
+    pools = list(_live)
+    try:
+        for pool in pools:
+            if interrupted:
+                pool.abort()
+            pool.close()
+        for pool in pools:
+            pool.shutdown(wait=True, cancel_futures=False)
+    except KeyboardInterrupt:
+        for pool in pools:
+            pool.abort()
+
+
+# The standard library's own hook: it runs while threads can still start, and in `multiprocessing` children too.
+threading._register_atexit(_finish_at_exit)  # type: ignore[attr-defined]
+os.register_at_fork(after_in_child=_live.clear)

@@ -1,0 +1,186 @@
+"""The pool's one I/O loop. It waits for results, deaths, deadlines and other threads together.
+
+caller's threads --mailbox--> supervisor --> dispatcher <--> scheduler
+       ^                        |    ^
+       +--futures and maps------+    +--one channel each--> workers
+"""
+
+import contextlib
+import selectors
+import threading
+import time
+import traceback
+from typing import NamedTuple, NoReturn
+
+from gpupool._common import forks
+from gpupool._common.codec import Packed
+from gpupool._common.errors import summarise
+from gpupool._common.messages import Done, Poisoned, Ready, Setup
+from gpupool._parent.calls import Call, Encoder
+from gpupool._parent.core.scheduler import Scheduler
+from gpupool._parent.dispatcher import EXIT_GRACE, Dispatcher
+from gpupool._parent.launcher import Launcher
+from gpupool._parent.link import Link
+from gpupool._parent.mailbox import Callbacks, Mailbox
+from gpupool._parent.notices import Unread
+
+_READ, _WRITE = selectors.EVENT_READ, selectors.EVENT_WRITE
+_LONGEST_WAIT = 86_400.0  # poll counts milliseconds in 32 bits
+
+
+class Plan(NamedTuple):
+    # By rank.
+    setups: list[Setup]
+    devices: list[str]
+    initializer: tuple[Call, Packed] | None
+    max_tasks_per_child: int | None
+    task_timeout: float | None
+
+
+class Supervisor:
+    """It owns the workers and the encoder's memory, and has no reference to the executor."""
+
+    def __init__(self, plan: Plan, launcher: Launcher, encoder: Encoder) -> None:
+        self._setups, self._devices, self._initializer = plan.setups, plan.devices, plan.initializer
+        self._launcher, self._encoder = launcher, encoder
+        self.pid = forks.pid
+        self.links: dict[int, Link] = {}
+        self.mailbox, self.callbacks, self.unread = Mailbox(), Callbacks(), Unread()
+        self.dispatcher = Dispatcher(Scheduler(plan.devices, plan.max_tasks_per_child), self, plan.task_timeout)
+        self.ended = threading.Event()
+        self.exit_grace = EXIT_GRACE
+        self._dismissed: float | None = None
+        # Poll, not epoll, whose state a fork of the caller would share.
+        self._selector = selectors.PollSelector()
+        self._writing: set[Link] = set()
+        self.mailbox.owner = threading.Thread(target=self._main, name="gpupool-supervisor", daemon=True)
+        self.callbacks.thread.start()
+        self.mailbox.owner.start()
+
+    def refuse_fork(self) -> NoReturn:
+        raise RuntimeError(
+            f"this pool belongs to process {self.pid}, and cannot be used from a fork of it "
+            "(a DataLoader's worker, say). Use it from the process that made it, or make a new pool here."
+        )
+
+    def _main(self) -> None:
+        try:
+            self._selector.register(self.mailbox.bell, _READ, (None, None))
+            for rank in range(len(self._setups)):
+                self.launch(rank)
+            while self._turn():
+                pass
+        except BaseException as error:
+            self.dispatcher.abandon(f"its supervisor failed with {summarise(error)}", traceback.format_exc())
+        finally:
+            self._end()
+
+    def _end(self) -> None:
+        try:
+            while self.links:
+                link = self.links.popitem()[1]
+                link.process.kill()
+                link.close()
+            self.mailbox.close()
+            self.mailbox.deliver()
+            self._selector.close()
+            self._initializer = None
+            self._encoder.close()
+            self._launcher.close()
+        finally:
+            self.callbacks.put(None)
+            self.ended.set()
+
+    def _turn(self) -> bool:
+        self.mailbox.deliver()
+        busy = self.dispatcher.dispatch()
+        if (self.dispatcher.closing or self.dispatcher.broken) and self.dispatcher.is_idle():
+            if not self.links:
+                return False
+            self._dismiss_all()
+        self.mailbox.asleep = True  # from here on, whoever leaves work for us also rings
+        deadline = self._encoder.arena.tidy() or float("inf")
+        for link in self.links.values():
+            self._flush(link)
+            deadline = min(deadline, link.kill_at or deadline, link.check_at or deadline)
+        timeout = 0 if busy or self.mailbox else min(deadline - time.monotonic(), _LONGEST_WAIT)
+        events = self._selector.select(timeout)
+        self.mailbox.asleep = False
+        for key, mask in events:
+            handler, link = key.data
+            if link is None:
+                self.mailbox.bell.read(4096)
+            elif mask & _READ and self.links.get(link.rank) is link:
+                handler(link)
+        if (now := time.monotonic()) >= deadline:
+            for link in self.links.values():
+                self.dispatcher.watch(link, now)
+        return True
+
+    def _dismiss_all(self) -> None:
+        """Again if the user has since lost patience."""
+        if self._dismissed != self.exit_grace:
+            self._dismissed = self.exit_grace
+            for link in self.links.values():
+                self.dispatcher.dismiss(link, self.exit_grace)
+
+    def _flush(self, link: Link) -> None:
+        if link.flush() != (link in self._writing) and link.connected:
+            self._writing ^= {link}
+            events = _READ | _WRITE if link in self._writing else _READ
+            self._selector.modify(link.channel, events, (self._on_channel, link))
+
+    def launch(self, rank: int) -> None:
+        try:
+            process = self._launcher.launch(self.mailbox.wake)
+        except (OSError, MemoryError) as error:
+            self.dispatcher.on_launch_failure(rank, f"no worker can be started: {summarise(error)}")
+            return
+        link = self.links[rank] = Link(process, rank, self._devices[rank], self.mailbox.wake)
+        link.begin(self._setups[rank], self._initializer)
+        self._selector.register(link.channel, _READ, (self._on_channel, link))
+        self._selector.register(process.landings, _READ, (self._on_landing, link))
+        self._selector.register(process.sentinel, _READ, (self._on_news, link))
+
+    def _on_channel(self, link: Link) -> None:
+        try:
+            messages = link.channel.receive(wait=False)
+        except EOFError:
+            link.connected = False
+            self._selector.unregister(link.channel)
+            self.dispatcher.on_disconnect(link)
+            return
+        for message in messages:
+            if type(message) is Done:
+                self.dispatcher.on_done(link, message)
+            elif type(message) is Ready:
+                self.dispatcher.on_ready(link)
+            else:
+                link.keep_books(message)
+                if type(message) is Poisoned:
+                    self.dispatcher.on_disconnect(link)
+
+    def _on_landing(self, link: Link) -> None:
+        if not link.read_landings():
+            self._selector.unregister(link.process.landings)
+        self.dispatcher.on_landing(link)
+
+    def _on_news(self, link: Link) -> None:
+        process = link.process
+        self._selector.unregister(process.sentinel)
+        if not process.has_ended():
+            self._selector.register(process.sentinel, _READ, (self._on_news, link))
+            return
+        while link.connected and link.channel.wait(0):
+            self._on_channel(link)
+        link.read_landings()
+        self.dispatcher.on_landing(link)
+        for source in (link.channel, process.landings):
+            with contextlib.suppress(KeyError):
+                self._selector.unregister(source)
+        self._writing.discard(link)
+        del self.links[link.rank]
+        try:
+            self.dispatcher.on_death(link)
+        finally:
+            link.close()

@@ -1,0 +1,83 @@
+"""A task in the caller, from its snapshot to its end."""
+
+import enum
+from typing import Any, Protocol
+
+from gpupool._common.board import Board
+from gpupool._common.codec import Packed
+from gpupool._parent.calls import Call
+from gpupool._parent.core.model import Job
+
+# For each item: its value and None, or None and its error.
+Results = list[tuple[Any, BaseException | None]]
+
+
+class Stage(enum.Enum):
+    QUEUED = "posted to the supervisor, and not yet with the scheduler"
+    SCHEDULED = "waiting in the scheduler, or with a worker"
+    ENDED = "its sink has been told; a worker may still be stopping it"
+    CANCELLED = "withdrawn before it ever started"
+
+
+class Sink(Protocol):
+    """Where a task's end is reported, once: a future, or a map."""
+
+    def settle(self, task: "Task", results: Results) -> None: ...
+
+    def withdrawn(self, task: "Task") -> None: ...
+
+
+class Task(Job):
+    """Its arguments' memory is reserved for as long as anything refers to it."""
+
+    __slots__ = ("attempts", "call", "index", "items", "sink", "stage", "whereabouts")
+
+    def __init__(self, call: Call, items: list[Packed], sink: Sink, retries: int, index: int | None = None) -> None:
+        """`index` is its place in its map."""
+        nbytes = items[0].nbytes if len(items) == 1 else sum(item.nbytes for item in items)
+        super().__init__(call.origin.pace, nbytes, retries)
+        self.call, self.items, self.sink, self.index = call, items, sink, index
+        self.stage = Stage.QUEUED
+        # Runs that have failed and been retried.
+        self.attempts = 0
+        # While it is with a worker: that worker's board, and its ticket there.
+        self.whereabouts: tuple[Board, int] | None = None
+
+    @property
+    def is_over(self) -> bool:
+        return self.stage is Stage.ENDED or self.stage is Stage.CANCELLED
+
+    def is_running(self) -> bool:
+        """Any thread may ask."""
+        whereabouts = self.whereabouts
+        return self.attempts > 0 or (whereabouts is not None and whereabouts[0].started == whereabouts[1])
+
+    def end(self, results: Results) -> None:
+        if not self.is_over:
+            self.stage = Stage.ENDED
+            self.sink.settle(self, results)
+
+    def fail(self, error: BaseException) -> None:
+        self.end([(None, error)] * len(self.items))
+
+    def cancel(self) -> None:
+        if not self.is_over:
+            self.stage, self.items = Stage.CANCELLED, []
+            self.sink.withdrawn(self)
+
+
+class Feed(Protocol):
+    """A map over a sequence, which makes each task only when a worker has room for it."""
+
+    @property
+    def is_over(self) -> bool: ...
+
+    @property
+    def sink(self) -> Sink: ...
+
+    def take(self) -> Task | None:
+        """None if this task's items could not be pickled, which the sink has then been told."""
+
+    def fail(self, error: BaseException) -> None: ...
+
+    def cancel(self) -> None: ...

@@ -1,0 +1,100 @@
+"""A GPU: page-locked shared memory, and a stream for each direction beside the task's own."""
+
+import ctypes
+import io
+
+import torch
+
+from gpupool._common.layout import LARGE, Span
+from gpupool._common.loans import bytes_at
+from gpupool._common.memory import Segment
+from gpupool._worker.device import Device, Moves
+from gpupool._worker.driver import Bell, PageLocks
+
+
+def _host_bytes(segment: Segment, offset: int, nbytes: int) -> torch.Tensor:
+    return torch.from_numpy(bytes_at(segment.address + offset, nbytes, segment))
+
+
+class CudaDevice(Device):
+    is_host = False
+
+    def __init__(self, landings: io.FileIO, max_locked: int) -> None:
+        super().__init__(landings)
+        self.torch_device = torch.device("cuda", 0)
+        torch.ones(1, device=self.torch_device).item()  # a GPU that cannot run a kernel fails here
+        self._uploads, self._downloads = torch.cuda.Stream(), torch.cuda.Stream()  # type: ignore[no-untyped-call]
+        self._locks = PageLocks(max_locked)
+        self._bell = Bell(landings)
+        # Not page-locked, so that a copy from it has read it by the time it returns.
+        self._staging = torch.empty(LARGE, dtype=torch.uint8)
+        # What the copy streams are using. Torch's allocator does not know, so we hold it until they finish.
+        self._in_flight: list[object] = []
+
+    def free_memory(self) -> int:
+        cached = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+        return torch.cuda.mem_get_info()[0] + cached
+
+    def lock(self, segment: Segment) -> bool:
+        return self._locks.lock(segment)
+
+    def unlock(self, segment: Segment) -> None:
+        self.wait_for_kernels()
+        self._locks.unlock(segment)
+
+    def upload_small(self, data: bytes) -> torch.UntypedStorage:
+        ctypes.memmove(self._staging.data_ptr(), data, len(data))
+        return self._staging[: len(data)].to(self.torch_device).untyped_storage()
+
+    def upload(self, segment: Segment, offset: int, nbytes: int, ahead: bool) -> torch.UntypedStorage:
+        self.lock(segment)
+        source = _host_bytes(segment, offset, nbytes)
+        target = torch.empty(nbytes, dtype=torch.uint8, device=self.torch_device)
+        if ahead:
+            self._in_flight.append(target)
+            # Memory that the allocator hands out may still be in use by kernels already queued.
+            self._uploads.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(self._uploads):
+                target.copy_(source, non_blocking=True)
+        else:
+            target.copy_(source)
+        return target.untyped_storage()
+
+    def download_small(self, spans: list[Span]) -> list[bytes]:
+        pieces = [span.gpu_bytes() for span in spans if span.on_gpu]
+        if not pieces:
+            return super().download_small(spans)
+        joined = pieces[0] if len(pieces) == 1 else torch.cat(pieces)
+        data = io.BytesIO(joined.cpu().numpy().tobytes())
+        return [data.read(span.nbytes) if span.on_gpu else span.read() for span in spans]
+
+    def download(self, moves: Moves) -> None:
+        for span, block in moves:
+            if span.on_gpu:
+                self.lock(block.segment)
+        super().download(moves)
+
+    def start_download(self, moves: Moves) -> bool:
+        leaving = [(span, block) for span, block in moves if span.on_gpu]
+        if not (leaving and self._bell.works and all(self.lock(block.segment) for _, block in leaving)):
+            return False
+        try:
+            # The next task may overwrite the originals, on any stream, while these are on their way.
+            copies = [span.gpu_bytes().clone() for span, _ in leaving]
+        except torch.OutOfMemoryError:
+            return False
+        torch.cuda.current_stream().synchronize()
+        self._in_flight.append((copies, [block for _, block in leaving]))
+        with torch.cuda.stream(self._downloads):
+            for copy, (span, block) in zip(copies, leaving, strict=True):
+                _host_bytes(block.segment, block.offset, span.nbytes).copy_(copy, non_blocking=True)
+        super().download([move for move in moves if not move[0].on_gpu])
+        self._bell.ring_after(self._downloads)
+        return True
+
+    def wait_for_kernels(self) -> None:
+        torch._C._cuda_synchronize()
+        self._in_flight.clear()
+
+    def release_cache(self) -> None:
+        torch.cuda.empty_cache()

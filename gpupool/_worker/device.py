@@ -1,0 +1,66 @@
+"""What the pipeline needs of a device. This one is the CPU, where every copy ends before it returns."""
+
+import io
+
+import torch
+
+from gpupool._common import copying, machine, rebuild
+from gpupool._common.arena import Block
+from gpupool._common.layout import Span
+from gpupool._common.memory import Segment
+
+Moves = list[tuple[Span, Block]]
+
+
+def private_copy(segment: Segment, offset: int, nbytes: int) -> torch.UntypedStorage:
+    storage = rebuild.own_memory(nbytes)
+    copying.copy(storage.data_ptr(), segment.address + offset, nbytes, (storage, segment))
+    return storage
+
+
+class Device:
+    torch_device = rebuild.CPU
+    # Whether tensors on this device can lie in shared memory, and so need no upload.
+    is_host = True
+
+    def __init__(self, landings: io.FileIO) -> None:
+        self._landings = landings
+
+    def free_memory(self) -> int:
+        return machine.free_memory()
+
+    def lock(self, segment: Segment) -> bool:
+        """Prepare `segment` for copies that run beside a task. Returns whether they can."""
+        return True
+
+    def unlock(self, segment: Segment) -> None:
+        pass
+
+    def upload_small(self, data: bytes) -> torch.UntypedStorage:
+        return rebuild.own_copy(data)
+
+    def upload(self, segment: Segment, offset: int, nbytes: int, ahead: bool) -> torch.UntypedStorage:
+        """An upload `ahead` is complete only after the next `wait_for_kernels`."""
+        return private_copy(segment, offset, nbytes)
+
+    def download_small(self, spans: list[Span]) -> list[bytes]:
+        return [span.read() for span in spans]
+
+    def download(self, moves: Moves) -> None:
+        for span, block in moves:
+            span.write_to(block.address, block)
+
+    def start_download(self, moves: Moves) -> bool:
+        """Fix the values now, and write to the landing pipe once they are in their blocks.
+
+        Returns False, having done nothing, if it cannot.
+        """
+        self.download(moves)
+        self._landings.write(b"\0")
+        return True
+
+    def wait_for_kernels(self) -> None:
+        """Wait for all work and all copies, on every stream. Raises if the device is beyond use."""
+
+    def release_cache(self) -> None:
+        pass

@@ -1,0 +1,84 @@
+"""Two things from NVIDIA's driver that torch does not offer safely. Without that driver, copies go slower."""
+
+import ctypes
+import functools
+import io
+
+import torch
+
+from gpupool._common import copying
+from gpupool._common.memory import Segment
+
+
+@functools.cache
+def _driver() -> ctypes.CDLL | None:
+    if torch.version.cuda is None:
+        return None
+    driver = ctypes.CDLL("libcuda.so.1")
+    driver.cuMemHostRegister_v2.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_uint]
+    driver.cuMemHostUnregister.argtypes = [ctypes.c_void_p]
+    driver.cuLaunchHostFunc.argtypes = [ctypes.c_void_p] * 3
+    return driver
+
+
+class PageLocks:
+    """The segments that this worker has page-locked, up to a cap.
+
+    It keeps each one mapped until it is unlocked. Otherwise the driver would go on copying the old
+    pages for whatever is next mapped at that address. A failure of the driver's own call, unlike
+    the runtime's, leaves no error for the next kernel to raise.
+    """
+
+    def __init__(self, cap: int) -> None:
+        self._room = cap
+        self._locked: set[Segment] = set()
+        self._refused: set[Segment] = set()
+
+    def lock(self, segment: Segment) -> bool:
+        if segment in self._locked:
+            return True
+        driver = _driver()
+        if driver is None or segment.size > self._room or segment in self._refused:
+            return False
+        copying.in_pieces(segment.populate, segment.size)
+        self._locked.add(segment)  # first, in case the task is interrupted just here
+        self._room -= segment.size
+        if driver.cuMemHostRegister_v2(segment.address, segment.size, 0) != 0:
+            self._forget(segment)
+            self._refused.add(segment)
+        return segment in self._locked
+
+    def unlock(self, segment: Segment) -> None:
+        self._refused.discard(segment)
+        driver = _driver()
+        if driver and segment in self._locked and driver.cuMemHostUnregister(segment.address) == 0:
+            self._forget(segment)
+
+    def _forget(self, segment: Segment) -> None:
+        self._locked.remove(segment)
+        self._room += segment.size
+
+
+class Bell:
+    """Writes a byte to a pipe when a stream gets to it, even while a task holds the GIL.
+
+    The driver will call a C function of one pointer. `fflush` is one, and the byte waits in its buffer.
+    """
+
+    def __init__(self, pipe: io.FileIO) -> None:
+        libc = ctypes.CDLL(None)
+        libc.fdopen.restype = ctypes.c_void_p
+        self._libc, self._file = libc, ctypes.c_void_p(libc.fdopen(pipe.fileno(), b"w"))
+        self._flush = ctypes.cast(libc.fflush, ctypes.c_void_p)
+        self.works = bool(self._file) and _driver() is not None and hasattr(libc, "_IO_un_link")
+        if self.works:
+            libc._IO_un_link(self._file)  # or a task's `fflush(NULL)` would ring it early
+
+    def ring_after(self, stream: torch.cuda.Stream) -> None:
+        """The last ring must be over."""
+        driver = _driver()
+        assert driver is not None
+        self._libc.fputc(0, self._file)
+        if driver.cuLaunchHostFunc(stream.cuda_stream, self._flush, self._file) != 0:
+            stream.synchronize()
+            self._libc.fflush(self._file)

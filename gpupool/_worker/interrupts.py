@@ -1,0 +1,57 @@
+"""Stopping a task without stopping its worker.
+
+The caller writes a ticket on the board and sends SIGINT. The signal raises only inside the user's code,
+and only in a task that the board names, so one that comes late or from elsewhere does nothing.
+"""
+
+import faulthandler
+import signal
+import time
+
+from gpupool._common.board import DUMP_SIGNAL, Board
+
+# Importing a task's modules and moving its values is not running time, but it may not take for ever.
+_SECONDS_OFF_THE_CLOCK = 300.0
+
+
+class Interrupt(KeyboardInterrupt):
+    pass
+
+
+class Interrupts:
+    def __init__(self, board: Board) -> None:
+        self._board = board
+        self._ticket = 0
+        # True only while user code runs on the main thread.
+        self.allowed = False
+        faulthandler.enable(board.segment.fd, all_threads=False)
+        faulthandler.register(DUMP_SIGNAL, board.segment.fd, all_threads=False)
+        self.listen()
+
+    def listen(self) -> None:
+        """Call again after user code that may have taken the signal for itself."""
+        signal.signal(signal.SIGINT, self._on_signal)
+
+    @property
+    def wanted(self) -> bool:
+        return self._board.stop >= self._ticket > 0
+
+    def begin(self, ticket: int) -> None:
+        self.stop_clock()
+        self._board.started = self._ticket = ticket
+
+    def start_clock(self) -> None:
+        self._board.since = time.monotonic()
+
+    def stop_clock(self) -> None:
+        self._board.since = time.monotonic() + _SECONDS_OFF_THE_CLOCK
+
+    def allow(self) -> None:
+        self.allowed = True
+        if self.wanted:
+            self._on_signal()
+
+    def _on_signal(self, *_: object) -> None:
+        if self.allowed and self.wanted:
+            self.allowed = False  # once, so that the task's own clean-up can finish
+            raise Interrupt

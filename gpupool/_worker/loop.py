@@ -1,0 +1,119 @@
+"""The worker's loop. It is one thread, because hand-offs between threads cost more than a small task."""
+
+import collections
+import io
+import time
+
+from gpupool._common import tickets
+from gpupool._common.channel import Channel
+from gpupool._common.errors import summarise
+from gpupool._common.messages import (
+    Attach,
+    Define,
+    Forget,
+    Initialize,
+    Message,
+    Ready,
+    Release,
+    Run,
+    StartFailed,
+    Stop,
+)
+from gpupool._worker import reports
+from gpupool._worker.device import Device
+from gpupool._worker.interrupts import Interrupts
+from gpupool._worker.namespace import Namespace
+from gpupool._worker.pipeline import Pipeline
+from gpupool._worker.runner import DeviceLost, Runner
+
+# How long an idle worker holds the device's copy of its last result, rather than stop to wait for it.
+_LINGER_SECONDS = 0.05
+
+
+class Worker:
+    def __init__(self, channel: Channel, ticket_pipe: io.FileIO, interrupts: Interrupts, device: Device) -> None:
+        self._channel, self._tickets = channel, ticket_pipe
+        self._pipeline = Pipeline(device, channel)
+        self._namespace = Namespace(self._pipeline)
+        self._runner = Runner(self._pipeline, self._namespace, interrupts)
+        self._inbox: collections.deque[Run] = collections.deque()
+        self._serving = True
+
+    def serve(self, first_messages: list[Message]) -> None:
+        try:
+            self._handle(first_messages)
+            while self._serving:
+                if not self._inbox:
+                    self._rest()
+                elif run := self._claim():
+                    self._execute(run)
+            self._pipeline.device.wait_for_kernels()
+        except DeviceLost as lost:
+            self._send(lost.report)
+            raise EOFError from None  # no exit handler can use the device now
+
+    def _execute(self, run: Run) -> None:
+        self._send(self._runner.run(run, self._inbox[0] if self._inbox else None))
+        # Reading is needed to see two tasks ahead, and to have blocks back before more are made.
+        if self._inbox and (len(self._inbox) < 3 or self._pipeline.has_lent):
+            self._handle(self._channel.receive(wait=False))
+            self._pipeline.tidy()
+
+    def _claim(self) -> Run | None:
+        """The next task that is ours to run. Those before it have been taken back."""
+        ticket = tickets.claim(self._tickets)
+        while self._serving:
+            while self._inbox:
+                if (run := self._inbox.popleft()).ticket == ticket:
+                    return run
+                self._pipeline.unstage()
+            if ticket is None:
+                break
+            self._handle(self._channel.receive(wait=True))
+        return None
+
+    def _rest(self) -> None:
+        """Wait for messages, waking only to give back memory."""
+        if self._pipeline.leaving and not self._channel.wait(_LINGER_SECONDS):
+            self._pipeline.settle()
+        deadline = self._pipeline.tidy()
+        if self._channel.has_unsent or self._pipeline.inputs.releases:
+            self._send(None)
+        if deadline is None or self._channel.wait(deadline - time.monotonic()):
+            self._handle(self._channel.receive(wait=True))
+
+    def _send(self, message: Message | None) -> None:
+        if message is not None:
+            self._channel.put(message)
+        releases = self._pipeline.inputs.releases
+        while releases:
+            self._channel.put(releases.popleft())
+        self._channel.flush(wait=True)
+
+    def _handle(self, messages: list[Message]) -> None:
+        for message in messages:
+            match message:
+                case Run():
+                    self._inbox.append(message)
+                case Release(place, reusable):
+                    self._pipeline.take_back(place, reusable)
+                case Define():
+                    self._namespace.define(message)
+                case Attach():
+                    self._pipeline.inputs.attach(message)
+                case Forget(id):
+                    self._namespace.forget(id)
+                    self._pipeline.forget(id)
+                case Initialize(run):
+                    self._initialize(Run(*run) if run else None)
+                case Stop():
+                    self._serving = False
+
+    def _initialize(self, run: Run | None) -> None:
+        error = self._runner.initialize(run) if run else None
+        if error is None:
+            self._send(Ready())
+        else:
+            reports.annotate(error)
+            self._send(StartFailed(f"the initializer raised {summarise(error)}", reports.format_traceback(error)))
+            self._serving = False

@@ -1,0 +1,89 @@
+"""The parts that this worker has been sent, and which of them its globals and classes now reflect."""
+
+from typing import Any
+
+import torch
+
+from gpupool._common import classes, functions, rebuild
+from gpupool._common.messages import Define, Name, Payload, Run
+from gpupool._common.rebuild import Memory
+from gpupool._worker.pipeline import Pipeline
+
+
+class _Function:
+    """A map's function as loaded here, then any globals that share objects with it."""
+
+    def __init__(self, values: tuple[Any, ...], tensors: list[torch.Tensor]) -> None:
+        self.values = values
+        self._versions = [(tensor, tensor._version) for tensor in tensors]
+        self._uses = 0
+
+    def was_written(self) -> bool:
+        """Looks after the 1st, 2nd, 4th, 8th... task, since a model has hundreds of tensors."""
+        self._uses += 1
+        return self._uses.bit_count() == 1 and any(tensor._version != old for tensor, old in self._versions)
+
+
+class Namespace:
+    """A name is overwritten only when a task brings another part for it, so what tasks store there lasts."""
+
+    def __init__(self, pipeline: Pipeline) -> None:
+        self._pipeline = pipeline
+        self._defined: dict[int, Define] = {}
+        # Parts that are in force, and which part last set each global or class.
+        self._current: set[int] = set()
+        self._owners: dict[Name | str, int] = {}
+        self._functions: dict[int, _Function] = {}
+        self._wanted: tuple[int, ...] = ()
+
+    def define(self, part: Define) -> None:
+        self._defined[part.id] = part
+
+    def forget(self, id: int) -> None:
+        self._defined.pop(id, None)
+        self._functions.pop(id, None)
+        self._current.discard(id)
+
+    def prepare(self, run: Run) -> Any:
+        """Give the task the globals of its own call. Returns its function, if that is a part."""
+        self._wanted = run.parts
+        for name in run.deleted:
+            if name in self._owners:
+                self._current.discard(self._owners.pop(name))
+                functions.globals_of(name[0]).pop(name[1], None)
+        if not self._current.issuperset(run.parts):
+            for id in run.parts:
+                if id not in self._current:
+                    self._install(self._defined[id])
+        return None if run.function is None else self._functions[run.function].values[0]
+
+    def notices_write(self, run: Run) -> bool:
+        function = self._functions.get(run.function or 0)
+        return function is not None and function.was_written()
+
+    def load(self, payload: Payload, memory: list[Memory], built: list[torch.Tensor] | None = None) -> Any:
+        return rebuild.load(payload, memory, self._pipeline.device.torch_device, self._find_class, built)
+
+    def _install(self, part: Define) -> None:
+        keys: list[Name | str] = [*part.names] if part.token is None else [part.token]
+        for key in keys:
+            self._current.discard(self._owners.pop(key, 0))
+        for space, name in part.names:
+            functions.globals_of(space).pop(name, None)  # first, so that old and new need not both fit
+        if part.id in self._functions:
+            values = self._functions[part.id].values
+        else:
+            built: list[torch.Tensor] = []
+            values = self.load(part.payload, self._pipeline.fetch(part.payload), built)
+            if part.is_function:
+                self._functions[part.id] = _Function(values, built)
+        if part.names:
+            for (space, name), value in zip(part.names, values[part.is_function :], strict=True):
+                functions.globals_of(space)[name] = value
+        self._owners.update(dict.fromkeys(keys, part.id))
+        self._current.add(part.id)
+
+    def _find_class(self, token: str) -> type:
+        if classes.lookup(token) is None:
+            self._install(next(part for id in self._wanted if (part := self._defined[id]).token == token))
+        return classes.find(token)

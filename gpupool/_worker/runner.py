@@ -1,0 +1,136 @@
+"""Running one task: for each of its items, fetch, call, wait for the kernels, and pack what came of it."""
+
+import os
+import time
+from typing import Any
+
+import torch
+
+from gpupool._common import forks
+from gpupool._common.errors import TransferError, summarise
+from gpupool._common.functions import OwnFunction
+from gpupool._common.messages import Done, Outcome, Payload, Place, Poisoned, Run
+from gpupool._common.oom import is_out_of_memory
+from gpupool._common.rebuild import Memory
+from gpupool._worker import reports
+from gpupool._worker.interrupts import Interrupt, Interrupts
+from gpupool._worker.namespace import Namespace
+from gpupool._worker.pipeline import Pipeline
+from gpupool._worker.surroundings import Surroundings
+
+# A task quicker than this has not set up a framework that takes SIGINT, and cannot spare the system call.
+_TOO_SHORT_FOR_SIGNALS = 1e-4
+
+
+class DeviceLost(Exception):
+    def __init__(self, report: Poisoned) -> None:
+        self.report = report
+
+
+class Runner:
+    def __init__(self, pipeline: Pipeline, namespace: Namespace, interrupts: Interrupts) -> None:
+        self._pipeline, self._namespace, self._interrupts = pipeline, namespace, interrupts
+        self._surroundings = Surroundings()
+        self._pid = forks.pid
+        self._out_of_memory = False
+
+    def initialize(self, run: Run) -> BaseException | None:
+        _, error = self._attempt(run, run.items[0], None, None, first=True)
+        self._surroundings.keep()
+        self._wait_for_kernels(error)
+        self._interrupts.listen()
+        return error
+
+    def run(self, run: Run, following: Run | None) -> Done:
+        began = time.perf_counter()
+        self._interrupts.begin(run.ticket)
+        self._out_of_memory = False
+        outcomes: list[Outcome] = []
+        borrowed: list[Place] = []
+        last = len(run.items) - 1
+        for index, item in enumerate(run.items):
+            if index < last:
+                ahead: tuple[Payload, bool] | None = run.items[index + 1], run.in_place
+            else:
+                ahead = following and (following.items[0], following.in_place)
+            value, error = self._attempt(run, item, ahead, borrowed if run.in_place else None, index == 0)
+            self._surroundings.leave()
+            self._wait_for_kernels(error)
+            if index == last:
+                self._interrupts.stop_clock()
+            outcomes.append(self._pack_result(value, index == last) if error is None else self._pack_error(error))
+            value = error = None
+            if self._out_of_memory:
+                self._pipeline.make_room()
+            if self._interrupts.wanted:
+                break
+        seconds = time.perf_counter() - began
+        if seconds > _TOO_SHORT_FOR_SIGNALS:
+            self._interrupts.listen()
+        wrote = self._namespace.notices_write(run)
+        return Done(run.ticket, outcomes, seconds, borrowed, self._pipeline.leaving, self._out_of_memory, wrote)
+
+    def _attempt(
+        self, run: Run, item: Payload, ahead: tuple[Payload, bool] | None, borrowed: list[Place] | None, first: bool
+    ) -> tuple[Any, BaseException | None]:
+        interrupts = self._interrupts
+        try:
+            try:
+                memory = self._pipeline.fetch(item, borrowed) if item[2] else []
+                if ahead and ahead[0][2]:
+                    self._pipeline.stage(*ahead)
+                interrupts.allow()
+                function, args, kwargs = self._load(run, item, memory)
+                del memory  # so that the task can free an argument that it has finished with
+                if first:
+                    interrupts.start_clock()
+                if self._surroundings.inference:
+                    with torch.inference_mode():
+                        return function(*args, **kwargs), None
+                return function(*args, **kwargs), None
+            finally:
+                interrupts.allowed = False
+                if forks.pid != self._pid:  # the task forked, and this is the child
+                    os._exit(0)
+        except BaseException as error:
+            return None, error
+
+    def _load(self, run: Run, item: Payload, memory: list[Memory]) -> Any:
+        try:
+            self._surroundings.enter(run.context)
+            function = self._namespace.prepare(run)
+            value = self._namespace.load(item, memory)
+        except BaseException as error:
+            if isinstance(error, Interrupt | MemoryError) or is_out_of_memory(error):
+                raise
+            raise reports.cannot_load(error) from error
+        if run.function is None:
+            return value
+        return (*value, {}) if type(value) is OwnFunction else (function, value, {})
+
+    def _wait_for_kernels(self, error: BaseException | None) -> None:
+        try:
+            self._pipeline.device.wait_for_kernels()
+        except RuntimeError as fault:
+            stack = "" if error is None else reports.format_traceback(error)
+            raise DeviceLost(Poisoned(str(fault).partition("\n")[0], stack)) from None
+
+    def _pack_result(self, value: object, may_leave: bool) -> Outcome:
+        try:
+            return self._pipeline.pack(value, "the result", may_leave), None
+        except BaseException as error:
+            self._wait_for_kernels(error)
+            return self._pack_error(error)
+
+    def _pack_error(self, error: BaseException) -> Outcome:
+        self._out_of_memory |= is_out_of_memory(error)
+        reports.annotate(error)
+        text = reports.format_traceback(error)
+        try:
+            payload = self._pipeline.pack(error, "the exception", may_leave=False)
+        except BaseException as failure:
+            stand_in = TransferError(f"the task raised {summarise(error)}; {summarise(failure).partition(': ')[2]}")
+            payload = self._pipeline.pack(stand_in, "the exception", may_leave=False)
+        # Its frames hold the task's tensors, and one of them holds the exception.
+        BaseException.with_traceback(error, None)
+        return payload, text

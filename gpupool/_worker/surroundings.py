@@ -1,0 +1,67 @@
+"""Giving each task its call's import path, folder and torch modes, whatever the last task did to them."""
+
+import contextlib
+import importlib
+import os
+import pickle
+import sys
+from typing import Any
+
+import torch
+
+from gpupool._common import modes
+from gpupool._common.messages import Context
+
+
+def _default_device() -> Any:
+    """An object that is replaced whenever the default device is set."""
+    return getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
+
+
+class Surroundings:
+    def __init__(self) -> None:
+        self._data = b""
+        self._path = list(sys.path)
+        # Torch's defaults, and what they are in this worker once the initializer has run.
+        self._defaults = self._own = self._modes = modes.read()
+        self._device = _default_device()
+        self._folder = self._callers_folder = ""
+        # The initializer's folder, and the caller's folder that it stands in for.
+        self._moved: dict[str, str] = {}
+
+    @property
+    def inference(self) -> bool:
+        return bool(self._modes[modes.INFERENCE])
+
+    def enter(self, data: bytes) -> None:
+        if data != self._data:
+            self._adopt(Context(*pickle.loads(data)))
+            self._data = data
+        try:
+            os.chdir(self._folder)
+        except OSError:  # the caller is in a folder that has been deleted
+            os.chdir("/")
+        modes.write(self._modes)
+
+    def leave(self) -> None:
+        torch.clear_autocast_cache()
+        if _default_device() is not self._device:
+            torch.set_default_device(self._device and self._device.device)
+            self._device = _default_device()
+
+    def keep(self) -> None:
+        """What the initializer has set stays."""
+        self._own = modes.overlay(self._defaults, self._modes, modes.read())
+        self._device = _default_device()
+        with contextlib.suppress(OSError):
+            self._moved[self._callers_folder] = os.getcwd()
+        self._data = b""
+
+    def _adopt(self, context: Context) -> None:
+        added = [entry for entry in sys.path if entry not in self._path and entry not in context.path]
+        self._path = context.path
+        sys.path[:] = added + context.path
+        importlib.invalidate_caches()
+        self._callers_folder = context.folder
+        self._folder = self._moved.get(context.folder, context.folder)
+        self._modes = modes.overlay(self._own, self._defaults, context.modes)

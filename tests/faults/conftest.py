@@ -1,0 +1,1 @@
+from tests.support.pools import new_pool  # noqa: F401
