@@ -5,7 +5,7 @@ import functools
 import io
 import types
 from collections.abc import Callable, Container
-from typing import Any
+from typing import Any, NamedTuple
 
 import cloudpickle
 import numpy as np
@@ -116,6 +116,18 @@ _REDUCERS: dict[type, Callable[[Any], Any]] = {
 }
 
 
+class Lone(NamedTuple):
+    """The draft of one bare tensor. That is the commonest value, and its pickle is always the same."""
+
+    data: bytes
+    leaves: list[Leaf]
+    moving: Container[int]
+
+
+LONE_RESULT = Draft(torch.empty(0, device="cpu"), "").data
+LONE_ARGUMENT = Draft((torch.empty(0, device="cpu"),), "").data
+
+
 class Packed:
     """A payload, and the blocks that it points into. They are reserved for as long as this lives."""
 
@@ -143,7 +155,7 @@ def _write_each(moves: list[tuple[Span, Block]]) -> None:
 
 
 def pack(
-    draft: Draft,
+    draft: Draft | Lone,
     arena: Arena,
     read: Callable[[list[Span]], list[bytes]] = _read_each,
     write: Callable[[list[tuple[Span, Block]]], None] = _write_each,
@@ -152,6 +164,8 @@ def pack(
     specs, spans = lay_out(draft.leaves, draft.moving)
     if not spans:
         return Packed((draft.data, specs, ()), [], len(draft.data))
+    if len(spans) == 1 and (only := spans[0]).nbytes < LARGE:
+        return Packed((draft.data, specs, ((read(spans)[0], only.nbytes, only.on_device),)), [], only.nbytes)
     large = [span for span in spans if span.nbytes >= LARGE]
     if len(large) > 1:
         arena.require(sum(span.nbytes for span in large))

@@ -51,8 +51,8 @@ def load(
         _current.reset(before)
 
 
-def own_memory(nbytes: int) -> torch.UntypedStorage:
-    return torch.UntypedStorage(nbytes, device=CPU)  # type: ignore[no-untyped-call]
+def own_memory(nbytes: int, device: torch.device = CPU) -> torch.UntypedStorage:
+    return torch.UntypedStorage(nbytes, device=device)  # type: ignore[no-untyped-call]
 
 
 def own_copy(data: bytes) -> torch.UntypedStorage:

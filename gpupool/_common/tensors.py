@@ -24,11 +24,20 @@ def is_strided(tensor: torch.Tensor) -> bool:
     )
 
 
+def is_bare(value: Any) -> bool:
+    """Whether it is a strided tensor with no subclass, gradient or attribute."""
+    return (
+        type(value) is torch.Tensor
+        and not (value.requires_grad or value.__dict__)
+        and value.grad is None
+        and is_strided(value)
+    )
+
+
 def reduce_tensor(tensor: torch.Tensor, add_leaf: Callable[[torch.Tensor], int], moving: bool) -> Reduction:
+    if is_bare(tensor):
+        return rebuild.tensor, (add_leaf(tensor),)
     kind = type(tensor)
-    if kind is torch.Tensor and not tensor.requires_grad and not tensor.__dict__ and is_strided(tensor):  # noqa: SIM102
-        if tensor.grad is None:
-            return rebuild.tensor, (add_leaf(tensor),)
     if kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ or kind.__reduce_ex__ not in _PLAIN_REDUCERS:
         # The subclass knows best. Its own pickle names its device, so it travels as a CPU tensor.
         moving = moving or tensor.is_cuda

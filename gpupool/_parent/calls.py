@@ -11,6 +11,7 @@ from gpupool._common.codec import Packed
 from gpupool._common.functions import OwnFunction, WithConstants
 from gpupool._common.landing import Landing
 from gpupool._common.memory import new_id
+from gpupool._common.tensors import is_bare
 from gpupool._parent import context, naming
 from gpupool._parent.catalog import Catalog, Scope
 from gpupool._parent.core.model import Pace
@@ -51,7 +52,7 @@ class Encoder:
     def __init__(self, to_device: bool) -> None:
         self.arena = Arena()
         self.catalog = Catalog(self.arena)
-        self._to_device = to_device
+        self.to_device = to_device
         self._paces: dict[str, Pace] = {}
 
     def close(self) -> None:
@@ -65,7 +66,7 @@ class Encoder:
     def draft(self, value: object, what: str, function: object, arguments: tuple[Any, ...]) -> CallDraft:
         """Pickle `value`, with the tensors of `function` and `arguments` bound for the device."""
         landing = Landing()
-        if self._to_device:
+        if self.to_device:
             landing.add_function(function)
             landing.add_arguments(arguments)
         return CallDraft(landing.around(value), what, landing.tensors, landing.optimizers)
@@ -116,6 +117,9 @@ class MapEncoder:
     def item(self, args: tuple[Any, ...]) -> Packed:
         if codec.is_plain(args):
             return codec.pack_plain(args)
+        if len(args) == 1 and is_bare(args[0]):
+            moving = (id(args[0]),) if self._encoder.to_device else ()
+            return codec.pack(codec.Lone(codec.LONE_ARGUMENT, [args[0]], moving), self._encoder.arena)
         what = f"an argument of {self._origin.name}"
         draft = self._encoder.draft(args, what, None, args)
         if self._weights and not self._weights.isdisjoint(map(id, draft.leaves)):

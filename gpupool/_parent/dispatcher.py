@@ -21,6 +21,7 @@ OVERDUE_GRACE = 0.5
 EXIT_GRACE = 5.0
 # How long to go on making tasks before looking for results again.
 _FEEDING_SECONDS = 0.002
+_LONG_QUEUE = 16
 _WORTH_A_WRITE = 1 << 20
 
 
@@ -50,6 +51,10 @@ class Dispatcher:
 
     def is_idle(self) -> bool:
         return not self._queue and self._scheduler.is_idle() and not any(k.leaving for k in self._links.values())
+
+    def is_well_ahead(self) -> bool:
+        """Whether every worker has a long queue, which only quick tasks make."""
+        return all(len(link.tasks) >= _LONG_QUEUE for link in self._links.values())
 
     def broken_error(self) -> BrokenPoolError:
         assert self.broken is not None

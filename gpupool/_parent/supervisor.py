@@ -25,6 +25,8 @@ from gpupool._parent.mailbox import Callbacks, Mailbox
 from gpupool._parent.notices import Unread
 
 _READ, _WRITE = selectors.EVENT_READ, selectors.EVENT_WRITE
+# Waking us costs a worker more than a small task does, so a stream of small results is read in batches.
+_NAP_SECONDS = 0.0003
 _LONGEST_WAIT = 86_400.0  # poll counts milliseconds in 32 bits
 
 
@@ -104,6 +106,8 @@ class Supervisor:
             self._flush(link)
             deadline = min(deadline, link.kill_at or deadline, link.check_at or deadline)
         timeout = 0 if busy or self.mailbox else min(deadline - time.monotonic(), _LONGEST_WAIT)
+        if timeout > _NAP_SECONDS and self.dispatcher.is_well_ahead():
+            time.sleep(_NAP_SECONDS)
         events = self._selector.select(timeout)
         self.mailbox.asleep = False
         for key, mask in events:

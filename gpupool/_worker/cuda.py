@@ -1,15 +1,15 @@
 """A GPU: page-locked shared memory, and a stream for each direction beside the task's own."""
 
-import ctypes
 import io
 
 import torch
 
-from gpupool._common.layout import LARGE, Span
+from gpupool._common import rebuild
+from gpupool._common.layout import Span
 from gpupool._common.loans import bytes_at
 from gpupool._common.memory import Segment
 from gpupool._worker.device import Device, Moves
-from gpupool._worker.driver import Bell, PageLocks
+from gpupool._worker.driver import Bell, PageLocks, SmallCopies
 
 
 def _host_bytes(segment: Segment, offset: int, nbytes: int) -> torch.Tensor:
@@ -26,8 +26,7 @@ class CudaDevice(Device):
         self._uploads, self._downloads = torch.cuda.Stream(), torch.cuda.Stream()  # type: ignore[no-untyped-call]
         self._locks = PageLocks(max_locked)
         self._bell = Bell(landings)
-        # Not page-locked, so that a copy from it has read it by the time it returns.
-        self._staging = torch.empty(LARGE, dtype=torch.uint8)
+        self._small = SmallCopies()
         # What the copy streams are using. Torch's allocator does not know, so we hold it until they finish.
         self._in_flight: list[object] = []
 
@@ -43,8 +42,10 @@ class CudaDevice(Device):
         self._locks.unlock(segment)
 
     def upload_small(self, data: bytes) -> torch.UntypedStorage:
-        ctypes.memmove(self._staging.data_ptr(), data, len(data))
-        return self._staging[: len(data)].to(self.torch_device).untyped_storage()
+        storage = rebuild.own_memory(len(data), self.torch_device)
+        if data and not self._small.upload(storage.data_ptr(), data):
+            storage.copy_(rebuild.own_copy(data))
+        return storage
 
     def upload(self, segment: Segment, offset: int, nbytes: int, ahead: bool) -> torch.UntypedStorage:
         self.lock(segment)
@@ -61,12 +62,12 @@ class CudaDevice(Device):
         return target.untyped_storage()
 
     def download_small(self, spans: list[Span]) -> list[bytes]:
-        pieces = [span.gpu_bytes() for span in spans if span.on_gpu]
-        if not pieces:
+        on_gpu = [span for span in spans if span.on_gpu]
+        pieces = self._small.download(on_gpu) if on_gpu else None
+        if pieces is None:
             return super().download_small(spans)
-        joined = pieces[0] if len(pieces) == 1 else torch.cat(pieces)
-        data = io.BytesIO(joined.cpu().numpy().tobytes())
-        return [data.read(span.nbytes) if span.on_gpu else span.read() for span in spans]
+        pieces.reverse()
+        return [pieces.pop() if span.on_gpu else span.read() for span in spans]
 
     def download(self, moves: Moves) -> None:
         for span, block in moves:

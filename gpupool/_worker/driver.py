@@ -1,5 +1,6 @@
-"""Two things from NVIDIA's driver that torch does not offer safely. Without that driver, copies go slower."""
+"""What torch does not offer safely or quickly, from NVIDIA's driver. Without that driver, copies go slower."""
 
+import contextlib
 import ctypes
 import functools
 import io
@@ -7,7 +8,10 @@ import io
 import torch
 
 from gpupool._common import copying
+from gpupool._common.layout import Span
 from gpupool._common.memory import Segment
+
+_SCRATCH = 4 << 20
 
 
 @functools.cache
@@ -18,7 +22,39 @@ def _driver() -> ctypes.CDLL | None:
     driver.cuMemHostRegister_v2.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_uint]
     driver.cuMemHostUnregister.argtypes = [ctypes.c_void_p]
     driver.cuLaunchHostFunc.argtypes = [ctypes.c_void_p] * 3
+    driver.cuMemcpyHtoDAsync_v2.argtypes = [ctypes.c_void_p, ctypes.c_char_p, ctypes.c_size_t, ctypes.c_void_p]
+    driver.cuMemcpyDtoHAsync_v2.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_void_p]
+    driver.cuStreamSynchronize.argtypes = [ctypes.c_void_p]
     return driver
+
+
+class SmallCopies:
+    """Copies of a few kilobytes, where making torch's tensors for them would cost more than they do."""
+
+    def __init__(self) -> None:
+        self._driver = _driver()
+        self._scratch: torch.Tensor | None = None
+        with contextlib.suppress(RuntimeError):  # no memory can be locked
+            self._scratch = torch.empty(_SCRATCH, dtype=torch.uint8, device="cpu", pin_memory=True)
+        self._address = 0 if self._scratch is None else self._scratch.data_ptr()
+
+    def upload(self, address: int, data: bytes) -> bool:
+        """On the current stream. The driver has read `data`, which is not page-locked, when it returns."""
+        stream = torch._C._cuda_getCurrentRawStream(0)
+        return self._driver is not None and self._driver.cuMemcpyHtoDAsync_v2(address, data, len(data), stream) == 0
+
+    def download(self, spans: list[Span]) -> list[bytes] | None:
+        """The device must be idle. Returns None if torch has to do it."""
+        driver, stream = self._driver, torch._C._cuda_getCurrentRawStream(0)
+        if driver is None or not self._address or sum(span.nbytes for span in spans) > _SCRATCH:
+            return None
+        failed, at, places = 0, self._address, []
+        for span in spans:
+            failed |= driver.cuMemcpyDtoHAsync_v2(at, span.address, span.nbytes, stream)
+            places.append((at, span.nbytes))
+            at += span.nbytes
+        failed |= driver.cuStreamSynchronize(stream)
+        return None if failed else [ctypes.string_at(*place) for place in places]
 
 
 class PageLocks:

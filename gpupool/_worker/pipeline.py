@@ -9,6 +9,7 @@ The wait after each task gives a CUDA fault one owner, and ends the two copies t
 
 import gc
 import time
+from typing import Any
 
 import torch
 
@@ -18,6 +19,7 @@ from gpupool._common.channel import Channel
 from gpupool._common.loans import Borrower
 from gpupool._common.messages import Payload, Place
 from gpupool._common.rebuild import Memory
+from gpupool._common.tensors import is_bare
 from gpupool._worker.device import Device, Moves, private_copy
 
 # The share of the device's free memory that a copy beside a task may take.
@@ -104,13 +106,14 @@ class Pipeline:
     def unstage(self) -> None:
         self._staged = None
 
-    def pack(self, value: object, what: str, may_leave: bool) -> Payload:
+    def pack(self, value: Any, what: str, may_leave: bool) -> Payload:
         """Fix `value` as it is now. The device must be idle."""
         self.leaving = False
         if codec.is_plain(value):
             return value, None, ()
         self._may_leave = may_leave
-        packed = codec.pack(codec.Draft(value, what), self._results, self.device.download_small, self._download)
+        draft = codec.Lone(codec.LONE_RESULT, [value], ()) if is_bare(value) else codec.Draft(value, what)
+        packed = codec.pack(draft, self._results, self.device.download_small, self._download)
         for block in packed.blocks:
             self._channel.attach(block.segment)
             self._lent[block.place] = block

@@ -19,7 +19,7 @@ from gpupool._worker.pipeline import Pipeline
 from gpupool._worker.surroundings import Surroundings
 
 # A task quicker than this has not set up a framework that takes SIGINT, and cannot spare the system call.
-_TOO_SHORT_FOR_SIGNALS = 1e-4
+_TOO_SHORT_FOR_SIGNALS = 0.005
 
 
 class DeviceLost(Exception):

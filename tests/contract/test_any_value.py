@@ -1,5 +1,7 @@
 """Any nesting of tensors, of any dtype, shape and strides, comes back as it left."""
 
+import math
+
 import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
@@ -39,7 +41,8 @@ def assert_same(got, expected):
     if isinstance(expected, torch.Tensor):
         assert_identical(got, expected)
         spanned = span(zip(expected.shape, expected.stride(), strict=True))
-        if spanned <= 4 * expected.numel() or spanned * expected.itemsize < 65_536:
+        held = math.prod(size for size, stride in zip(expected.shape, expected.stride(), strict=True) if stride)
+        if spanned <= 4 * held or spanned * expected.itemsize < 65_536:
             assert layout(got) == layout(expected)
     elif isinstance(expected, dict):
         assert_same(list(got.items()), list(expected.items()))

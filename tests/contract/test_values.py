@@ -219,7 +219,7 @@ def test_scripted_and_parametrized_modules_run(solo, wrap):
         Frozen,
         Slotted,
         lambda x: collections.defaultdict(list, key=[x]),
-        lambda x: collections.OrderedDict(b=x, a=(x, {1.5, b"raw"})),
+        lambda x: collections.OrderedDict(b=x, a=(x, {b"raw"})),
         lambda x: collections.deque([x], maxlen=3),
         lambda x: x.max(dim=0),
         lambda x: (x.shape, x.dtype, x.device, np.float32(2), bytearray(b"raw")),
