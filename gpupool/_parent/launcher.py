@@ -1,6 +1,7 @@
 """Starting a worker process, signalling it, and learning how it ended."""
 
 import contextlib
+import ctypes
 import io
 import os
 import signal
@@ -12,6 +13,8 @@ from gpupool._common.board import DUMP_SIGNAL, Board
 from gpupool._common.channel import Channel
 from gpupool._common.launch import STATUS, Descriptors
 from gpupool._parent.forkserver import ForkServer, server_for
+
+_tgkill = getattr(ctypes.CDLL(None), "tgkill", None)  # since glibc 2.30
 
 
 def _pipe(reader: contextlib.ExitStack, writer: contextlib.ExitStack) -> tuple[io.FileIO, io.FileIO]:
@@ -93,8 +96,12 @@ class Process:
 
     def interrupt(self) -> None:
         """Have it dump its stack, then stop the task that the board names."""
-        self._signal(DUMP_SIGNAL)
-        self._signal(signal.SIGINT)
+        for number in (DUMP_SIGNAL, signal.SIGINT):
+            # To the main thread: any other has no stack of the task's to dump, and no wait of its to end.
+            if _tgkill is not None and self.pid is not None:
+                _tgkill(self.pid, self.pid, int(number))
+            else:
+                self._signal(number)
 
     def terminate(self) -> None:
         if self.pid is None:
