@@ -14,6 +14,7 @@ from gpupool._common.errors import (
     WorkerCrashedError,
 )
 from gpupool._common.identity import current_worker
+from gpupool._common.loaders import per_worker
 from gpupool._common.splitting import split_on_oom
 from gpupool._parent.executor import GPUPoolExecutor
 
@@ -25,5 +26,6 @@ __all__ = [
     "TaskTimeoutError",
     "WorkerCrashedError",
     "current_worker",
+    "per_worker",
     "split_on_oom",
 ]

@@ -193,6 +193,11 @@ class _Layout:
         self.spans.append(span)
 
 
+def elements(leaf: Leaf) -> Array:
+    """A view of a leaf on the CPU as raw elements. Unlike `.numpy()`, it leaves a tensor resizable."""
+    return _Extent(0, leaf).as_array(range(leaf.ndim))
+
+
 def lay_out(leaves: Sequence[Leaf], moving: Container[int] = ()) -> tuple[tuple[Spec, ...], list[Span]]:
     """A span goes to the device if any tensor in it is on a GPU, or has its `id` in `moving`."""
     if not leaves:

@@ -19,6 +19,8 @@ Outcome = tuple[Payload, str | None]
 # The globals of a function that travels by value: the module's name, a number, and its package.
 Space = tuple[str, int, str | None]
 Name = tuple[Space, str]
+# A module, a name in it, whether the last field is a digest of a function's code, and what the caller has there.
+Expectation = tuple[str, str, bool, Any]
 
 
 class Context(NamedTuple):
@@ -27,6 +29,9 @@ class Context(NamedTuple):
     path: list[str]
     folder: str
     modes: tuple[Any, ...]
+    # For each module that the caller has reloaded, a number that tells the order of the reloads.
+    generations: dict[str, int]
+    log_levels: dict[str, int]
 
 
 # Either way.
@@ -51,6 +56,12 @@ class Release(NamedTuple):
 
     place: Place
     reusable: bool
+
+
+class Clear(NamedTuple):
+    """Free what a `per_worker` loader has loaded."""
+
+    key: bytes
 
 
 # To a worker.
@@ -80,6 +91,7 @@ class Define(NamedTuple):
     names: tuple[Name, ...]
     token: str | None
     is_function: bool
+    is_shared_by_tasks: bool
 
 
 class Run(NamedTuple):
@@ -94,6 +106,7 @@ class Run(NamedTuple):
     items: list[Payload]
     # Whether the task may write to its arguments where they lie: not if it may have to run again.
     in_place: bool
+    expected: tuple[Expectation, ...]
 
 
 class Initialize(NamedTuple):
@@ -132,8 +145,37 @@ class Done(NamedTuple):
     # The result is still leaving the GPU, and may be read after the next byte on the landing pipe.
     leaving: bool
     out_of_memory: bool
-    # The task, or one before it, wrote to a tensor of the function that its map's tasks share.
-    wrote: bool
+
+
+class Printed(NamedTuple):
+    ticket: int
+    is_error: bool
+    text: str
+
+
+class Warned(NamedTuple):
+    ticket: int
+    # Pickled.
+    category: bytes
+    text: str
+    file: str
+    line: int
+    module: str
+
+
+class Logged(NamedTuple):
+    ticket: int
+    record: dict[str, Any]
+    # The logger's name and the handler's type, wherever a handler of the worker's has had the record.
+    handled: list[tuple[str, str]]
+
+
+class Notice(NamedTuple):
+    """A warning of gpupool's own. The pool gives one for each key, however many workers send it."""
+
+    ticket: int
+    key: str
+    text: str
 
 
 class Poisoned(NamedTuple):
@@ -144,6 +186,6 @@ class Poisoned(NamedTuple):
 
 
 Message = (
-    Attach | Forget | Release | Probe | Setup | Define | Run | Initialize | Stop
-    | Found | Ready | StartFailed | Done | Poisoned
+    Attach | Forget | Release | Clear | Probe | Setup | Define | Run | Initialize | Stop
+    | Found | Ready | StartFailed | Done | Printed | Warned | Logged | Notice | Poisoned
 )  # fmt: skip

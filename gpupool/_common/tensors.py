@@ -24,6 +24,12 @@ def is_strided(tensor: torch.Tensor) -> bool:
     )
 
 
+def is_ordinary(tensor: torch.Tensor) -> bool:
+    """Whether its class leaves storage and pickling to torch."""
+    kind = type(tensor)
+    return kind.__torch_dispatch__ is torch.Tensor.__torch_dispatch__ and kind.__reduce_ex__ in _PLAIN_REDUCERS
+
+
 def is_bare(value: Any) -> bool:
     """Whether it is a strided tensor with no subclass, gradient or attribute."""
     return (
@@ -38,7 +44,7 @@ def reduce_tensor(tensor: torch.Tensor, add_leaf: Callable[[torch.Tensor], int],
     if is_bare(tensor):
         return rebuild.tensor, (add_leaf(tensor),)
     kind = type(tensor)
-    if kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__ or kind.__reduce_ex__ not in _PLAIN_REDUCERS:
+    if not is_ordinary(tensor):
         # The subclass knows best. Its own pickle names its device, so it travels as a CPU tensor.
         moving = moving or tensor.is_cuda
         source: Any = tensor if tensor.is_leaf else tensor.detach()
@@ -49,7 +55,7 @@ def reduce_tensor(tensor: torch.Tensor, add_leaf: Callable[[torch.Tensor], int],
             data = _Reduced((rebuild.tensor, (add_leaf(tensor),)))
         else:
             own = _Reduced(
-                _reduce_unstrided(tensor.detach().as_subclass(torch.Tensor) if tensor.is_quantized else tensor.detach())
+                reduce_unstrided(tensor.detach().as_subclass(torch.Tensor) if tensor.is_quantized else tensor.detach())
             )
             data = _Reduced((_move, (own, (moving or tensor.is_cuda) and not tensor.is_meta)))
         is_leaf = tensor.is_leaf
@@ -69,7 +75,7 @@ class _Reduced:
         return self._reduction
 
 
-def _reduce_unstrided(tensor: torch.Tensor) -> Any:
+def reduce_unstrided(tensor: torch.Tensor) -> Any:
     if tensor.is_cuda:
         tensor = tensor.cpu()
     layout, shape = tensor.layout, tuple(tensor.shape) if not tensor.is_nested else ()

@@ -2,6 +2,7 @@
 
 import contextvars
 import functools
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -12,9 +13,10 @@ from gpupool._common.functions import OwnFunction, WithConstants
 from gpupool._common.landing import Landing
 from gpupool._common.memory import new_id
 from gpupool._common.tensors import is_bare
-from gpupool._parent import context, naming
+from gpupool._parent import context, modules, naming
 from gpupool._parent.catalog import Catalog, Scope
 from gpupool._parent.core.model import Pace
+from gpupool._parent.costs import Costs
 from gpupool._parent.drafts import CallDraft
 from gpupool._parent.parts import Part
 
@@ -36,7 +38,7 @@ class Origin:
 class Call:
     """What all the tasks of one `submit` or `map` have in common."""
 
-    __slots__ = ("deleted", "function", "id", "origin", "part_ids", "parts")
+    __slots__ = ("deleted", "expected", "function", "id", "origin", "part_ids", "parts")
 
     def __init__(self, origin: Origin, scope: Scope | None, function: Part | None) -> None:
         self.id, self.origin = new_id(), origin
@@ -44,6 +46,7 @@ class Call:
         self.parts = (*(scope.parts if scope else ()), *([function] if function else ()))
         self.part_ids = tuple([part.id for part in self.parts])
         self.deleted = tuple(scope.deleted) if scope else ()
+        self.expected = tuple(scope.expected) if scope else ()
 
 
 class Encoder:
@@ -53,6 +56,7 @@ class Encoder:
         self.arena = Arena()
         self.catalog = Catalog(self.arena)
         self.to_device = to_device
+        self._costs = Costs()
         self._paces: dict[str, Pace] = {}
 
     def close(self) -> None:
@@ -72,27 +76,40 @@ class Encoder:
         return CallDraft(landing.around(value), what, landing.tensors, landing.optimizers)
 
     def single(
-        self, origin: Origin, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+        self, origin: Origin, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], scope: Scope
     ) -> tuple[Call, Packed]:
+        """`scope` is empty, and is filled in."""
         arguments = (*args, *kwargs.values())
         draft = self.draft((function, args, kwargs), f"the call of {origin.name}", function, arguments)
-        scope = None
-        if draft.globals or draft.classes:
-            scope = Scope()
-            self.catalog.extend(scope, draft, may_join=True)
-            if scope.joined:
-                whole = functools.partial(function, *args, **kwargs)
-                part = self.function_part(self.joint_draft(origin, scope, whole, whole, ()), scope)
-                return Call(origin, scope, part), _NO_ARGUMENTS
-        return Call(origin, scope, None), codec.pack(draft, self.arena)
+        if not (draft.globals or draft.classes or draft.expected.modules):
+            return Call(origin, None, None), codec.pack(draft, self.arena)
+        self.catalog.extend(scope, draft, may_join=True)
+        if not scope.joined:
+            return Call(origin, scope, None), codec.pack(draft, self.arena)
+        whole = functools.partial(function, *args, **kwargs)
+        part = Part(self.joint_draft(origin, scope, whole, whole, ()), self.arena, tuple(scope.joined), None, True)
+        return Call(origin, scope, part), _NO_ARGUMENTS
+
+    def submission(
+        self, origin: Origin, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> tuple[Call, Packed, Callable[[], None]]:
+        """Also returns what gives this call's warnings, which a filter may turn into errors."""
+        scope, began = Scope(), time.perf_counter()
+        call, item = self.single(origin, function, args, kwargs, scope)
+        seconds = time.perf_counter() - began
+
+        def warn() -> None:
+            modules.watch.check_files(scope.modules)
+            for name, draft, pickling in scope.readings:
+                self._costs.check(name, f"the global {name[1]!r}", draft, pickling)
+            self._costs.check_closure(function, seconds)
+
+        return call, item, warn
 
     def joint_draft(
         self, origin: Origin, scope: Scope, value: object, function: object, arguments: tuple[Any, ...]
     ) -> CallDraft:
         return self.draft((value, *scope.joined.values()), f"the function {origin.name}", function, arguments)
-
-    def function_part(self, draft: CallDraft, scope: Scope) -> Part:
-        return Part(draft, self.arena, tuple(scope.joined), is_function=True)
 
 
 class MapEncoder:
@@ -109,10 +126,14 @@ class MapEncoder:
         if self._scope.joined:
             draft = encoder.joint_draft(*what)
         self._weights = {id(leaf) for leaf in draft.leaves if getattr(leaf, "requires_grad", False)}
-        self._part = encoder.function_part(draft, self._scope)
+        self._part = Part(draft, encoder.arena, tuple(self._scope.joined), is_function=True, is_shared_by_tasks=True)
+        self._scope.readings.clear()
         self._landing = function, tuple(constants.values())
         # It grows when an item brings code of its own.
         self.call = Call(self._origin, self._scope, self._part)
+
+    def warn(self) -> None:
+        modules.watch.check_files(self._scope.modules)
 
     def item(self, args: tuple[Any, ...]) -> Packed:
         if codec.is_plain(args):
@@ -129,5 +150,6 @@ class MapEncoder:
             draft = self._encoder.draft(whole, what, function, (*constants, *args))
         if not self._scope.covers(draft):
             self._encoder.catalog.extend(self._scope, draft, may_join=False)
+            self._scope.readings.clear()
             self.call = Call(self._origin, self._scope, self._part)
         return codec.pack(draft, self._encoder.arena)

@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 from gpupool._common import classes
 from gpupool._common.arena import Arena
 from gpupool._common.codec import ATOMS
-from gpupool._common.messages import Name
+from gpupool._common.messages import Expectation, Name
+from gpupool._parent.costs import timed_draft
 from gpupool._parent.drafts import CallDraft, Definition
 from gpupool._parent.parts import Part
 
@@ -24,6 +25,10 @@ class _Binding(NamedTuple):
     namespace: dict[str, Any]
     value: Callable[[], object]
     part: Part
+
+    def is_of(self, name: Name, namespace: dict[str, Any]) -> bool:
+        """`%run` and test runners replace `__main__`, so one name may be in several dicts."""
+        return self.namespace is namespace and self.stands(name)
 
     def stands(self, name: Name) -> bool:
         value = self.value()
@@ -56,6 +61,10 @@ class Scope:
         self.seen: set[Name | type] = set()
         # Globals that share objects with the call itself, and must be pickled with it.
         self.joined: dict[Name, object] = {}
+        self.expected: dict[Expectation, None] = {}
+        self.modules: set[str] = set()
+        # Each global that was pickled, and the seconds that took. The call's maker takes these away.
+        self.readings: list[tuple[Name, CallDraft, float]] = []
 
     def covers(self, draft: CallDraft) -> bool:
         return self.seen.issuperset(draft.globals) and self.seen.issuperset(draft.classes)
@@ -111,6 +120,8 @@ class Catalog:
         class_parts: list[Part] = []
         drafts = [root]
         for draft in drafts:
+            scope.expected.update(dict.fromkeys(draft.expected.values))
+            scope.modules |= draft.expected.modules
             for cls in draft.classes.keys() - scope.seen:
                 scope.seen.add(cls)
                 drafts.append(CallDraft(Definition(cls), f"the class {cls.__qualname__}"))
@@ -126,8 +137,8 @@ class Catalog:
     def _with_companions(self, names: Iterable[tuple[Name, dict[str, Any]]]) -> list[tuple[Name, dict[str, Any]]]:
         """Globals that made one part stay together, or tasks that use only some would keep replacing them."""
         result = list(names)
-        for name, _ in result.copy():
-            if (binding := self._bindings.get(name)) and len(binding.part.names) > 1:
+        for name, namespace in result.copy():
+            if (binding := self._bindings.get(name)) and binding.namespace is namespace and len(binding.part.names) > 1:
                 others = ((other, self._bindings.get(other)) for other in binding.part.names)
                 result += [(other, held.namespace) for other, held in others if held and held.stands(other)]
         return result
@@ -141,11 +152,13 @@ class Catalog:
         self._ever_sent.add(name)
         if type(value) in ATOMS or type(value) is types.ModuleType:
             binding = self._bindings.get(name)
-            if binding is None or not binding.stands(name):
+            if binding is None or not binding.is_of(name, namespace):
                 self._part_for([_Global(name, namespace, value, CallDraft((value,), f"the global {name[1]!r}"))])
             scope.parts.append(self._bindings[name].part)
             return None
-        return _Global(name, namespace, value, CallDraft((value,), f"the global {name[1]!r}"))
+        draft, seconds = timed_draft(value, f"the global {name[1]!r}")
+        scope.readings.append((name, draft, seconds))
+        return _Global(name, namespace, value, draft)
 
     def _class_part(self, cls: type, draft: CallDraft) -> Part:
         part = self._classes.get(cls)
@@ -160,7 +173,7 @@ class Catalog:
         if (
             (first := old[0]) is not None
             and first.part.names == names
-            and all(b and b.part is first.part and b.stands(name) for name, b in zip(names, old, strict=True))
+            and all(b and b.part is first.part and b.is_of(*one[:2]) for one, b in zip(group, old, strict=True))
             and first.part.holds(draft, self._arena)
         ):
             return first.part

@@ -42,7 +42,6 @@ class Dispatcher:
         self._links = workers.links
         self._queue: collections.deque[Task | Feed] = collections.deque()
         self._causes: dict[int, _Cause] = {}
-        self._warned_of_writes: set[int] = set()
         # Bytes of the snapshots that have left the queue, for the warning about those still in it.
         self.dequeued_bytes = 0
         self.broken: _Cause | None = None
@@ -142,8 +141,6 @@ class Dispatcher:
                 link.kill_at = None
         elif done.out_of_memory and self._retry(link, task):
             wanted = False
-        if done.wrote:
-            self._warn_of_write(task)
         if done.leaving:
             link.leaving.append((task if wanted else None, done))
             self.on_landing(link)
@@ -159,15 +156,6 @@ class Dispatcher:
                 link.discard(done)
             else:
                 task.end(link.results(task, done))
-
-    def _warn_of_write(self, task: Task) -> None:
-        if task.index is not None and task.call.function not in self._warned_of_writes:
-            self._warned_of_writes.add(task.call.function or 0)
-            notices.warn_aside(
-                f"a task of map({task.call.origin.name}, ...) wrote to a tensor that the map sends once to each "
-                "worker (in its function, a partial or a repeat). Later tasks on that worker see the write; "
-                "other workers and the caller do not. Train a copy.deepcopy of it, or call .eval() on the model."
-            )
 
     # Failures.
 

@@ -5,7 +5,6 @@ them, and the catalog sends each as a part of its own, when it has changed.
 """
 
 import collections
-import dis
 import enum
 import linecache
 import logging
@@ -14,53 +13,37 @@ import pathlib
 import sys
 import types
 import weakref
-from collections.abc import Container, Iterable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Container, Iterable
+from typing import Any
 
 import numpy as np
 import torch
 from cloudpickle.cloudpickle import _dynamic_class_reduce
 
 from gpupool._common import classes, functions, rebuild
+from gpupool._common.code import cell_contents, is_library, names_in
 from gpupool._common.codec import Draft
+from gpupool._common.loaders import Loader
 from gpupool._common.messages import Name
 from gpupool._parent import naming
+from gpupool._parent.expectations import Expectations
 
 _HEAP_TYPE = 1 << 9
-_GLOBAL_OPERATIONS = {"LOAD_GLOBAL", "STORE_GLOBAL", "DELETE_GLOBAL", "LOAD_NAME"}
 _MUTABLE = (list, dict, set, bytearray, collections.deque, types.CellType, np.random.BitGenerator, torch.Generator)
 _NO_STATE_OF_ITS_OWN = (type, types.FunctionType, types.ModuleType, enum.Enum, logging.Logger, pathlib.PurePath)
 
 
-class CodeFacts(NamedTuple):
-    data: bytes
-    # The text of a notebook cell, which no worker could read from a file.
-    source: str | None
-    global_names: tuple[str, ...]
-    all_names: frozenset[str]
+_marshalled: "weakref.WeakKeyDictionary[types.CodeType, tuple[str, bytes, str | None]]" = weakref.WeakKeyDictionary()
 
 
-_facts: "weakref.WeakKeyDictionary[types.CodeType, tuple[str, CodeFacts]]" = weakref.WeakKeyDictionary()
-
-
-def _nested(code: types.CodeType) -> Iterator[types.CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _nested(constant)
-
-
-def code_facts(code: types.CodeType) -> CodeFacts:
-    file, facts = _facts.get(code, (None, None))  # equal code objects may come from different files
-    if facts is None or file != code.co_filename:
-        steps = (step for inner in _nested(code) for step in dis.get_instructions(inner))
-        names = tuple(dict.fromkeys(step.argval for step in steps if step.opname in _GLOBAL_OPERATIONS))
-        cached: Any = linecache.cache.get(code.co_filename, ())
+def _marshal(body: types.CodeType) -> tuple[bytes, str | None]:
+    """With the text of its notebook cell, which no worker could read from a file."""
+    known = _marshalled.get(body)
+    if known is None or known[0] != body.co_filename:  # equal code objects may come from different files
+        cached: Any = linecache.cache.get(body.co_filename, ())
         source = "".join(cached[2]) if len(cached) == 4 and cached[1] is None else None
-        everything = frozenset(name for inner in _nested(code) for name in inner.co_names)
-        facts = CodeFacts(marshal.dumps(code), source, names, everything)
-        _facts[code] = code.co_filename, facts
-    return facts
+        known = _marshalled[body] = body.co_filename, marshal.dumps(body), source
+    return known[1:]
 
 
 def _submodules(values: Iterable[object], names: frozenset[str]) -> list[str]:
@@ -70,13 +53,6 @@ def _submodules(values: Iterable[object], names: frozenset[str]) -> list[str]:
     for module in found:
         found += [full for name in sorted(names) if (full := f"{module}.{name}") in sys.modules]
     return found[roots:]
-
-
-def cell_contents(cell: types.CellType) -> tuple[Any] | None:
-    try:
-        return (cell.cell_contents,)
-    except ValueError:
-        return None
 
 
 class Definition:
@@ -96,11 +72,17 @@ class CallDraft(Draft):
         # Each global that the value's functions use, with the dict that holds it.
         self.globals: dict[Name, dict[str, Any]] = {}
         self.classes: dict[type, None] = {}
+        self.named_modules: set[str] = set()
+        self.expected = Expectations()
         self._optimizers = optimizers
         super().__init__(value, what, moving)
 
     def has_name(self, obj: Any) -> bool:
-        return naming.under_its_name(obj) is obj
+        if naming.under_its_name(obj) is not obj:
+            return False
+        self.named_modules.add(obj.__module__)
+        self.expected.add_named(obj)
+        return True
 
     def reduce_class(self, cls: type) -> Any:
         if self.has_name(cls):
@@ -111,19 +93,25 @@ class CallDraft(Draft):
         return rebuild.known_class, (classes.token_of(cls),)
 
     def reduce_function(self, function: types.FunctionType) -> Any:
-        named = naming.under_its_name(function)
-        if named is function:
+        if self.has_name(function):
             return NotImplemented
-        if getattr(named, "__code__", None) is function.__code__ and function.__closure__ is named.__closure__:
+        named = naming.under_its_name(function)
+        if (
+            getattr(named, "__code__", None) is function.__code__
+            and function.__closure__ is None
+            and self.has_name(named)
+        ):
             # IPython's autoreload has given an old function object its module's new code.
             return functions.by_name, (function.__module__, function.__qualname__)
-        facts, namespace = code_facts(function.__code__), function.__globals__
+        names, namespace = names_in(function.__code__), function.__globals__
         space = naming.space_of(namespace)
         values = [contents[0] for cell in function.__closure__ or () if (contents := cell_contents(cell))]
         if space[1] != functions.LIBRARY:
-            for name in facts.global_names:
+            for name in names.globals:
                 self.globals[space, name] = namespace
                 values.append(namespace.get(name))
+            if any(type(value) is types.ModuleType and not is_library(value) for value in values):
+                self.expected.add_by_value(function)
         slots = {
             name: getattr(function, name)
             for name in ("__name__", "__qualname__", "__module__", "__doc__", "__defaults__")
@@ -131,13 +119,15 @@ class CallDraft(Draft):
         # Copies, so that a function met twice does not look like shared state.
         slots["__kwdefaults__"] = function.__kwdefaults__ and dict(function.__kwdefaults__)
         slots["__annotations__"] = dict(function.__annotations__)
-        state = slots, dict(vars(function)), _submodules(values, facts.all_names)
-        arguments = facts.data, facts.source, space, function.__closure__
+        state = slots, dict(vars(function)), _submodules(values, names.everything)
+        arguments = *_marshal(function.__code__), space, function.__closure__
         return functions.blank_function, arguments, state, None, None, functions.fill_function
 
     def reduce_other(self, obj: Any) -> Any:
         if type(obj) is types.CellType:
             return functions.blank_cell, (), cell_contents(obj), None, None, functions.fill_cell
+        if type(obj) is Loader and self.has_name(obj):
+            return functions.by_name, (obj.__module__, obj.__qualname__)  # type: ignore[attr-defined]
         if self._optimizers is not None and isinstance(obj, torch.optim.Optimizer):
             self._optimizers.append(obj)
         return NotImplemented

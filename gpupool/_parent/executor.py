@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 from gpupool._parent import checks
 from gpupool._parent.launcher import Launcher
+from gpupool._parent.table import Table
 
 if TYPE_CHECKING:
     import torch
@@ -67,7 +68,7 @@ class GPUPoolExecutor(Executor):
         # Only now, so that this process and the fork server import torch side by side.
         from gpupool._parent.pool import Options, Pool
 
-        self._pool = Pool(Options(*options), launcher)
+        self._pool = Pool(Options(*options), launcher, self)
         weakref.finalize(self, self._pool.close).atexit = False
 
     def submit(self, fn: Callable[_P, _T], /, *args: _P.args, **kwargs: _P.kwargs) -> Future[_T]:
@@ -120,6 +121,17 @@ class GPUPoolExecutor(Executor):
         if isinstance(error, KeyboardInterrupt):
             self._pool.abort()
         self.shutdown()
+
+    def _table(self) -> Table:
+        from gpupool._parent.status import worker_table
+
+        return worker_table(type(self).__name__, self._pool)
+
+    def __repr__(self) -> str:
+        return self._table().as_text() if hasattr(self, "_pool") else super().__repr__()
+
+    def _repr_html_(self) -> str:
+        return self._table().as_html()
 
     def __reduce__(self) -> Any:
         raise TypeError("a GPUPoolExecutor cannot be sent to another process")

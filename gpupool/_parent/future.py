@@ -2,18 +2,30 @@
 
 import contextlib
 import threading
+import weakref
 from collections.abc import Callable
 from concurrent.futures import Future, _base
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from gpupool._common import forks
-from gpupool._parent import failures
+from gpupool._parent import failures, notebook
 from gpupool._parent.task import Results, Task
 
 if TYPE_CHECKING:
     from gpupool._parent.supervisor import Supervisor
 
 _T = TypeVar("_T")
+
+
+class _Waiters(list[Any]):
+    """Notes the cell in which `wait` or `as_completed` is called."""
+
+    def __init__(self, future: "TaskFuture[Any]") -> None:
+        self._future = weakref.proxy(future)
+
+    def append(self, waiter: Any) -> None:
+        self._future.cell = notebook.cell
+        super().append(waiter)
 
 
 class TaskFuture(Future[_T]):
@@ -28,6 +40,9 @@ class TaskFuture(Future[_T]):
         self.task: Task | None = None
         self._unread_key: object = None
         self._cancelled_by_caller = False
+        self.cell = notebook.cell
+        if notebook.is_hooked():
+            self._waiters = _Waiters(self)
 
     def running(self) -> bool:
         task = self.task
@@ -56,6 +71,7 @@ class TaskFuture(Future[_T]):
     def exception(self, timeout: float | None = None) -> BaseException | None:
         if self._supervisor.pid != forks.pid and not self.done():
             self._supervisor.refuse_fork()
+        self.cell = notebook.cell
         error = super().exception(timeout)
         if error is not None:
             self._supervisor.unread.read(self._unread_key)

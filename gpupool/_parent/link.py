@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import contextvars
 from collections.abc import Callable
 
 from gpupool._common import rebuild, tickets
@@ -12,6 +13,7 @@ from gpupool._common.loans import Borrower
 from gpupool._common.messages import (
     Attach,
     Done,
+    Expectation,
     Forget,
     Initialize,
     Message,
@@ -51,11 +53,13 @@ class Link:
         self._ticket = 0
         self._unissued: list[int] = []
         self._last_call = 0
+        self._first_variables: contextvars.Context | None = None
 
     # Sending.
 
     def begin(self, setup: Setup, initializer: tuple[Call, Packed] | None) -> None:
         self.channel.put(setup)
+        self._first_variables = initializer[0].origin.variables if initializer else None
         run = initializer and tuple(self._run(0, initializer[0], [initializer[1]], in_place=False))
         self.channel.put(Initialize(run))
 
@@ -68,8 +72,9 @@ class Link:
 
     def _run(self, ticket: int, call: Call, items: list[Packed], in_place: bool) -> Run:
         channel = self.channel
+        expected: tuple[Expectation, ...] = ()
         if call.id != self._last_call:
-            self._last_call = call.id
+            self._last_call, expected = call.id, call.expected
             for part in call.parts:
                 if channel.introduce(part):
                     for block in part.packed.blocks:
@@ -79,7 +84,9 @@ class Link:
             for block in item.blocks:
                 channel.attach(block.segment)
         payloads = [item.payload for item in items]
-        return Run(ticket, call.origin.context, call.part_ids, call.deleted, call.function, payloads, in_place)
+        return Run(
+            ticket, call.origin.context, call.part_ids, call.deleted, call.function, payloads, in_place, expected
+        )
 
     def flush(self) -> bool:
         """Returns whether anything is left to write."""
@@ -118,6 +125,12 @@ class Link:
                 self._results.forget(id)
             case StartFailed() | Poisoned():
                 self.last_words = message
+
+    def variables_of(self, ticket: int) -> contextvars.Context:
+        """The context variables of the call that a worker's output comes from."""
+        task = self.tasks.get(ticket)
+        variables = task.call.origin.variables if task else None if ticket else self._first_variables
+        return contextvars.Context() if variables is None else variables
 
     def finish(self, done: Done) -> Task:
         task = self.tasks.pop(done.ticket)

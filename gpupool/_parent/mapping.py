@@ -10,7 +10,7 @@ from concurrent.futures import CancelledError, TimeoutError
 from typing import Any
 
 from gpupool._common.errors import BrokenPoolError
-from gpupool._parent import failures, naming
+from gpupool._parent import failures, naming, notebook
 from gpupool._parent.calls import MapEncoder
 from gpupool._parent.items import Arguments, Items
 from gpupool._parent.pool import INTERRUPT_GRACE, Pool
@@ -30,6 +30,7 @@ class _Outbox:
         self._unread, self._name = pool.supervisor.unread, name
         self._failed: dict[int, object] = {}
         self._closed = False
+        self.cell = notebook.cell
 
     def settle(self, task: Task, results: Results) -> None:
         assert task.index is not None
@@ -76,6 +77,8 @@ class _Tasks:
             self._encoder = MapEncoder(pool.encoder, function, items.constants)
         except Exception as error:
             self._encoder = error
+        else:
+            self._encoder.warn()
         self.is_over = self.total == 0
 
     def draw(self) -> Task | None:
@@ -190,6 +193,7 @@ class Map:
     def _wait_for(self, index: int, deadline: float | None) -> Results:
         while (report := self._early.pop(index, None)) is None:
             self._pool.check_owner()
+            self._outbox.cell = notebook.cell
             try:
                 timeout = None if deadline is None else max(0.0, deadline - time.monotonic())
                 arrived, report = self._outbox.reports.get(timeout=timeout)

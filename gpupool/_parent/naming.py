@@ -2,13 +2,11 @@
 
 import functools
 import os
-import site
 import sys
-import sysconfig
 import types
 from typing import Any
 
-from gpupool._common.errors import PACKAGE
+from gpupool._common.code import is_library
 from gpupool._common.functions import LIBRARY, MAIN
 from gpupool._common.messages import Space
 
@@ -16,33 +14,13 @@ from gpupool._common.messages import Space
 _findable: dict[str, object] = {}
 
 
-@functools.cache
-def _is_installed(file: str) -> bool:
-    roots = {*site.getsitepackages(), sysconfig.get_path("stdlib")}
-    folders = file.split(os.sep)
-    return (
-        file.startswith((PACKAGE, *(root + os.sep for root in roots)))
-        or "site-packages" in folders
-        or "dist-packages" in folders
-    )
-
-
-def is_library(module: types.ModuleType) -> bool:
-    """Installed or built in, as opposed to the user's own."""
-    file = vars(module).get("__file__")
-    if isinstance(file, str):
-        return _is_installed(file) or not file.endswith(".py")
-    parent = sys.modules.get(module.__name__.rpartition(".")[0])
-    if parent is not None:
-        return is_library(parent)
-    return module.__name__ in sys.builtin_module_names or getattr(module.__spec__, "origin", None) == "frozen"
-
-
 def _is_findable(name: str) -> bool:
     """A module loaded straight from a file, as some test runners do, is in `sys.modules` but cannot be imported."""
     spec = getattr(sys.modules.get(name), "__spec__", None)
     if spec is None:
         return False
+    if spec.has_location and _findable.get(name) is not spec and not os.path.exists(spec.origin):
+        return True  # its file has gone, or is in an archive: the worker's import will tell
     if _findable.get(name) is not spec:
         parent = name.rpartition(".")[0]
         if parent and not _is_findable(parent):
@@ -82,7 +60,7 @@ def space_of(namespace: dict[str, Any]) -> Space:
     if module is not None and getattr(module, "__dict__", None) is namespace:
         if name == "__main__":
             return name, MAIN, package
-        if name != "__mp_main__" and is_library(module):
+        if is_library(module):
             return name, LIBRARY, None
     return name, id(namespace), package
 

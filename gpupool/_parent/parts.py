@@ -5,6 +5,13 @@ from gpupool._common.arena import Arena
 from gpupool._common.layout import lay_out
 from gpupool._common.memory import new_id, same_bytes
 from gpupool._common.messages import Define, Name
+from gpupool._parent import modules
+from gpupool._parent.drafts import CallDraft
+
+
+def _generations(draft: CallDraft) -> dict[str, int]:
+    """What a pickle names in a module is another object once that module has been reloaded."""
+    return {name: number for name, number in modules.watch.generations.items() if name in draft.named_modules}
 
 
 class Part:
@@ -12,21 +19,23 @@ class Part:
 
     def __init__(
         self,
-        draft: codec.Draft,
+        draft: CallDraft,
         arena: Arena,
         names: tuple[Name, ...] = (),
         token: str | None = None,
         is_function: bool = False,
+        is_shared_by_tasks: bool = False,
     ) -> None:
         self.id = new_id()
         self.names = names
         self.packed = codec.pack(draft, arena)
-        self.message = Define(self.id, self.packed.payload, names, token, is_function)
+        self.message = Define(self.id, self.packed.payload, names, token, is_function, is_shared_by_tasks)
+        self._generations = _generations(draft)
 
-    def holds(self, draft: codec.Draft, arena: Arena) -> bool:
+    def holds(self, draft: CallDraft, arena: Arena) -> bool:
         """Whether `draft` would give this same snapshot, byte for byte. Version counters miss too many writes."""
         data, specs, buffers = self.packed.payload
-        if draft.data != data:
+        if draft.data != data or _generations(draft) != self._generations:
             return False
         new_specs, spans = lay_out(draft.leaves, draft.moving)
         if new_specs != specs or [(span.nbytes, span.on_device) for span in spans] != [b[1:] for b in buffers]:

@@ -4,13 +4,15 @@ import functools
 import os
 import sys
 import threading
+import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from gpupool._common import forks, machine
-from gpupool._common.messages import Setup
-from gpupool._parent import discovery, notices
+from gpupool._common import forks, loaders, machine
+from gpupool._common.messages import Clear, Setup
+from gpupool._parent import discovery, notebook, notices
 from gpupool._parent.calls import Encoder
+from gpupool._parent.catalog import Scope
 from gpupool._parent.devices import CPU, Placement, place_workers
 from gpupool._parent.future import TaskFuture
 from gpupool._parent.launcher import Launcher
@@ -52,7 +54,7 @@ def _everything(sink: Sink) -> bool:
 
 
 class Pool:
-    def __init__(self, options: Options, launcher: Launcher) -> None:
+    def __init__(self, options: Options, launcher: Launcher, executor: object) -> None:
         if _exiting:
             raise RuntimeError("cannot start a pool after interpreter shutdown")
         find_gpus = functools.cache(functools.partial(discovery.find_gpus, launcher))
@@ -67,7 +69,7 @@ class Pool:
         initializer = None
         if options.initializer is not None:
             origin = self.encoder.origin(options.initializer)
-            initializer = self.encoder.single(origin, options.initializer, options.initargs, {})
+            initializer = self.encoder.single(origin, options.initializer, options.initargs, {}, Scope())
         plan = Plan(
             _setups(places, launcher.environment),
             [place.label for place in places],
@@ -81,6 +83,8 @@ class Pool:
         self._queued_bytes, self._bytes_worth_a_warning = 0, machine.total_memory() / 4
         self.supervisor = Supervisor(plan, launcher, self.encoder)
         self._dispatcher, self._mailbox = self.supervisor.dispatcher, self.supervisor.mailbox
+        self.executor, self.cell = weakref.ref(executor), notebook.cell
+        notebook.hook()
         _live.add(self)
         self.supervisor.callbacks.at_end = functools.partial(_live.discard, self)
 
@@ -100,10 +104,11 @@ class Pool:
         future: TaskFuture[Any] = TaskFuture(self.supervisor)
         origin = self.encoder.origin(function)
         try:
-            call, item = self.encoder.single(origin, function, args, kwargs)
+            call, item, warn = self.encoder.submission(origin, function, args, kwargs)
         except Exception as error:
             future.fail(origin.name, error)
         else:
+            warn()
             task = future.task = Task(call, [item], future, self.retries)
             self.post(task)
         return future
@@ -178,6 +183,22 @@ _live: set[Pool] = set()
 _exiting = False
 
 
+def _clear_everywhere(key: bytes) -> None:
+    for pool in list(_live):
+        pool.supervisor.mailbox.post(functools.partial(pool.supervisor.broadcast, Clear(key)))
+
+
+def _after_cell(cell: int, interrupted: bool) -> None:
+    pools = list(_live)
+    for pool in pools if interrupted else ():
+        pool.cancel(lambda sink: sink.cell == cell, INTERRUPT_GRACE)
+    if any(pool.cell == cell for pool in pools):
+        # The cell may have been run before, and have displayed the pool that it has now replaced.
+        for pool in pools:
+            if pool.cell < cell and not pool.closed and notebook.is_only_old_output(pool.executor):
+                pool.close()
+
+
 def _finish_at_exit() -> None:
     """As in `concurrent.futures`, queued work is finished first, unless Ctrl-C is what ended the program."""
     global _exiting
@@ -198,4 +219,6 @@ def _finish_at_exit() -> None:
 
 # The standard library's own hook: it runs while threads can still start, and in `multiprocessing` children too.
 threading._register_atexit(_finish_at_exit)  # type: ignore[attr-defined]
+loaders.listeners.append(_clear_everywhere)
+notebook.listeners.append(_after_cell)
 os.register_at_fork(after_in_child=_live.clear)

@@ -15,7 +15,8 @@ from typing import NamedTuple, NoReturn
 from gpupool._common import forks
 from gpupool._common.codec import Packed
 from gpupool._common.errors import summarise
-from gpupool._common.messages import Done, Poisoned, Ready, Setup
+from gpupool._common.messages import Clear, Done, Logged, Message, Notice, Poisoned, Printed, Ready, Setup, Warned
+from gpupool._parent import notices, output
 from gpupool._parent.calls import Call, Encoder
 from gpupool._parent.core.scheduler import Scheduler
 from gpupool._parent.dispatcher import EXIT_GRACE, Dispatcher
@@ -48,12 +49,14 @@ class Supervisor:
         self.pid = forks.pid
         self.links: dict[int, Link] = {}
         self.mailbox, self.callbacks, self.unread = Mailbox(), Callbacks(), Unread()
-        self.dispatcher = Dispatcher(Scheduler(plan.devices, plan.max_tasks_per_child), self, plan.task_timeout)
+        self.scheduler = Scheduler(plan.devices, plan.max_tasks_per_child)
+        self.dispatcher = Dispatcher(self.scheduler, self, plan.task_timeout)
         self.ended = threading.Event()
         self.exit_grace = EXIT_GRACE
         self._dismissed: float | None = None
         # Poll, not epoll, whose state a fork of the caller would share.
         self._selector = selectors.PollSelector()
+        self._noticed: set[str] = set()
         self._writing: set[Link] = set()
         self.mailbox.owner = threading.Thread(target=self._main, name="gpupool-supervisor", daemon=True)
         self.callbacks.thread.start()
@@ -157,12 +160,30 @@ class Supervisor:
         for message in messages:
             if type(message) is Done:
                 self.dispatcher.on_done(link, message)
-            elif type(message) is Ready:
-                self.dispatcher.on_ready(link)
             else:
+                self._on_other(link, message)
+
+    def _on_other(self, link: Link, message: Message) -> None:
+        match message:
+            case Ready():
+                self.dispatcher.on_ready(link)
+            case Printed() | Warned() | Logged():
+                link.variables_of(message.ticket).run(output.show, message)
+            case Notice(ticket, key, text):
+                if key not in self._noticed:
+                    self._noticed.add(key)
+                    link.variables_of(ticket).run(notices.warn_aside, text)
+            case Clear():
+                self.broadcast(message, but=link)
+            case _:
                 link.keep_books(message)
                 if type(message) is Poisoned:
                     self.dispatcher.on_disconnect(link)
+
+    def broadcast(self, message: Message, but: Link | None = None) -> None:
+        for link in self.links.values():
+            if link is not but:
+                link.channel.put(message)
 
     def _on_landing(self, link: Link) -> None:
         if not link.read_landings():

@@ -22,6 +22,9 @@ class Stage(enum.Enum):
 class Sink(Protocol):
     """Where a task's end is reported, once: a future, or a map."""
 
+    # The notebook cell that made it, or that last waited for it.
+    cell: int
+
     def settle(self, task: "Task", results: Results) -> None: ...
 
     def withdrawn(self, task: "Task") -> None: ...

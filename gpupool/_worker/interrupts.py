@@ -4,9 +4,12 @@ The caller writes a ticket on the board and sends SIGINT. The signal raises only
 and only in a task that the board names, so one that comes late or from elsewhere does nothing.
 """
 
+import contextlib
 import faulthandler
 import signal
+import threading
 import time
+from collections.abc import Iterator
 
 from gpupool._common.board import DUMP_SIGNAL, Board
 
@@ -21,7 +24,7 @@ class Interrupt(KeyboardInterrupt):
 class Interrupts:
     def __init__(self, board: Board) -> None:
         self._board = board
-        self._ticket = 0
+        self.ticket = 0
         # True only while user code runs on the main thread.
         self.allowed = False
         faulthandler.enable(board.segment.fd, all_threads=False)
@@ -34,11 +37,11 @@ class Interrupts:
 
     @property
     def wanted(self) -> bool:
-        return self._board.stop >= self._ticket > 0
+        return self._board.stop >= self.ticket > 0
 
     def begin(self, ticket: int) -> None:
         self.stop_clock()
-        self._board.started = self._ticket = ticket
+        self._board.started = self.ticket = ticket
 
     def start_clock(self) -> None:
         self._board.since = time.monotonic()
@@ -50,6 +53,17 @@ class Interrupts:
         self.allowed = True
         if self.wanted:
             self._on_signal()
+
+    @contextlib.contextmanager
+    def held_off(self) -> Iterator[None]:
+        if not self.allowed or threading.current_thread() is not threading.main_thread():
+            yield
+            return
+        self.allowed = False
+        try:
+            yield
+        finally:
+            self.allow()
 
     def _on_signal(self, *_: object) -> None:
         if self.allowed and self.wanted:

@@ -4,11 +4,12 @@ import collections
 import io
 import time
 
-from gpupool._common import tickets
+from gpupool._common import loaders, tickets
 from gpupool._common.channel import Channel
 from gpupool._common.errors import summarise
 from gpupool._common.messages import (
     Attach,
+    Clear,
     Define,
     Forget,
     Initialize,
@@ -20,9 +21,11 @@ from gpupool._common.messages import (
     Stop,
 )
 from gpupool._worker import reports
+from gpupool._worker.capture import Capture
 from gpupool._worker.device import Device
 from gpupool._worker.interrupts import Interrupts
 from gpupool._worker.namespace import Namespace
+from gpupool._worker.outbox import Outbox
 from gpupool._worker.pipeline import Pipeline
 from gpupool._worker.runner import DeviceLost, Runner
 
@@ -33,9 +36,12 @@ _LINGER_SECONDS = 0.05
 class Worker:
     def __init__(self, channel: Channel, ticket_pipe: io.FileIO, interrupts: Interrupts, device: Device) -> None:
         self._channel, self._tickets = channel, ticket_pipe
-        self._pipeline = Pipeline(device, channel)
+        self._outbox = Outbox(channel)
+        self._capture = Capture(self._outbox, interrupts)
+        loaders.listeners.append(lambda key: self._capture.send(Clear(key)))
+        self._pipeline = Pipeline(device, self._outbox)
         self._namespace = Namespace(self._pipeline)
-        self._runner = Runner(self._pipeline, self._namespace, interrupts)
+        self._runner = Runner(self._pipeline, self._namespace, interrupts, self._outbox)
         self._inbox: collections.deque[Run] = collections.deque()
         self._serving = True
 
@@ -77,18 +83,19 @@ class Worker:
         if self._pipeline.leaving and not self._channel.wait(_LINGER_SECONDS):
             self._pipeline.settle()
         deadline = self._pipeline.tidy()
-        if self._channel.has_unsent or self._pipeline.inputs.releases:
+        if self._outbox.has_unsent or self._pipeline.inputs.releases:
             self._send(None)
         if deadline is None or self._channel.wait(deadline - time.monotonic()):
             self._handle(self._channel.receive(wait=True))
 
     def _send(self, message: Message | None) -> None:
+        self._capture.end_task()
         if message is not None:
-            self._channel.put(message)
+            self._outbox.put(message)
         releases = self._pipeline.inputs.releases
         while releases:
-            self._channel.put(releases.popleft())
-        self._channel.flush(wait=True)
+            self._outbox.put(releases.popleft())
+        self._outbox.flush()
 
     def _handle(self, messages: list[Message]) -> None:
         for message in messages:
@@ -106,6 +113,8 @@ class Worker:
                     self._pipeline.forget(id)
                 case Initialize(run):
                     self._initialize(Run(*run) if run else None)
+                case Clear(key):
+                    loaders.drop(key)
                 case Stop():
                     self._serving = False
 

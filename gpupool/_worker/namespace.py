@@ -44,6 +44,12 @@ class Namespace:
         self._functions.pop(id, None)
         self._current.discard(id)
 
+    def unbind(self, module: object) -> None:
+        """Have the globals that are bound to `module` loaded again by the next task that uses them."""
+        for key, id in self._owners.items():
+            if isinstance(key, tuple) and functions.globals_of(key[0]).get(key[1]) is module:
+                self._current.discard(id)
+
     def prepare(self, run: Run) -> Any:
         """Give the task the globals of its own call. Returns its function, if that is a part."""
         self._wanted = run.parts
@@ -76,7 +82,7 @@ class Namespace:
             built: list[torch.Tensor] = []
             values = self.load(part.payload, self._pipeline.fetch(part.payload), built)
             if part.is_function:
-                self._functions[part.id] = _Function(values, built)
+                self._functions[part.id] = _Function(values, built if part.is_shared_by_tasks else [])
         if part.names:
             for (space, name), value in zip(part.names, values[part.is_function :], strict=True):
                 functions.globals_of(space)[name] = value

@@ -15,12 +15,12 @@ import torch
 
 from gpupool._common import codec, rebuild
 from gpupool._common.arena import Arena, Block
-from gpupool._common.channel import Channel
 from gpupool._common.loans import Borrower
 from gpupool._common.messages import Payload, Place
 from gpupool._common.rebuild import Memory
 from gpupool._common.tensors import is_bare
 from gpupool._worker.device import Device, Moves, private_copy
+from gpupool._worker.outbox import Outbox
 
 # The share of the device's free memory that a copy beside a task may take.
 _SHARE_BESIDE = 10
@@ -29,10 +29,10 @@ _BUDGET_SECONDS = 0.25
 
 
 class Pipeline:
-    def __init__(self, device: Device, channel: Channel) -> None:
+    def __init__(self, device: Device, outbox: Outbox) -> None:
         self.device = device
         self.inputs = Borrower()
-        self._channel = channel
+        self._outbox = outbox
         self._results = Arena(on_drop=device.unlock)
         # Results' blocks that the caller has not given back.
         self._lent: dict[Place, Block] = {}
@@ -115,7 +115,7 @@ class Pipeline:
         draft = codec.Lone(codec.LONE_RESULT, [value], ()) if is_bare(value) else codec.Draft(value, what)
         packed = codec.pack(draft, self._results, self.device.download_small, self._download)
         for block in packed.blocks:
-            self._channel.attach(block.segment)
+            self._outbox.put(block.segment)
             self._lent[block.place] = block
         return packed.payload
 

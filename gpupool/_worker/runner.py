@@ -9,17 +9,24 @@ import torch
 from gpupool._common import forks
 from gpupool._common.errors import TransferError, summarise
 from gpupool._common.functions import OwnFunction
-from gpupool._common.messages import Done, Outcome, Payload, Place, Poisoned, Run
+from gpupool._common.messages import Done, Notice, Outcome, Payload, Place, Poisoned, Run
 from gpupool._common.oom import is_out_of_memory
 from gpupool._common.rebuild import Memory
 from gpupool._worker import reports
+from gpupool._worker.imports import Imports, differences
 from gpupool._worker.interrupts import Interrupt, Interrupts
 from gpupool._worker.namespace import Namespace
+from gpupool._worker.outbox import Outbox
 from gpupool._worker.pipeline import Pipeline
 from gpupool._worker.surroundings import Surroundings
 
 # A task quicker than this has not set up a framework that takes SIGINT, and cannot spare the system call.
 _TOO_SHORT_FOR_SIGNALS = 0.005
+_WRITE_WARNING = (
+    "a task wrote to a tensor that its map sends once to each worker (in the function, a partial or a repeat). "
+    "Later tasks on that worker see the write; other workers and the caller do not. "
+    "Train a copy.deepcopy of it, or call .eval() on the model."
+)
 
 
 class DeviceLost(Exception):
@@ -28,9 +35,10 @@ class DeviceLost(Exception):
 
 
 class Runner:
-    def __init__(self, pipeline: Pipeline, namespace: Namespace, interrupts: Interrupts) -> None:
+    def __init__(self, pipeline: Pipeline, namespace: Namespace, interrupts: Interrupts, outbox: Outbox) -> None:
         self._pipeline, self._namespace, self._interrupts = pipeline, namespace, interrupts
-        self._surroundings = Surroundings()
+        self._surroundings = Surroundings(Imports(on_lost=namespace.unbind))
+        self._outbox = outbox
         self._pid = forks.pid
         self._out_of_memory = False
 
@@ -67,8 +75,9 @@ class Runner:
         seconds = time.perf_counter() - began
         if seconds > _TOO_SHORT_FOR_SIGNALS:
             self._interrupts.listen()
-        wrote = self._namespace.notices_write(run)
-        return Done(run.ticket, outcomes, seconds, borrowed, self._pipeline.leaving, self._out_of_memory, wrote)
+        if self._namespace.notices_write(run):
+            self._outbox.put(Notice(run.ticket, f"write {run.function}", _WRITE_WARNING))
+        return Done(run.ticket, outcomes, seconds, borrowed, self._pipeline.leaving, self._out_of_memory)
 
     def _attempt(
         self, run: Run, item: Payload, ahead: tuple[Payload, bool] | None, borrowed: list[Place] | None, first: bool
@@ -104,6 +113,9 @@ class Runner:
             if isinstance(error, Interrupt | MemoryError) or is_out_of_memory(error):
                 raise
             raise reports.cannot_load(error) from error
+        if run.expected:
+            for key, text in differences(run.expected):
+                self._outbox.put(Notice(run.ticket, key, text))
         if run.function is None:
             return value
         return (*value, {}) if type(value) is OwnFunction else (function, value, {})

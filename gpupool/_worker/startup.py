@@ -83,9 +83,6 @@ def _make_own(setup: Setup) -> None:
     sys.argv = setup.argv
     sys.modules["__main__"] = types.ModuleType("__main__")
     time.tzset()
-    for stream in (sys.stdout, sys.stderr):
-        if isinstance(stream, io.TextIOWrapper):
-            stream.reconfigure(line_buffering=True)
     torch.seed()
     np.random.seed()
     if setup.threads is not None:

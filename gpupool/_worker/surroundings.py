@@ -1,7 +1,8 @@
-"""Giving each task its call's import path, folder and torch modes, whatever the last task did to them."""
+"""Giving each task the context of its call, whatever the last task did to them."""
 
 import contextlib
 import importlib
+import logging
 import os
 import pickle
 import sys
@@ -11,6 +12,7 @@ import torch
 
 from gpupool._common import modes
 from gpupool._common.messages import Context
+from gpupool._worker.imports import Imports
 
 
 def _default_device() -> Any:
@@ -19,7 +21,9 @@ def _default_device() -> Any:
 
 
 class Surroundings:
-    def __init__(self) -> None:
+    def __init__(self, imports: Imports) -> None:
+        self._imports = imports
+        self._log_levels: dict[str, int] = {}
         self._data = b""
         self._path = list(sys.path)
         # Torch's defaults, and what they are in this worker once the initializer has run.
@@ -37,11 +41,14 @@ class Surroundings:
         if data != self._data:
             self._adopt(Context(*pickle.loads(data)))
             self._data = data
+        self._change_folder()
+        modes.write(self._modes)
+
+    def _change_folder(self) -> None:
         try:
             os.chdir(self._folder)
         except OSError:  # the caller is in a folder that has been deleted
             os.chdir("/")
-        modes.write(self._modes)
 
     def leave(self) -> None:
         torch.clear_autocast_cache()
@@ -65,3 +72,9 @@ class Surroundings:
         self._callers_folder = context.folder
         self._folder = self._moved.get(context.folder, context.folder)
         self._modes = modes.overlay(self._own, self._defaults, context.modes)
+        for name in self._log_levels.keys() | context.log_levels.keys():
+            if (level := context.log_levels.get(name)) != self._log_levels.get(name):
+                logging.getLogger(name).setLevel(level or logging.NOTSET)
+        self._log_levels = context.log_levels
+        self._change_folder()  # a reload looks for its module again, maybe by a relative path
+        self._imports.catch_up(context.generations)

@@ -1,0 +1,50 @@
+"""The content of a tensor or array as plain facts and bytes, whatever its layout and device."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from gpupool._common import layout, tensors
+
+
+class Described(NamedTuple):
+    facts: tuple[Any, ...]
+    data: Any = b""
+
+
+def _bytes_of(leaf: layout.Leaf) -> Any:
+    return np.ascontiguousarray(layout.elements(leaf)).reshape(-1).view(np.uint8) if 0 not in leaf.shape else b""
+
+
+def describe(value: object) -> Described | None:
+    if isinstance(value, np.ndarray):
+        extras = {} if isinstance(value, np.memmap) else getattr(value, "__dict__", {})
+        facts = str(value.dtype), value.shape, extras
+        if value.dtype.hasobject or value.dtype.kind not in "biufcmMSUV":
+            return Described((*facts, np.asarray(value).tolist()))
+        if value.dtype.names:  # the padding between fields is no content
+            return Described((*facts, [np.asarray(value)[name] for name in value.dtype.names]))
+        return Described(facts, _bytes_of(np.asarray(value)))
+    if isinstance(value, torch.UntypedStorage | torch.TypedStorage):
+        return Described(tensors.reduce_storage(value)[1])
+    if isinstance(value, torch.nn.Module | torch.jit.ScriptFunction):
+        return _describe_code(value)
+    if not isinstance(value, torch.Tensor) or not tensors.is_ordinary(value):
+        return None
+    with torch._C.DisableTorchFunctionSubclass():
+        plain = value.detach()
+        if not tensors.is_strided(plain):
+            return Described(tuple(tensors.reduce_unstrided(plain)[:3]))
+        grad = value.grad if value.is_leaf else None
+        state = str(plain.dtype), tuple(plain.shape), plain.is_conj(), plain.is_neg(), grad, vars(value)
+        return Described(state, _bytes_of(plain.cpu()))
+
+
+def _describe_code(value: Any) -> Described | None:
+    """What refuses to pickle."""
+    if isinstance(value, torch.jit.ScriptFunction):
+        return Described((value.code,))
+    if isinstance(value, torch.jit.ScriptModule):
+        return Described(([getattr(module, "code", "") for module in value.modules()], dict(value.state_dict())))
+    return Described((vars(value),)) if torch.nn.utils.parametrize.is_parametrized(value) else None

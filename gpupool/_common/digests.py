@@ -1,0 +1,151 @@
+"""A digest of a value's content, the same in every run and every process.
+
+A pickle is no such thing: it depends on which equal objects happen to be one object, on the order
+of sets, and on where in a file a function stands.
+"""
+
+import copyreg
+import enum
+import functools
+import hashlib
+import sys
+import types
+from collections.abc import Iterable
+from typing import Any
+
+from gpupool._common import code
+
+_SCALARS = (type(None), bool, float, complex, type(Ellipsis), type(NotImplemented))
+# What the interpreter and the standard library leave on a class, which says nothing that the rest does not.
+_CLASS_NOISE = {
+    "__dict__", "__weakref__", "__doc__", "__module__", "__slotnames__", "__firstlineno__", "_abc_impl",
+    "__dataclass_fields__", "__dataclass_params__", "__annotations__", "__annotate_func__", "__annotations_cache__",
+}  # fmt: skip
+
+
+class Digester:
+    """The user's functions and classes count by their code and all that it reads. A library's count by name."""
+
+    def __init__(self) -> None:
+        self._hash = hashlib.sha256()
+        # By `id`: containers that we are inside, and code that has been met. Both can hold themselves.
+        self._open: dict[int, int] = {}
+        self._met: dict[int, tuple[int, object]] = {}
+
+    def of(self, value: object) -> bytes:
+        outer, self._hash = self._hash, hashlib.sha256()
+        try:
+            self.add(value)
+            return self._hash.digest()
+        finally:
+            self._hash = outer
+
+    def write(self, tag: str, data: Any = b"") -> None:
+        self._hash.update(f"{tag} {len(data)} ".encode())
+        self._hash.update(data)
+
+    def add(self, value: Any) -> None:
+        kind = type(value)
+        if kind is str:
+            self.write("str", value.encode("utf-8", "surrogatepass"))
+        elif kind is int:
+            self.write("int", hex(value).encode())
+        elif kind in _SCALARS:
+            self.write(repr(value))
+        elif kind is bytes or kind is bytearray:
+            self.write(kind.__name__, value)
+        elif isinstance(value, type | types.FunctionType):
+            self.add_code(value)
+        elif id(value) in self._open:
+            self.write(f"cycle {self._open[id(value)]}")
+        else:
+            self._open[id(value)] = len(self._open)
+            try:
+                self._add_compound(value)
+            finally:
+                del self._open[id(value)]
+
+    def add_all(self, tag: str, values: Iterable[object]) -> None:
+        self.write(tag)
+        for value in values:
+            self.add(value)
+        self.write("end")
+
+    def _add_compound(self, value: Any) -> None:
+        kind = type(value)
+        if kind is list or kind is tuple:
+            self.add_all(kind.__name__, value)
+        elif kind is dict or kind is types.MappingProxyType:
+            self.add_all("dict", list(value.items()))
+        elif isinstance(value, set | frozenset):
+            self.add_all("set", [kind, *sorted(map(self.of, value))])
+        elif isinstance(value, types.ModuleType):
+            self.add_all("module", [value.__name__])
+        elif kind is types.CodeType:
+            names = value.co_names, value.co_varnames, value.co_freevars, value.co_argcount, value.co_kwonlyargcount
+            self.add_all("code", [value.co_code, value.co_consts, names, getattr(value, "co_exceptiontable", b"")])
+        elif kind is types.MethodType:
+            self.add_all("method", [value.__func__, value.__self__])
+        elif isinstance(value, enum.Enum):
+            self.add_all("member", [kind, value.name, value.value])
+        elif isinstance(value, property | staticmethod | classmethod | functools.cached_property):
+            self.add_all(kind.__name__, code.functions_in(getattr(value, "func", value)))
+        elif kind is types.MemberDescriptorType or kind is types.GetSetDescriptorType:
+            self.add_all("descriptor", [value.__name__])
+        elif callable(value) and "__wrapped__" in getattr(value, "__dict__", ()):
+            self.add_all("wrapper", [kind, value.__wrapped__])
+        elif not self._add_array(value):
+            self._add_reduced(value)
+
+    def add_code(self, value: type | types.FunctionType) -> None:
+        if id(value) in self._met:
+            self.write(f"again {self._met[id(value)][0]}")
+            return
+        self._met[id(value)] = len(self._met), value
+        self.add_all("named", [value.__module__, value.__qualname__])
+        if isinstance(value, type):
+            if code.is_users(value.__module__):
+                members = [item for item in sorted(vars(value).items(), key=_first) if item[0] not in _CLASS_NOISE]
+                self.add_all("class", [value.__bases__, members])
+        elif code.is_users(value.__globals__.get("__name__")):
+            self.add_all("function", [value.__code__, value.__defaults__, value.__kwdefaults__])
+            self.add_all("closure", map(code.cell_contents, value.__closure__ or ()))
+            self.add_all("globals", [(name, namespace[name]) for namespace, name in code.read_by(value)])
+        else:
+            self.add_all("library function", code.functions_in(vars(value).get("__wrapped__")))
+
+    def _add_array(self, value: Any) -> bool:
+        if "numpy" not in sys.modules:
+            return False
+        from gpupool._common import contents  # it imports torch
+
+        described = contents.describe(value)
+        if described is None:
+            return False
+        self.add_all("array", [type(value), described.facts])
+        self.write("bytes", described.data)
+        return True
+
+    def _add_reduced(self, value: Any) -> None:
+        try:
+            reducer = copyreg.dispatch_table.get(type(value))
+            reduced: Any = reducer(value) if reducer else value.__reduce_ex__(4)
+        except Exception as error:
+            self.add_opaque(value, error)
+            return
+        if isinstance(reduced, str):
+            self.add_all("global", [getattr(value, "__module__", None), reduced])
+        else:
+            self.add_all("reduced", [*reduced[:3], *(items and list(items) for items in reduced[3:5])])
+
+    def add_opaque(self, value: object, error: Exception) -> None:
+        """For what will not pickle, all that we know is which object it is."""
+        self.add_all("opaque", [type(value), id(value)])
+
+
+def _first(item: tuple[str, object]) -> str:
+    return item[0]
+
+
+def digest(value: object) -> bytes:
+    return Digester().of(value)

@@ -1,0 +1,38 @@
+"""The worker's way of writing to its channel, from any thread and from the middle of user code."""
+
+import collections
+import threading
+
+from gpupool._common.channel import Channel
+from gpupool._common.memory import Segment
+from gpupool._common.messages import Message
+
+
+class Outbox:
+    def __init__(self, channel: Channel) -> None:
+        self._channel = channel
+        self._waiting: collections.deque[Message | Segment] = collections.deque()
+        # A segment is attached before the messages that follow it are read.
+        self.put = self._waiting.append
+        self._lock = threading.RLock()
+        self._writing = False
+
+    @property
+    def has_unsent(self) -> bool:
+        return bool(self._waiting) or self._channel.has_unsent
+
+    def flush(self) -> None:
+        with self._lock:
+            if self._writing:  # a finalizer has printed, in the middle of the loop below
+                return
+            self._writing = True
+            try:
+                while self.has_unsent:
+                    while self._waiting:
+                        if isinstance(item := self._waiting.popleft(), Segment):
+                            self._channel.attach(item)
+                        else:
+                            self._channel.put(item)
+                    self._channel.flush(wait=True)
+            finally:
+                self._writing = False
