@@ -17,6 +17,7 @@ from gpupool._common.identity import current_worker
 from gpupool._common.loaders import per_worker
 from gpupool._common.splitting import split_on_oom
 from gpupool._parent.executor import GPUPoolExecutor
+from gpupool._share import share
 
 __all__ = [
     "BrokenPoolError",
@@ -27,5 +28,6 @@ __all__ = [
     "WorkerCrashedError",
     "current_worker",
     "per_worker",
+    "share",
     "split_on_oom",
 ]

@@ -24,7 +24,7 @@ class Board(ctypes.Structure):
 
     @classmethod
     def open(cls, fd: int | None = None) -> "Board":
-        segment = Segment.create(PAGE) if fd is None else Segment(0, PAGE, fd)
+        segment = Segment.create(PAGE) if fd is None else Segment(PAGE, fd)
         os.lseek(segment.fd, PAGE, os.SEEK_SET)
         board = cls.from_address(segment.address)
         board.segment = segment

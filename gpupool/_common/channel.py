@@ -71,7 +71,7 @@ class Channel:
     def attach(self, segment: Segment) -> None:
         """See that the peer has `segment` mapped before it reads any later message."""
         if self.introduce(segment):
-            self.put(Attach(segment.id, segment.size, -1))
+            self.put(Attach(segment.id, segment.size, -1, segment.sharing))
             self._seal(segment)
 
     def flush(self, wait: bool) -> None:

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import io
 import types
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Sequence
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -14,8 +14,9 @@ import torch
 from gpupool._common import classes, exceptions, rebuild, tensors
 from gpupool._common.arena import Arena, Block
 from gpupool._common.errors import TransferError, summarise
-from gpupool._common.layout import LARGE, Leaf, Span, lay_out
-from gpupool._common.messages import Buffer, Payload
+from gpupool._common.layout import LARGE, Leaf, Sends, Span, holds_only_bytes, lay_out
+from gpupool._common.memory import Segment
+from gpupool._common.messages import Payload
 
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 _CachedFunction = type(functools.cache(len))
@@ -59,9 +60,9 @@ class Draft(cloudpickle.Pickler):  # type: ignore[misc]
         if issubclass(kind, torch.Tensor):
             return tensors.reduce_tensor(obj, self.add_leaf, id(obj) in self.moving)
         if kind is np.ndarray or kind is np.memmap:
-            if obj.dtype.hasobject or obj.dtype.kind not in "biufcmMSUV":
+            if not holds_only_bytes(obj):
                 return np.asarray(obj).__reduce__()
-            return rebuild.array, (self.add_leaf(obj), obj.dtype)
+            return rebuild.array, (self.add_leaf(obj), obj.dtype, kind is np.memmap)
         if issubclass(kind, type):
             return self.reduce_class(obj)
         if issubclass(kind, np.ndarray) and kind.__reduce_ex__ is np.ndarray.__reduce_ex__:
@@ -131,10 +132,17 @@ LONE_ARGUMENT = Draft((torch.empty(0, device="cpu"),), "").data
 class Packed:
     """A payload, and the blocks that it points into. They are reserved for as long as this lives."""
 
-    __slots__ = ("blocks", "nbytes", "payload")
+    __slots__ = ("blocks", "nbytes", "payload", "segments", "weight")
 
-    def __init__(self, payload: Payload, blocks: list[Block], nbytes: int) -> None:
-        self.payload, self.blocks, self.nbytes = payload, blocks, nbytes
+    def __init__(self, payload: Payload, nbytes: int, blocks: Sequence[Block] = (), spans: Sequence[Span] = ()) -> None:
+        """`nbytes` were copied. `spans` travel as handles."""
+        self.payload, self.nbytes, self.blocks = payload, nbytes, blocks
+        # What the other side must have mapped, and the bytes that it will have to move.
+        self.segments: Sequence[Segment] = ()
+        self.weight = nbytes
+        if blocks or spans:
+            self.segments = [*{*(block.segment for block in blocks), *(s.segment for s in spans if s.segment)}]
+            self.weight += sum(span.nbytes for span in spans)
 
 
 def pack_plain(value: Any) -> Packed:
@@ -142,7 +150,7 @@ def pack_plain(value: Any) -> Packed:
     nbytes = 0
     for one in values:
         nbytes += len(one) if type(one) is bytes or type(one) is str else 8
-    return Packed((value, None, ()), [], nbytes)
+    return Packed((value, None, ()), nbytes)
 
 
 def _read_each(spans: list[Span]) -> list[bytes]:
@@ -159,23 +167,25 @@ def pack(
     arena: Arena,
     read: Callable[[list[Span]], list[bytes]] = _read_each,
     write: Callable[[list[tuple[Span, Block]]], None] = _write_each,
+    sends: Sends = Sends.ALL_HANDLES,
 ) -> Packed:
     """Take the snapshot. A worker gives its own ways to `read` small spans and `write` large ones."""
-    specs, spans = lay_out(draft.leaves, draft.moving)
+    specs, spans = lay_out(draft.leaves, draft.moving, sends)
     if not spans:
-        return Packed((draft.data, specs, ()), [], len(draft.data))
-    if len(spans) == 1 and (only := spans[0]).nbytes < LARGE:
-        return Packed((draft.data, specs, ((read(spans)[0], only.nbytes, only.on_device),)), [], only.nbytes)
-    large = [span for span in spans if span.nbytes >= LARGE]
+        return Packed((draft.data, specs, ()), len(draft.data))
+    if len(spans) == 1 and (only := spans[0]).nbytes < LARGE and only.handle is None:
+        return Packed((draft.data, specs, ((read(spans)[0], only.nbytes, only.on_device),)), only.nbytes)
+    copied = [span for span in spans if span.handle is None]
+    large = [span for span in copied if span.nbytes >= LARGE]
     if len(large) > 1:
         arena.require(sum(span.nbytes for span in large))
     blocks = [arena.allocate(span.nbytes) for span in large]
-    small, places = iter(read([span for span in spans if span.nbytes < LARGE])), iter(blocks)
+    small, places = iter(read([span for span in copied if span.nbytes < LARGE])), iter(blocks)
     if large:
         write(list(zip(large, blocks, strict=True)))
-    buffers: list[Buffer] = []
-    nbytes = len(draft.data)
-    for span in spans:
-        buffers.append((next(places).place if span.nbytes >= LARGE else next(small), span.nbytes, span.on_device))
-        nbytes += span.nbytes
-    return Packed((draft.data, specs, tuple(buffers)), blocks, nbytes)
+    buffers = tuple(
+        (span.handle or (next(places).place if span.nbytes >= LARGE else next(small)), span.nbytes, span.on_device)
+        for span in spans
+    )
+    nbytes = len(draft.data) + sum(span.nbytes for span in copied)
+    return Packed((draft.data, specs, buffers), nbytes, blocks, [span for span in spans if span.handle])

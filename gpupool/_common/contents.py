@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from gpupool._common import layout, tensors
+from gpupool._common import files, layout, tensors, windows
 
 
 class Described(NamedTuple):
@@ -17,11 +17,25 @@ def _bytes_of(leaf: layout.Leaf) -> Any:
     return np.ascontiguousarray(layout.elements(leaf)).reshape(-1).view(np.uint8) if 0 not in leaf.shape else b""
 
 
+def describe_shared(value: object) -> Described | None:
+    """Shared data by where it is, which is quick, and does not change when live memory is written to."""
+    if isinstance(value, np.ndarray) or (
+        isinstance(value, torch.Tensor) and tensors.is_ordinary(value) and tensors.is_strided(value)
+    ):
+        view = layout.elements(value)
+        address = view.__array_interface__["data"][0]
+        if found := windows.find(address, 0):
+            return Described((found[0].id, found[1], str(value.dtype), view.shape, view.strides))
+        if handle := files.handle_of(value, address):
+            return Described((handle, str(value.dtype), view.shape, view.strides))
+    return None
+
+
 def describe(value: object) -> Described | None:
     if isinstance(value, np.ndarray):
         extras = {} if isinstance(value, np.memmap) else getattr(value, "__dict__", {})
         facts = str(value.dtype), value.shape, extras
-        if value.dtype.hasobject or value.dtype.kind not in "biufcmMSUV":
+        if not layout.holds_only_bytes(value):
             return Described((*facts, np.asarray(value).tolist()))
         if value.dtype.names:  # the padding between fields is no content
             return Described((*facts, [np.asarray(value)[name] for name in value.dtype.names]))

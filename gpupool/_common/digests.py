@@ -26,6 +26,8 @@ _CLASS_NOISE = {
 class Digester:
     """The user's functions and classes count by their code and all that it reads. A library's count by name."""
 
+    shared_by_place = True
+
     def __init__(self) -> None:
         self._hash = hashlib.sha256()
         # By `id`: containers that we are inside, and code that has been met. Both can hold themselves.
@@ -119,7 +121,7 @@ class Digester:
             return False
         from gpupool._common import contents  # it imports torch
 
-        described = contents.describe(value)
+        described = (self.shared_by_place and contents.describe_shared(value)) or contents.describe(value)
         if described is None:
             return False
         self.add_all("array", [type(value), described.facts])

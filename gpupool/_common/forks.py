@@ -3,7 +3,7 @@
 import os
 import threading
 import weakref
-from typing import Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 
 class Closable(Protocol):
@@ -24,6 +24,12 @@ def private(resource: _C) -> _C:
     """Have every fork close `resource`, so that none can keep its far end waiting."""
     _private.add(resource)
     return resource
+
+
+def renew(holder: dict[str, Any], name: str) -> None:
+    """Give every fork a fresh lock under `name`, since the thread that held the old one is not there."""
+    kind = threading.Lock if isinstance(holder[name], type(threading.Lock())) else threading.RLock
+    os.register_at_fork(after_in_child=lambda: holder.update({name: kind()}))
 
 
 def _before() -> None:

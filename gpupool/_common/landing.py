@@ -9,9 +9,10 @@ from typing import Any
 
 import torch
 
-from gpupool._common import rebuild
+from gpupool._common import rebuild, tensors, windows
 from gpupool._common.codec import ATOMS, Draft
 from gpupool._common.errors import TransferError
+from gpupool._common.messages import LIVE
 
 _SEQUENCES = (list, tuple, collections.deque)
 
@@ -32,6 +33,11 @@ def _holds_tensors(value: object) -> bool:
         return any(isinstance(leaf, torch.Tensor) for leaf in Draft(value, "an argument").leaves)
     except TransferError:
         return False  # pickling the whole call will name the cause
+
+
+def _is_live(tensor: torch.Tensor) -> bool:
+    found = tensors.is_ordinary(tensor) and tensors.is_strided(tensor) and windows.find(tensor.data_ptr(), 0)
+    return bool(found and found[0].sharing == LIVE)
 
 
 class Landing:
@@ -77,8 +83,9 @@ class Landing:
 
     def _look_into(self, value: Any, in_module: bool) -> tuple[Iterable[Any], bool]:
         if isinstance(value, torch.nn.Module):
-            if not in_module:
-                self.movers.append(value)  # `.to` has little left to move, but an LSTM repacks its weights
+            # `.to` has little left to move, but an LSTM repacks its weights, which would end live sharing.
+            if not in_module and not any(map(_is_live, value.parameters())):
+                self.movers.append(value)
             return list(vars(value).values()), True
         if callable(getattr(type(value), "to", None)) and _holds_tensors(value):
             self.movers.append(value)

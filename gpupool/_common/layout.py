@@ -5,6 +5,7 @@ Nothing else of a storage travels.
 """
 
 import ctypes
+import enum
 import itertools
 from collections.abc import Container, Iterator, Sequence
 from typing import Any
@@ -12,9 +13,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from gpupool._common import copying
+from gpupool._common import copying, files, windows
+from gpupool._common.errors import GPUPoolError
 from gpupool._common.loans import View, bytes_at
-from gpupool._common.messages import Spec
+from gpupool._common.memory import Segment
+from gpupool._common.messages import LIVE, WHOLE, Handle, Spec
 
 Array = np.ndarray[Any, Any]
 Leaf = torch.Tensor | Array
@@ -27,15 +30,57 @@ _MOST_PAIRS_TO_PROVE = 8
 _DTYPE_NAMES = {value: str(value)[6:] for value in vars(torch).values() if isinstance(value, torch.dtype)}
 
 
+WRITE_TO_SNAPSHOT = (
+    "a tensor from share(...) has been written to, and a snapshot is read-only. To update it, share again; "
+    "to write to it, use a .clone() or share(..., writable=True); a shared model may need .eval() first"
+)
+
+
+class Sends(enum.Enum):
+    """Which shared data travels as handles. A result is a copy, unless the task itself shared it."""
+
+    ALL_HANDLES = enum.auto()
+    OWN_HANDLES = enum.auto()
+
+
+def _was_written(tensor: Any) -> bool:
+    return not tensor.is_inference() and tensor._version != 0
+
+
+def holds_only_bytes(array: Any) -> bool:
+    return not array.dtype.hasobject and array.dtype.kind in "biufcmMSUV"
+
+
 class Span:
     """One buffer's worth of source bytes: flat at `address`, or to be gathered from `scattered`."""
 
-    __slots__ = ("address", "nbytes", "on_device", "on_gpu", "owner", "scattered")
+    __slots__ = ("address", "handle", "nbytes", "on_device", "on_gpu", "owner", "scattered", "segment")
 
     def __init__(self, owner: Leaf, address: int, nbytes: int, on_device: bool) -> None:
         self.owner, self.address, self.nbytes, self.on_device = owner, address, nbytes, on_device
         self.on_gpu = nbytes > 0 and isinstance(owner, torch.Tensor) and owner.is_cuda
         self.scattered: Array | None = None
+        # If the bytes need not travel: where the other side finds them, and what it must have mapped.
+        self.handle: Handle | None = None
+        self.segment: Segment | None = None
+
+    def find_handle(self, leaves: Sequence[Leaf], sends: Sends) -> bool:
+        """`leaves` are all that lie in this span."""
+        is_array = isinstance(self.owner, np.ndarray)
+        if found := windows.find(self.address, self.nbytes):
+            segment, offset = found
+            if sends is Sends.ALL_HANDLES or segment.wholes:
+                kind = segment.sharing
+                if kind == LIVE:
+                    self.on_device = not is_array
+                elif not is_array and any(map(_was_written, leaves)):
+                    raise GPUPoolError(WRITE_TO_SNAPSHOT)
+                elif (offset, self.nbytes) in segment.wholes:
+                    kind = WHOLE
+                self.handle, self.segment = (kind, segment.id, offset), segment
+        elif is_array and self.nbytes and sends is Sends.ALL_HANDLES:
+            self.handle = files.handle_of(self.owner, self.address)
+        return self.handle is not None
 
     def gpu_bytes(self) -> torch.Tensor:
         assert isinstance(self.owner, torch.Tensor)
@@ -142,14 +187,20 @@ def _groups(extents: list[_Extent]) -> Iterator[list[_Extent]]:
 
 
 class _Layout:
-    def __init__(self, count: int, moving: Container[int]) -> None:
+    def __init__(self, count: int, moving: Container[int], sends: Sends | None) -> None:
         self.specs: list[Spec] = [()] * count
         self.spans: list[Span] = []
-        self._moving = moving
+        self._moving, self._sends = moving, sends
 
     def add(self, group: list[_Extent]) -> None:
-        if not _is_wasteful(group) or not _are_disjoint(group):
-            self._add_whole(group)
+        span = self._cover(group)
+        stays = self._sends is not None and span.find_handle([extent.leaf for extent in group], self._sends)
+        # The gaps in a handle cost nothing, unless they would be uploaded.
+        free_gaps = stays and (not span.on_device or (span.handle is not None and span.handle[0] == LIVE))
+        if free_gaps or not _is_wasteful(group) or not _are_disjoint(group):
+            for extent in group:
+                self.specs[extent.index] = extent.spec(len(self.spans), extent.address - span.address, extent.strides)
+            self.spans.append(span)
         elif len(group) == 1:
             self._add_packed(group[0])
         else:
@@ -162,16 +213,14 @@ class _Layout:
             for extent in group
         )
 
-    def _add_whole(self, group: list[_Extent]) -> None:
+    def _cover(self, group: list[_Extent]) -> Span:
         start = group[0].start
         if len(group) > 1 and group[0].domain >= 0:
             # A tensor's offset counts elements, so the span must start on one of the widest.
             widest = max(group, key=lambda extent: extent.itemsize)
             start -= (start - widest.address) % widest.itemsize
-        for extent in group:
-            self.specs[extent.index] = extent.spec(len(self.spans), extent.address - start, extent.strides)
         nbytes = max(extent.end for extent in group) - start
-        self.spans.append(Span(group[0].leaf, start, nbytes, self._goes_to_device(group)))
+        return Span(group[0].leaf, start, nbytes, self._goes_to_device(group))
 
     def _add_packed(self, extent: _Extent) -> None:
         """Close the gaps, keeping the order of dimensions and any broadcasting."""
@@ -198,7 +247,9 @@ def elements(leaf: Leaf) -> Array:
     return _Extent(0, leaf).as_array(range(leaf.ndim))
 
 
-def lay_out(leaves: Sequence[Leaf], moving: Container[int] = ()) -> tuple[tuple[Spec, ...], list[Span]]:
+def lay_out(
+    leaves: Sequence[Leaf], moving: Container[int] = (), sends: Sends | None = Sends.ALL_HANDLES
+) -> tuple[tuple[Spec, ...], list[Span]]:
     """A span goes to the device if any tensor in it is on a GPU, or has its `id` in `moving`."""
     if not leaves:
         return (), []
@@ -206,8 +257,11 @@ def lay_out(leaves: Sequence[Leaf], moving: Container[int] = ()) -> tuple[tuple[
         only = leaves[0]
         if len(leaves) == 1 and type(only) is torch.Tensor and only.is_contiguous() and only.data_ptr():
             spec = 0, 0, tuple(only.shape), only.stride(), _DTYPE_NAMES[only.dtype], only.is_conj(), only.is_neg()
-            return (spec,), [Span(only, only.data_ptr(), only.nbytes, only.is_cuda or id(only) in moving)]
-        layout = _Layout(len(leaves), moving)
+            span = Span(only, only.data_ptr(), only.nbytes, only.is_cuda or id(only) in moving)
+            if sends is not None:
+                span.find_handle(leaves, sends)
+            return (spec,), [span]
+        layout = _Layout(len(leaves), moving, sends)
         for group in _groups([_Extent(index, leaf) for index, leaf in enumerate(leaves)]):
             layout.add(group)
     return tuple(layout.specs), layout.spans

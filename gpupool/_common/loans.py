@@ -28,8 +28,8 @@ def bytes_at(address: int, nbytes: int, owner: object) -> Bytes:
 class _Mapped:
     """A peer's segment, and the size of each block in it that we or a fork of ours still read."""
 
-    def __init__(self, segment: Segment) -> None:
-        self.segment = segment
+    def __init__(self, id: int, segment: Segment) -> None:
+        self.id, self.segment = id, segment
         self.held: dict[int, int] = {}
 
 
@@ -59,12 +59,14 @@ class Borrower:
             self._refused[message.id] = "cannot receive shared memory: too many open files (see ulimit -n)"
             return
         try:
-            segment = Segment(message.id, message.size, message.fd)
+            segment = Segment(message.size, message.fd)
         except MemoryError as error:
             self._refused[message.id] = str(error)
         else:
-            segment.close_descriptor()
-            self._mapped[message.id] = _Mapped(segment)
+            segment.sharing = message.sharing
+            if not segment.sharing:
+                segment.close_descriptor()
+            self._mapped[message.id] = _Mapped(message.id, segment)
 
     def forget(self, id: int) -> Segment | None:
         self._refused.pop(id, None)
@@ -93,13 +95,15 @@ class Borrower:
         if self._closed:
             mapped.segment.discard(offset, size)
         else:
-            self.releases.append(Release((mapped.segment.id, offset), reusable))
+            self.releases.append(Release((mapped.id, offset), reusable))
             self._notify()
 
     def close(self) -> None:
         """The owner has ended. Free what is not on loan now, and each loan as it ends."""
         self._closed, self._notify = True, lambda: None
         for mapped in self._mapped.values():
+            if mapped.segment.sharing:  # it lives on for as long as anyone maps it
+                continue
             start = 0
             for offset, size in [*sorted(mapped.held.copy().items()), (mapped.segment.size, 0)]:
                 mapped.segment.discard(start, offset - start)

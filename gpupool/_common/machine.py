@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+LOOPBACK = "lo"
 _ROOT = Path("/")
 _SPARE = 64 << 20
 # Limit, use, and the prefix of the page cache's figures, in cgroups version 2 and version 1.

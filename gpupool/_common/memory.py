@@ -9,6 +9,7 @@ import weakref
 
 PAGE = mmap.PAGESIZE
 _MADV_POPULATE_WRITE = 23
+_MAP_NORESERVE = 0x4000
 _MAP_FAILED = ctypes.c_void_p(-1).value
 
 # Python's own mmap keeps a duplicate of the descriptor for as long as the mapping lives.
@@ -31,19 +32,42 @@ def same_bytes(one: int, other: int, nbytes: int) -> bool:
     return bool(_libc.memcmp(one, other, nbytes) == 0)
 
 
-class Segment:
-    """One mapping, and the descriptor through which other processes can map it. It owns both."""
+def file_behind(address: int) -> str | None:
+    """The present path of the file that is mapped at `address`."""
+    with open("/proc/self/maps", errors="surrogateescape") as maps:
+        for line in maps:
+            extent, *fields = line.rstrip("\n").split(maxsplit=5)
+            start, end = (int(bound, 16) for bound in extent.split("-"))
+            if start <= address < end:
+                return fields[4] if len(fields) > 4 else None
+    return None
 
-    def __init__(self, id: int, size: int, fd: int) -> None:
-        self.id, self.size, self.fd = id, size, fd
-        # Neither runs at exit, where results and threads may still be using the memory.
+
+class Mapping:
+    """Writes to a `private` one stay in this process."""
+
+    def __init__(self, fd: int, size: int, offset: int = 0, private: bool = False) -> None:
+        flags = mmap.MAP_PRIVATE | _MAP_NORESERVE if private else mmap.MAP_SHARED
+        address = _libc.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, fd, offset)
+        if address == _MAP_FAILED:
+            raise MemoryError(f"cannot map {size:,} bytes of memory: {os.strerror(ctypes.get_errno())}")
+        self.address: int = address
+        self.size = size
+        # Not at exit, where results and threads may still be using the memory.
+        weakref.finalize(self, _libc.munmap, address, size).atexit = False
+
+
+class Segment(Mapping):
+    """A mapping, and the descriptor through which other processes can map the same memory. It owns both."""
+
+    def __init__(self, size: int, fd: int) -> None:
+        self.id, self.fd = new_id(), fd
         self.close_descriptor = weakref.finalize(self, os.close, fd)
         self.close_descriptor.atexit = False
-        address = _libc.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED, fd, 0)
-        if address == _MAP_FAILED:
-            raise MemoryError(f"cannot map {size:,} bytes of shared memory: {os.strerror(ctypes.get_errno())}")
-        self.address: int = address
-        weakref.finalize(self, _libc.munmap, address, size).atexit = False
+        super().__init__(fd, size)
+        # For one that `share` made: its kind, and in the process that made it, the range of each thing in it.
+        self.sharing = ""
+        self.wholes: set[tuple[int, int]] = set()
 
     @classmethod
     def create(cls, size: int) -> "Segment":
@@ -54,7 +78,7 @@ class Segment:
         except OSError:
             os.close(fd)
             raise
-        return cls(new_id(), size, fd)
+        return cls(size, fd)
 
     def populate(self, offset: int, nbytes: int) -> None:
         """Take the page faults in one call. An old kernel refuses, and takes them on first use."""

@@ -7,8 +7,14 @@ from typing import Any, NamedTuple
 
 # A block of shared memory: its segment's id, and its offset there.
 Place = tuple[int, int]
+# Bytes that do not travel: their kind, their segment's id (for a FILE, its path and identity), and their offset.
+Handle = tuple[str, Any, int]
+# WHOLE is a snapshot's tensor as it was shared, and SNAPSHOT any other view of one.
+SNAPSHOT, WHOLE, LIVE, FILE = "snapshot", "whole", "live", "file"
+# What a task does instead of only calling its function: a step of a stream, or a call inside a process group.
+OPEN, ADVANCE, CLOSE, JOIN = "open", "advance", "close", "join"
 # The bytes under one or more tensors: themselves or their place, their count, and whether they go to the device.
-Buffer = tuple[bytes | Place, int, bool]
+Buffer = tuple[bytes | Place | Handle, int, bool]
 # One tensor or array: its buffer's index, offset, shape and strides, then a tensor's dtype, conj bit and neg bit.
 Spec = tuple[Any, ...]
 # A pickle, the tensors and arrays that it refers to by number, and their buffers.
@@ -43,6 +49,8 @@ class Attach(NamedTuple):
     id: int
     size: int
     fd: int
+    # For data from `share`: SNAPSHOT or LIVE.
+    sharing: str
 
 
 class Forget(NamedTuple):
@@ -107,6 +115,8 @@ class Run(NamedTuple):
     # Whether the task may write to its arguments where they lie: not if it may have to run again.
     in_place: bool
     expected: tuple[Expectation, ...]
+    # OPEN, ADVANCE or CLOSE and a stream's id, or JOIN, a store's path and a backend.
+    action: tuple[Any, ...] | None
 
 
 class Initialize(NamedTuple):
@@ -145,6 +155,13 @@ class Done(NamedTuple):
     # The result is still leaving the GPU, and may be read after the next byte on the landing pipe.
     leaving: bool
     out_of_memory: bool
+
+
+class Failed(NamedTuple):
+    """A rank's error, sent before it leaves its group and so makes the other ranks fail. `Done` follows."""
+
+    ticket: int
+    outcome: Outcome
 
 
 class Printed(NamedTuple):
@@ -187,5 +204,5 @@ class Poisoned(NamedTuple):
 
 Message = (
     Attach | Forget | Release | Clear | Probe | Setup | Define | Run | Initialize | Stop
-    | Found | Ready | StartFailed | Done | Printed | Warned | Logged | Notice | Poisoned
+    | Found | Ready | StartFailed | Done | Failed | Printed | Warned | Logged | Notice | Poisoned
 )  # fmt: skip

@@ -12,19 +12,30 @@ import torch
 from gpupool._common import classes
 from gpupool._common.layout import Array
 from gpupool._common.loans import Bytes, bytes_at
-from gpupool._common.messages import Payload, Spec
+from gpupool._common.messages import FILE, LIVE, SNAPSHOT, WHOLE, Buffer, Payload, Spec
 
 CPU = torch.device("cpu")
 # One buffer's bytes in this process: our own, on any device, or a borrowed block.
 Memory = torch.UntypedStorage | Bytes
 
 
+class Built:
+    """The tensors of one load, so that writes to them can be noticed. Live ones are there to be written to."""
+
+    __slots__ = ("copies", "snapshots")
+
+    def __init__(self) -> None:
+        self.copies: list[torch.Tensor] = []
+        self.snapshots: list[torch.Tensor] = []
+
+
 class _Load(NamedTuple):
     specs: Sequence[Spec]
+    buffers: Sequence[Buffer]
     memory: list[Memory]
     device: torch.device
     find_class: Callable[[str], type]
-    built: list[torch.Tensor] | None
+    built: Built | None
 
 
 _current: contextvars.ContextVar[_Load] = contextvars.ContextVar("gpupool load")
@@ -35,16 +46,16 @@ def load(
     memory: list[Memory],
     device: torch.device = CPU,
     find_class: Callable[[str], type] = classes.find,
-    built: list[torch.Tensor] | None = None,
+    built: Built | None = None,
 ) -> Any:
     """`memory` has one entry for each of the payload's buffers, already where it belongs.
 
     Each tensor is added to `built`.
     """
-    data, specs, _ = payload
+    data, specs, buffers = payload
     if specs is None:
         return data
-    before = _current.set(_Load(specs, memory, device, find_class, built))
+    before = _current.set(_Load(specs, buffers, memory, device, find_class, built))
     try:
         return pickle.loads(data)
     finally:
@@ -69,28 +80,57 @@ def known_class(token: str) -> type:
     return _current.get().find_class(token)
 
 
+def _handle_kind(current: _Load, spec: Spec) -> str | None:
+    place = current.buffers[spec[0]][0]
+    return place[0] if not isinstance(place, bytes) and len(place) == 3 else None
+
+
 def tensor(index: int) -> torch.Tensor:
     current = _current.get()
-    buffer, offset, shape, strides, dtype, conj, neg = current.specs[index]
-    storage = current.memory[buffer]
+    result = tensor_from(spec := current.specs[index], current.memory)
+    if kind := _handle_kind(current, spec):
+        result = shared_tensor(result)
+    if current.built is not None and kind != LIVE:
+        (current.built.snapshots if kind else current.built.copies).append(result)
+    return result
+
+
+def array(index: int, dtype: np.dtype[Any], is_memmap: bool) -> Array:
+    current = _current.get()
+    kind = _handle_kind(current, spec := current.specs[index])
+    result = array_from(spec, current.memory, dtype, writable=kind not in (SNAPSHOT, WHOLE))
+    if is_memmap and kind == FILE:
+        handle: Any = current.buffers[spec[0]][0]
+        result = result.view(np.memmap)
+        vars(result).update(filename=handle[1][0], offset=handle[2] + spec[1], mode="c")
+    return result
+
+
+def shared_tensor(tensor: torch.Tensor) -> torch.Tensor:
+    """The same tensor with its version at zero, where it stays until something writes to it."""
+    return tensor.data
+
+
+def tensor_from(spec: Spec, memory: list[Memory]) -> torch.Tensor:
+    buffer, offset, shape, strides, dtype, conj, neg = spec
+    storage = memory[buffer]
     if isinstance(storage, np.ndarray):
-        storage = current.memory[buffer] = torch.from_numpy(storage).untyped_storage()
+        storage = memory[buffer] = torch.from_numpy(storage).untyped_storage()
     result = torch.empty(0, dtype=getattr(torch, dtype), device=storage.device)
     result.set_(storage, offset, shape, strides)
     if conj or neg:
         torch._C._set_conj(result, conj)
         torch._C._set_neg(result, neg)
-    if current.built is not None:
-        current.built.append(result)
     return result
 
 
-def array(index: int, dtype: np.dtype[Any]) -> Array:
-    current = _current.get()
-    buffer, offset, shape, strides = current.specs[index]
-    memory = current.memory[buffer]
+def array_from(spec: Spec, memory: list[Memory], dtype: np.dtype[Any], writable: bool) -> Array:
+    buffer, offset, shape, strides = spec
+    data = memory[buffer]
     if 0 in shape or not dtype.itemsize:
         return np.empty(shape, dtype)
-    if not isinstance(memory, np.ndarray):
-        memory = current.memory[buffer] = bytes_at(memory.data_ptr(), memory.nbytes(), memory)
-    return np.ndarray(shape, dtype, memory, offset, strides)
+    if not isinstance(data, np.ndarray):
+        data = memory[buffer] = bytes_at(data.data_ptr(), data.nbytes(), data)
+    if not writable:
+        data.flags.writeable = False
+    return np.ndarray(shape, dtype, data, offset, strides)

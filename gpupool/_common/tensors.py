@@ -60,7 +60,7 @@ def reduce_tensor(tensor: torch.Tensor, add_leaf: Callable[[torch.Tensor], int],
             data = _Reduced((_move, (own, (moving or tensor.is_cuda) and not tensor.is_meta)))
         is_leaf = tensor.is_leaf
         state = tensor.grad if is_leaf else None, torch._utils._get_obj_state(tensor)  # type: ignore[no-untyped-call]
-        return _dress, (data, kind, is_leaf and tensor.requires_grad), state, None, None, _set_state
+        return dress, (data, kind, is_leaf and tensor.requires_grad), state, None, None, _set_state
 
 
 class _Reduced:
@@ -121,7 +121,7 @@ def _move(tensor: torch.Tensor, moving: bool) -> torch.Tensor:
     return moved.requires_grad_(tensor.requires_grad)
 
 
-def _dress(data: torch.Tensor, kind: type[torch.Tensor], requires_grad: bool) -> torch.Tensor:
+def dress(data: torch.Tensor, kind: type[torch.Tensor], requires_grad: bool) -> torch.Tensor:
     if kind is torch.Tensor:
         return data.requires_grad_(requires_grad)
     return torch.Tensor._make_subclass(kind, data, requires_grad)
@@ -153,10 +153,8 @@ def reduce_module(module: torch.nn.Module) -> Any:
     """The two kinds of module that refuse to pickle. Any other pickles as it likes."""
     if isinstance(module, torch.jit.ScriptModule):
         # The weights travel again beside the archive, so that they stay tied, and an optimizer's own.
-        weights = dict(module.named_parameters(remove_duplicate=False))
-        buffers = dict(module.named_buffers(remove_duplicate=False))
-        on_gpu = any(tensor.is_cuda for tensor in (*weights.values(), *buffers.values()))
-        return _script, (module._c.save_to_buffer(), on_gpu, weights | buffers)
+        weights = weights_of(module)
+        return _script, (module._c.save_to_buffer(), any(tensor.is_cuda for tensor in weights.values()), weights)
     if "parametrizations" in module.__dict__.get("_modules", ()) and parametrize.is_parametrized(module):
         kind = parametrize.type_before_parametrizations(module)
         names = list(vars(module)["_modules"]["parametrizations"])
@@ -175,13 +173,24 @@ def reduce_script_method(method: Any) -> Reduction:
 def _script(archive: bytes, on_gpu: bool, weights: dict[str, torch.Tensor]) -> Any:
     device = rebuild.target_device() if on_gpu else rebuild.CPU
     module = torch.jit.load(io.BytesIO(archive), map_location=device)  # type: ignore[no-untyped-call]
+    set_weights(module, weights)
+    return module
+
+
+def weights_of(module: torch.nn.Module) -> dict[str, torch.Tensor]:
+    return {
+        **dict(module.named_parameters(remove_duplicate=False)),
+        **dict(module.named_buffers(remove_duplicate=False)),
+    }
+
+
+def set_weights(module: torch.nn.Module, weights: dict[str, torch.Tensor]) -> None:
     for name, tensor in weights.items():
         *path, last = name.split(".")
         owner = module
         for step in path:
             owner = getattr(owner, step)
         setattr(owner, last, tensor)
-    return module
 
 
 def _parametrized(kind: type[torch.nn.Module], names: list[str]) -> torch.nn.Module:

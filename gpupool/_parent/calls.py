@@ -13,7 +13,7 @@ from gpupool._common.functions import OwnFunction, WithConstants
 from gpupool._common.landing import Landing
 from gpupool._common.memory import new_id
 from gpupool._common.tensors import is_bare
-from gpupool._parent import context, modules, naming
+from gpupool._parent import context, modules, naming, notices
 from gpupool._parent.catalog import Catalog, Scope
 from gpupool._parent.core.model import Pace
 from gpupool._parent.costs import Costs
@@ -21,6 +21,7 @@ from gpupool._parent.drafts import CallDraft
 from gpupool._parent.parts import Part
 
 _NO_ARGUMENTS = codec.pack_plain(())
+_NO_CALL = Packed(((None, (), {}), None, ()), 0)
 
 
 class Origin:
@@ -48,13 +49,18 @@ class Call:
         self.deleted = tuple(scope.deleted) if scope else ()
         self.expected = tuple(scope.expected) if scope else ()
 
+    def nothing(self) -> Packed:
+        """An item with no arguments, for a task that only needs this call's globals and modes."""
+        return _NO_CALL if self.function is None else _NO_ARGUMENTS
+
 
 class Encoder:
     """One pool's way of taking snapshots. Any thread may use it."""
 
     def __init__(self, to_device: bool) -> None:
         self.arena = Arena()
-        self.catalog = Catalog(self.arena)
+        self.catalog = Catalog(self.arena, self._inspect)
+        self._warned_of_sharing = False
         self.to_device = to_device
         self._costs = Costs()
         self._paces: dict[str, Pace] = {}
@@ -73,7 +79,17 @@ class Encoder:
         if self.to_device:
             landing.add_function(function)
             landing.add_arguments(arguments)
-        return CallDraft(landing.around(value), what, landing.tensors, landing.optimizers)
+        draft = CallDraft(landing.around(value), what, landing.tensors, landing.optimizers)
+        self._inspect(draft)
+        return draft
+
+    def _inspect(self, draft: CallDraft) -> None:
+        if draft.has_torchs_sharing and not self._warned_of_sharing:
+            self._warned_of_sharing = True
+            notices.warn_aside(
+                "a module or Parameter that share_memory() was called on is copied like any other, so the caller "
+                "will not see a task's writes. For weights that all can write, use share(..., writable=True)."
+            )
 
     def single(
         self, origin: Origin, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], scope: Scope

@@ -85,8 +85,9 @@ def _sharing(marks: list[set[int]]) -> list[list[int]]:
 
 
 class Catalog:
-    def __init__(self, arena: Arena) -> None:
-        self._arena = arena
+    def __init__(self, arena: Arena, inspect: Callable[[CallDraft], None]) -> None:
+        """`inspect` is shown every draft of a global."""
+        self._arena, self._inspect = arena, inspect
         self._lock = threading.RLock()
         self._bindings: dict[Name, _Binding] = {}
         # Held strongly: a worker may return an instance long after the call that sent the class.
@@ -157,6 +158,7 @@ class Catalog:
             scope.parts.append(self._bindings[name].part)
             return None
         draft, seconds = timed_draft(value, f"the global {name[1]!r}")
+        self._inspect(draft)
         scope.readings.append((name, draft, seconds))
         return _Global(name, namespace, value, draft)
 

@@ -6,15 +6,16 @@ All of it runs on the supervisor's thread.
 import collections
 import time
 from collections.abc import Callable, Iterable
+from concurrent.futures import CancelledError
 from typing import NamedTuple, Protocol, cast
 
 from gpupool._common.errors import BrokenPoolError
-from gpupool._common.messages import Done, Poisoned, StartFailed, Stop
+from gpupool._common.messages import Done, Failed, Poisoned, StartFailed, Stop
 from gpupool._parent import failures, notices
 from gpupool._parent.core.model import GiveUp, Instruction, Launch, Recall, Retire, Send, State
 from gpupool._parent.core.scheduler import Scheduler
 from gpupool._parent.link import Link
-from gpupool._parent.task import Feed, Sink, Stage, Task
+from gpupool._parent.task import Feed, Resident, Sink, Stage, Task
 
 # Seconds that a worker gets before it is killed: to stop a task that is overdue, and to exit.
 OVERDUE_GRACE = 0.5
@@ -41,6 +42,7 @@ class Dispatcher:
         self._scheduler, self._workers, self._timeout = scheduler, workers, task_timeout
         self._links = workers.links
         self._queue: collections.deque[Task | Feed] = collections.deque()
+        self._at_once: collections.deque[Task] = collections.deque()
         self._causes: dict[int, _Cause] = {}
         # Bytes of the snapshots that have left the queue, for the warning about those still in it.
         self.dequeued_bytes = 0
@@ -49,7 +51,8 @@ class Dispatcher:
         self._terminated = False
 
     def is_idle(self) -> bool:
-        return not self._queue and self._scheduler.is_idle() and not any(k.leaving for k in self._links.values())
+        busy = any(link.leaving or link.residents for link in self._links.values())
+        return not (busy or self._queue or self._at_once) and self._scheduler.is_idle()
 
     def is_well_ahead(self) -> bool:
         """Whether every worker has a long queue, which only quick tasks make."""
@@ -70,25 +73,48 @@ class Dispatcher:
     def dispatch(self) -> bool:
         """Fill the workers' queues. Returns whether there is more to do right away."""
         scheduler, queue = self._scheduler, self._queue
+        if self.closing:
+            for resident in self._residents():
+                resident.stop(RuntimeError("the pool was shut down before this stream had ended"))
+        while self._at_once:
+            if not (urgent := self._at_once.popleft()).is_over:
+                self._schedule(urgent)
         self._plan()
         if not queue:
-            return False
+            return bool(self._at_once)
         until = time.monotonic() + _FEEDING_SECONDS
         while queue and (queue[0].is_over or scheduler.has_room()):
             if (task := self._next_task()) is not None:
-                task.stage = Stage.SCHEDULED
-                self._carry_out(scheduler.add(task))
+                self._schedule(task)
             if time.monotonic() > until:
                 return True
         if not queue:
             self._plan()
-        return False
+        return bool(self._at_once)
+
+    def add_at_once(self, task: Task) -> None:
+        """Ahead of the queue: its place in line was taken when its stream began."""
+        self._at_once.append(task)
+
+    def _schedule(self, task: Task) -> None:
+        task.stage = Stage.SCHEDULED
+        if task.rank is not None and self._scheduler.seats[task.rank].state is State.OUT:
+            task.fail(self._out_of_service(task.rank))
+        else:
+            self._carry_out(self._scheduler.add(task))
+
+    def _residents(self) -> list[Resident]:
+        return [resident for link in self._links.values() for resident in link.residents]
+
+    def move_out(self, rank: int, resident: Resident) -> None:
+        if (link := self._links.get(rank)) and link.residents.pop(resident, None) is not None:
+            self._carry_out(self._scheduler.left(rank))
 
     def _next_task(self) -> Task | None:
         head = self._queue[0]
         if isinstance(head, Task):
             self._queue.popleft()
-            self.dequeued_bytes += head.nbytes
+            self.dequeued_bytes += head.queued_bytes
             return None if head.is_over else head
         task = None if head.is_over else head.take()
         if head.is_over:
@@ -132,6 +158,9 @@ class Dispatcher:
         task = link.finish(done)
         self._carry_out(self._scheduler.finished(link.rank, task, done.seconds))
         wanted = not task.is_over
+        if task.resides:
+            link.residents[cast(Resident, task.sink)] = task.call.origin.name
+            cast(Resident, task.sink).moved_in(link.rank)
         if done.ticket == link.stopping:
             stack = failures.stack_from(link.process.board.take_dumps())
             if link.overdue:
@@ -145,9 +174,15 @@ class Dispatcher:
             link.leaving.append((task if wanted else None, done))
             self.on_landing(link)
         elif wanted:
-            task.end(link.results(task, done))
+            task.end(link.results(task, done.outcomes))
         else:
             link.discard(done)
+
+    def on_failed(self, link: Link, failed: Failed) -> None:
+        task = link.tasks[failed.ticket]
+        results = link.results(task, [failed.outcome])
+        if link.stopping != failed.ticket:
+            task.end(results)
 
     def on_landing(self, link: Link) -> None:
         while landed := link.next_landed():
@@ -155,7 +190,7 @@ class Dispatcher:
             if task is None:
                 link.discard(done)
             else:
-                task.end(link.results(task, done))
+                task.end(link.results(task, done.outcomes))
 
     # Failures.
 
@@ -202,7 +237,11 @@ class Dispatcher:
                 error = failures.poisoned(task, link.device, words)
             else:
                 error = failures.crashed(task, link.device, process.exitcode, stack, leaving=not ticket)
+            if task.sink in link.residents:  # it must not ask the next worker to close it
+                task.sink.evict(error)
             self._fail_or_retry(link, task, error)
+        for resident, name in link.residents.items():
+            resident.evict(failures.lost_stream(name, link.device, process.exitcode))
         if self._terminated:
             self.cancel(lambda sink: True)
         self._carry_out(instructions)
@@ -215,11 +254,19 @@ class Dispatcher:
         device, cause = self._scheduler.seats[rank].device, self._causes[rank]
         if self._scheduler.is_broken():
             self.abandon(f"on {device}, {cause.reason}", cause.traceback)
-        elif not self._terminated:
+            return
+        pinned = [task for task in cast(list[Task], self._scheduler.waiting()) if task.rank == rank]
+        self._scheduler.withdraw(set(pinned))
+        for task in pinned:
+            task.fail(self._out_of_service(rank))
+        if not self._terminated:
             notices.warn_aside(
                 f"gpupool's worker {rank}, on {device}, is out of service, and the others go on: "
                 f"{cause.reason}\n{cause.traceback}".rstrip()
             )
+
+    def _out_of_service(self, rank: int) -> BaseException:
+        return failures.out_of_service(rank, self._scheduler.seats[rank].device, *self._causes[rank])
 
     def abandon(self, reason: str, traceback: str) -> None:
         """Fail all that is unfinished, and all that comes later."""
@@ -228,9 +275,12 @@ class Dispatcher:
         self._scheduler.withdraw(set(waiting))
         for link in self._links.values():
             waiting += [*link.tasks.values(), *(task for task, _ in link.leaving if task is not None)]
-        for work in [*waiting, *self._queue]:
+        for resident in self._residents():
+            resident.evict(self.broken_error())
+        for work in [*waiting, *self._queue, *self._at_once]:
             work.fail(self.broken_error())
         self._queue.clear()
+        self._at_once.clear()
 
     # Stopping.
 
@@ -260,7 +310,7 @@ class Dispatcher:
             if task.attempts:
                 task.fail(failures.interrupted(task, task.avoid or ""))
             task.cancel()
-        for work in list(self._queue):
+        for work in [*self._queue, *self._at_once]:
             if chosen(work.sink):
                 work.cancel()
         for link in self._links.values() if grace is not None else ():
@@ -269,6 +319,8 @@ class Dispatcher:
                 if chosen(task.sink):
                     self._stop(link, ticket, grace or 0.0)
                     task.fail(failures.interrupted(task, link.device))
+        for resident in filter(chosen, self._residents()):
+            resident.stop(CancelledError())
 
     def _stop(self, link: Link, ticket: int, grace: float) -> None:
         if link.stopping != ticket:

@@ -23,6 +23,7 @@ from cloudpickle.cloudpickle import _dynamic_class_reduce
 from gpupool._common import classes, functions, rebuild
 from gpupool._common.code import cell_contents, is_library, names_in
 from gpupool._common.codec import Draft
+from gpupool._common.layout import Leaf
 from gpupool._common.loaders import Loader
 from gpupool._common.messages import Name
 from gpupool._parent import naming
@@ -74,8 +75,15 @@ class CallDraft(Draft):
         self.classes: dict[type, None] = {}
         self.named_modules: set[str] = set()
         self.expected = Expectations()
+        self.has_torchs_sharing = False
         self._optimizers = optimizers
         super().__init__(value, what, moving)
+
+    def add_leaf(self, leaf: Leaf) -> int:
+        # Not any tensor: a `DataLoader`'s batches are in torch's shared memory too.
+        if isinstance(leaf, torch.nn.Parameter) and leaf.is_cpu and leaf.is_shared():  # type: ignore[no-untyped-call]
+            self.has_torchs_sharing = True
+        return super().add_leaf(leaf)
 
     def has_name(self, obj: Any) -> bool:
         if naming.under_its_name(obj) is not obj:

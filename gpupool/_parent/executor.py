@@ -17,6 +17,8 @@ from gpupool._parent.table import Table
 if TYPE_CHECKING:
     import torch
 
+    from gpupool._parent.streams import Stream
+
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
 
@@ -98,6 +100,24 @@ class GPUPoolExecutor(Executor):
         sizes = checks.count("chunksize", chunksize), checks.optional_count("buffersize", buffersize)
         self._pool.check_open()
         return Map(self._pool, fn, iterables, *sizes).results(self, deadline, return_exceptions)
+
+    def stream(self, generator_fn: Callable[..., Iterable[_T]], /, *args: Any, buffersize: int = 2) -> Stream[_T]:
+        """Iterate over what `generator_fn(*args)` yields in a worker, which runs at most `buffersize` items ahead.
+
+        While it is paused, its worker runs other tasks. `close()` runs the generator's `finally`.
+        """
+        from gpupool._parent.streams import Stream
+
+        return Stream(self, self._pool, generator_fn, args, checks.count("buffersize", buffersize))
+
+    def run_all(self, fn: Callable[..., _T], /, *args: Any, process_group: bool = False) -> list[_T]:
+        """Run `fn(*args)` once on every worker, and return the results by rank.
+
+        With `process_group`, `torch.distributed` is set up for the call and taken down after it.
+        """
+        from gpupool._parent.everywhere import run_all
+
+        return run_all(self._pool, fn, args, process_group)
 
     def interrupt(self) -> None:
         """Cancel what is waiting and stop what is running. The workers, and what they loaded, stay."""

@@ -7,6 +7,7 @@ import signal
 from gpupool._common.errors import (
     PACKAGE,
     BrokenPoolError,
+    GPUPoolError,
     RemoteTraceback,
     TaskInterruptedError,
     TaskTimeoutError,
@@ -98,6 +99,23 @@ def interrupted(task: Task, device: str) -> TaskInterruptedError:
 
 def broken(reason: str, traceback: str) -> BrokenPoolError:
     error = BrokenPoolError(f"The pool has no worker left: {reason}. Make a new pool once that is mended.")
+    if traceback:
+        error.__cause__ = RemoteTraceback(f"\n{traceback.rstrip()}")
+    return error
+
+
+def lost_stream(function: str, device: str, exitcode: int | None) -> WorkerCrashedError:
+    error = WorkerCrashedError(
+        f"The worker on {device} {ending_in_words(exitcode)} while the stream of {function} was paused in it.",
+        function=function,
+        device=device,
+    )
+    error.exitcode = exitcode
+    return error
+
+
+def out_of_service(rank: int, device: str, reason: str, traceback: str) -> GPUPoolError:
+    error = GPUPoolError(f"run_all needs every worker, and rank {rank}, on {device}, is out of service: {reason}")
     if traceback:
         error.__cause__ = RemoteTraceback(f"\n{traceback.rstrip()}")
     return error

@@ -4,8 +4,9 @@ import collections
 import contextlib
 import contextvars
 from collections.abc import Callable
+from typing import Any
 
-from gpupool._common import rebuild, tickets
+from gpupool._common import handles, rebuild, tickets
 from gpupool._common.arena import Block
 from gpupool._common.codec import Packed
 from gpupool._common.errors import RemoteTraceback, TransferError, culprit
@@ -17,6 +18,7 @@ from gpupool._common.messages import (
     Forget,
     Initialize,
     Message,
+    Outcome,
     Payload,
     Place,
     Poisoned,
@@ -25,9 +27,10 @@ from gpupool._common.messages import (
     Setup,
     StartFailed,
 )
+from gpupool._common.windows import Window
 from gpupool._parent.calls import Call
 from gpupool._parent.launcher import Process
-from gpupool._parent.task import Results, Task
+from gpupool._parent.task import Resident, Results, Task
 
 
 class Link:
@@ -40,6 +43,8 @@ class Link:
         self.tasks: dict[int, Task] = {}
         # Reported done, with results that are still leaving the GPU. None stands for a task that wants none.
         self.leaving: collections.deque[tuple[Task | None, Done]] = collections.deque()
+        # Open streams, and the names of their functions.
+        self.residents: dict[Resident, str] = {}
         self.last_words: StartFailed | Poisoned | None = None
         # The ticket that has been told to stop, and whether for its time limit.
         self.stopping = 0
@@ -65,27 +70,38 @@ class Link:
 
     def send(self, task: Task) -> None:
         self._ticket += 1
-        self.channel.put(self._run(self._ticket, task.call, task.items, in_place=not task.retries))
+        in_place = not task.retries and task.rank is None  # the ranks of a `run_all` have one copy between them
+        self.channel.put(self._run(self._ticket, task.call, task.items, in_place, task.action))
         self.tasks[self._ticket] = task
         self._unissued.append(self._ticket)
         task.whereabouts = self.process.board, self._ticket
 
-    def _run(self, ticket: int, call: Call, items: list[Packed], in_place: bool) -> Run:
+    def _run(
+        self, ticket: int, call: Call, items: list[Packed], in_place: bool, action: tuple[Any, ...] | None = None
+    ) -> Run:
         channel = self.channel
         expected: tuple[Expectation, ...] = ()
         if call.id != self._last_call:
             self._last_call, expected = call.id, call.expected
             for part in call.parts:
                 if channel.introduce(part):
-                    for block in part.packed.blocks:
-                        channel.attach(block.segment)
+                    for segment in part.packed.segments:
+                        channel.attach(segment)
                     channel.put(part.message)
         for item in items:
-            for block in item.blocks:
-                channel.attach(block.segment)
+            for segment in item.segments:
+                channel.attach(segment)
         payloads = [item.payload for item in items]
         return Run(
-            ticket, call.origin.context, call.part_ids, call.deleted, call.function, payloads, in_place, expected
+            ticket,
+            call.origin.context,
+            call.part_ids,
+            call.deleted,
+            call.function,
+            payloads,
+            in_place,
+            expected,
+            action,
         )
 
     def flush(self) -> bool:
@@ -151,9 +167,9 @@ class Link:
         self._landed -= 1
         return self.leaving.popleft()
 
-    def results(self, task: Task, done: Done) -> Results:
+    def results(self, task: Task, outcomes: list[Outcome]) -> Results:
         results: Results = []
-        for payload, traceback in done.outcomes:
+        for payload, traceback in outcomes:
             if payload[1] is None:
                 results.append((payload[0], None))
                 continue
@@ -178,11 +194,15 @@ class Link:
 
     def _load(self, payload: Payload) -> object:
         memory: list[rebuild.Memory] = []
+        windows: dict[int, Window] = {}
         try:
             for place, nbytes, _ in payload[2]:
-                memory.append(
-                    rebuild.own_copy(place) if isinstance(place, bytes) else self._results.borrow(place, nbytes)
-                )
+                if isinstance(place, bytes):
+                    memory.append(rebuild.own_copy(place))
+                elif len(place) == 2:
+                    memory.append(self._results.borrow(place, nbytes))
+                else:
+                    memory.append(handles.open_handle(place, nbytes, self._results, windows))
         except BaseException:
             self._decline(payload, start=len(memory))
             raise
@@ -194,12 +214,12 @@ class Link:
 
     def _decline(self, payload: Payload, start: int) -> None:
         for place, _, _ in payload[2][start:]:
-            if not isinstance(place, bytes):
+            if not isinstance(place, bytes) and len(place) == 2:
                 self._results.decline(place)
 
     def close(self) -> None:
         self.connected = False
         self.process.close()
         self._results.close()
-        self.tasks, self._lent = {}, {}
+        self.tasks, self._lent, self.residents = {}, {}, {}
         self.leaving.clear()

@@ -8,7 +8,7 @@ import time
 import types
 from collections.abc import Iterable
 
-from gpupool._common import code
+from gpupool._common import code, forks
 from gpupool._parent import notebook, notices
 
 # Files that a call does not name are looked at this often, and in each new cell.
@@ -120,4 +120,4 @@ def _autoreload_is_on() -> bool:
 
 
 watch = Modules()
-os.register_at_fork(after_in_child=lambda: setattr(watch, "_lock", threading.RLock()))
+forks.renew(vars(watch), "_lock")

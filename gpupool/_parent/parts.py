@@ -42,7 +42,9 @@ class Part:
             return False
         blocks = iter(self.packed.blocks)
         for span, (place, nbytes, _) in zip(spans, buffers, strict=True):
-            if isinstance(place, bytes):
+            if span.handle is not None or (not isinstance(place, bytes) and len(place) == 3):
+                same = span.handle == place
+            elif isinstance(place, bytes):
                 same = span.read() == place
             elif span.on_gpu or span.scattered is not None:
                 scratch = arena.allocate(nbytes)

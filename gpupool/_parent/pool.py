@@ -114,13 +114,20 @@ class Pool:
         return future
 
     def post(self, work: Task | Feed) -> None:
-        if isinstance(work, Task):
-            self._count_queued(work.nbytes)
+        if isinstance(work, Task) and work.rank is None:
+            work.queued_bytes = sum([item.nbytes for item in work.items])
+            self._count_queued(work.queued_bytes)
         with self._lock:
             if self.closed:
                 self.check_open()
             if not self._mailbox.post(functools.partial(self._dispatcher.enqueue, work)):
                 work.fail(self._dispatcher.broken_error())
+
+    def post_all(self, tasks: list[Task]) -> None:
+        """With no other thread's in between, so that every worker runs two threads' groups in one order."""
+        with self._lock:
+            for task in tasks:
+                self.post(task)
 
     def _count_queued(self, nbytes: int) -> None:
         self._queued_bytes += nbytes

@@ -15,7 +15,19 @@ from typing import NamedTuple, NoReturn
 from gpupool._common import forks
 from gpupool._common.codec import Packed
 from gpupool._common.errors import summarise
-from gpupool._common.messages import Clear, Done, Logged, Message, Notice, Poisoned, Printed, Ready, Setup, Warned
+from gpupool._common.messages import (
+    Clear,
+    Done,
+    Failed,
+    Logged,
+    Message,
+    Notice,
+    Poisoned,
+    Printed,
+    Ready,
+    Setup,
+    Warned,
+)
 from gpupool._parent import notices, output
 from gpupool._parent.calls import Call, Encoder
 from gpupool._parent.core.scheduler import Scheduler
@@ -167,6 +179,8 @@ class Supervisor:
         match message:
             case Ready():
                 self.dispatcher.on_ready(link)
+            case Failed():
+                self.dispatcher.on_failed(link, message)
             case Printed() | Warned() | Logged():
                 link.variables_of(message.ticket).run(output.show, message)
             case Notice(ticket, key, text):

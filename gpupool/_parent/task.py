@@ -33,14 +33,17 @@ class Sink(Protocol):
 class Task(Job):
     """Its arguments' memory is reserved for as long as anything refers to it."""
 
-    __slots__ = ("attempts", "call", "index", "items", "sink", "stage", "whereabouts")
+    __slots__ = ("action", "attempts", "call", "index", "items", "queued_bytes", "sink", "stage", "whereabouts")
 
     def __init__(self, call: Call, items: list[Packed], sink: Sink, retries: int, index: int | None = None) -> None:
         """`index` is its place in its map."""
-        nbytes = items[0].nbytes if len(items) == 1 else sum(item.nbytes for item in items)
+        nbytes = items[0].weight if len(items) == 1 else sum(item.weight for item in items)
         super().__init__(call.origin.pace, nbytes, retries)
         self.call, self.items, self.sink, self.index = call, items, sink, index
         self.stage = Stage.QUEUED
+        self.action: tuple[Any, ...] | None = None
+        # What its snapshot added to the count of queued bytes.
+        self.queued_bytes = 0
         # Runs that have failed and been retried.
         self.attempts = 0
         # While it is with a worker: that worker's board, and its ticket there.
@@ -67,6 +70,16 @@ class Task(Job):
         if not self.is_over:
             self.stage, self.items = Stage.CANCELLED, []
             self.sink.withdrawn(self)
+
+
+class Resident(Sink, Protocol):
+    """Something that lives in one worker process between tasks: an open stream."""
+
+    def moved_in(self, rank: int) -> None: ...
+
+    def stop(self, reason: BaseException) -> None: ...
+
+    def evict(self, reason: BaseException) -> None: ...
 
 
 class Feed(Protocol):

@@ -1,6 +1,7 @@
 """A GPU: page-locked shared memory, and a stream for each direction beside the task's own."""
 
 import io
+import weakref
 
 import torch
 
@@ -16,6 +17,13 @@ def _host_bytes(segment: Segment, offset: int, nbytes: int) -> torch.Tensor:
     return torch.from_numpy(bytes_at(segment.address + offset, nbytes, segment))
 
 
+class _DeviceView:
+    """Torch keeps this alive for as long as any tensor over it."""
+
+    def __init__(self, address: int, nbytes: int) -> None:
+        self.__cuda_array_interface__ = {"data": (address, False), "shape": (nbytes,), "typestr": "|u1", "version": 2}
+
+
 class CudaDevice(Device):
     is_host = False
 
@@ -27,6 +35,9 @@ class CudaDevice(Device):
         self._locks = PageLocks(max_locked)
         self._bell = Bell(landings)
         self._small = SmallCopies()
+        # Live segments stay locked until the caller has forgotten them and no tensor here lies in them.
+        self._live: dict[Segment, weakref.WeakSet[_DeviceView]] = {}
+        self._forgotten: set[Segment] = set()
         # What the copy streams are using. Torch's allocator does not know, so we hold it until they finish.
         self._in_flight: list[object] = []
 
@@ -39,7 +50,22 @@ class CudaDevice(Device):
 
     def unlock(self, segment: Segment) -> None:
         self.wait_for_kernels()
-        self._locks.unlock(segment)
+        if segment in self._live:
+            self._forgotten.add(segment)
+            self.tidy()
+        else:
+            self._locks.unlock(segment)
+
+    def map_live(self, segment: Segment, offset: int, nbytes: int) -> torch.UntypedStorage:
+        view = _DeviceView(self._locks.map_to_device(segment) + offset, nbytes)
+        self._live.setdefault(segment, weakref.WeakSet()).add(view)
+        return torch.as_tensor(view, device=self.torch_device).untyped_storage()
+
+    def tidy(self) -> None:
+        for segment in [segment for segment in self._forgotten if not self._live[segment]]:
+            self._forgotten.remove(segment)
+            del self._live[segment]
+            self.unlock(segment)
 
     def upload_small(self, data: bytes) -> torch.UntypedStorage:
         storage = rebuild.own_memory(len(data), self.torch_device)
@@ -48,7 +74,6 @@ class CudaDevice(Device):
         return storage
 
     def upload(self, segment: Segment, offset: int, nbytes: int, ahead: bool) -> torch.UntypedStorage:
-        self.lock(segment)
         source = _host_bytes(segment, offset, nbytes)
         target = torch.empty(nbytes, dtype=torch.uint8, device=self.torch_device)
         if ahead:

@@ -7,6 +7,7 @@ import torch
 from gpupool._common import copying, machine, rebuild
 from gpupool._common.arena import Block
 from gpupool._common.layout import Span
+from gpupool._common.loans import bytes_at
 from gpupool._common.memory import Segment
 
 Moves = list[tuple[Span, Block]]
@@ -42,6 +43,13 @@ class Device:
     def upload(self, segment: Segment, offset: int, nbytes: int, ahead: bool) -> torch.UntypedStorage:
         """An upload `ahead` is complete only after the next `wait_for_kernels`."""
         return private_copy(segment, offset, nbytes)
+
+    def map_live(self, segment: Segment, offset: int, nbytes: int) -> torch.UntypedStorage:
+        """Shared memory itself, as memory of this device."""
+        return torch.from_numpy(bytes_at(segment.address + offset, nbytes, segment)).untyped_storage()
+
+    def tidy(self) -> None:
+        pass
 
     def download_small(self, spans: list[Span]) -> list[bytes]:
         return [span.read() for span in spans]

@@ -7,10 +7,12 @@ import io
 
 import torch
 
-from gpupool._common import copying
+from gpupool._common import copying, machine
+from gpupool._common.errors import GPUPoolError
 from gpupool._common.layout import Span
 from gpupool._common.memory import Segment
 
+_DEVICE_MAP = 2
 _SCRATCH = 4 << 20
 
 
@@ -24,6 +26,7 @@ def _driver() -> ctypes.CDLL | None:
     driver.cuLaunchHostFunc.argtypes = [ctypes.c_void_p] * 3
     driver.cuMemcpyHtoDAsync_v2.argtypes = [ctypes.c_void_p, ctypes.c_char_p, ctypes.c_size_t, ctypes.c_void_p]
     driver.cuMemcpyDtoHAsync_v2.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_void_p]
+    driver.cuMemHostGetDevicePointer_v2.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint]
     driver.cuStreamSynchronize.argtypes = [ctypes.c_void_p]
     return driver
 
@@ -71,18 +74,36 @@ class PageLocks:
         self._refused: set[Segment] = set()
 
     def lock(self, segment: Segment) -> bool:
-        if segment in self._locked:
-            return True
-        driver = _driver()
-        if driver is None or segment.size > self._room or segment in self._refused:
-            return False
+        if segment not in self._locked and segment.size <= self._room and segment not in self._refused:
+            self._register(segment, flags=0)
+        return segment in self._locked
+
+    def map_to_device(self, segment: Segment) -> int:
+        """The address at which kernels see `segment`. There is no slower way, so the cap does not apply."""
+        driver, address = _driver(), ctypes.c_void_p()
+        code = 0 if segment in self._locked else self._register(segment, flags=_DEVICE_MAP)
+        if (
+            driver is None
+            or code
+            or (code := driver.cuMemHostGetDevicePointer_v2(ctypes.byref(address), segment.address, 0))
+        ):
+            raise GPUPoolError(
+                f"share(..., writable=True) needs its {machine.size_in_words(segment.size)} page-locked and mapped "
+                f"into the GPU, and the driver will not (error {code}). Share less, or use a snapshot."
+            )
+        return address.value or 0
+
+    def _register(self, segment: Segment, flags: int) -> int:
+        if (driver := _driver()) is None:
+            return -1
         copying.in_pieces(segment.populate, segment.size)
         self._locked.add(segment)  # first, in case the task is interrupted just here
         self._room -= segment.size
-        if driver.cuMemHostRegister_v2(segment.address, segment.size, 0) != 0:
+        code: int = driver.cuMemHostRegister_v2(segment.address, segment.size, flags)
+        if code:
             self._forget(segment)
             self._refused.add(segment)
-        return segment in self._locked
+        return code
 
     def unlock(self, segment: Segment) -> None:
         self._refused.discard(segment)

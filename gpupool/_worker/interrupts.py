@@ -46,8 +46,8 @@ class Interrupts:
     def start_clock(self) -> None:
         self._board.since = time.monotonic()
 
-    def stop_clock(self) -> None:
-        self._board.since = time.monotonic() + _SECONDS_OFF_THE_CLOCK
+    def stop_clock(self, for_ever: bool = False) -> None:
+        self._board.since = float("inf") if for_ever else time.monotonic() + _SECONDS_OFF_THE_CLOCK
 
     def allow(self) -> None:
         self.allowed = True

@@ -53,7 +53,8 @@ class Worker:
                     self._rest()
                 elif run := self._claim():
                     self._execute(run)
-            self._pipeline.device.wait_for_kernels()
+            self._runner.end()
+            self._send(None)
         except DeviceLost as lost:
             self._send(lost.report)
             raise EOFError from None  # no exit handler can use the device now
@@ -83,7 +84,7 @@ class Worker:
         if self._pipeline.leaving and not self._channel.wait(_LINGER_SECONDS):
             self._pipeline.settle()
         deadline = self._pipeline.tidy()
-        if self._outbox.has_unsent or self._pipeline.inputs.releases:
+        if self._outbox.has_unsent or self._pipeline.inputs.borrower.releases:
             self._send(None)
         if deadline is None or self._channel.wait(deadline - time.monotonic()):
             self._handle(self._channel.receive(wait=True))
@@ -92,7 +93,7 @@ class Worker:
         self._capture.end_task()
         if message is not None:
             self._outbox.put(message)
-        releases = self._pipeline.inputs.releases
+        releases = self._pipeline.inputs.borrower.releases
         while releases:
             self._outbox.put(releases.popleft())
         self._outbox.flush()
@@ -107,10 +108,10 @@ class Worker:
                 case Define():
                     self._namespace.define(message)
                 case Attach():
-                    self._pipeline.inputs.attach(message)
+                    self._pipeline.inputs.borrower.attach(message)
                 case Forget(id):
                     self._namespace.forget(id)
-                    self._pipeline.forget(id)
+                    self._pipeline.inputs.forget(id)
                 case Initialize(run):
                     self._initialize(Run(*run) if run else None)
                 case Clear(key):

@@ -6,8 +6,18 @@ import torch
 
 from gpupool._common import classes, functions, rebuild
 from gpupool._common.messages import Define, Name, Payload, Run
-from gpupool._common.rebuild import Memory
+from gpupool._common.rebuild import Built, Memory
 from gpupool._worker.pipeline import Pipeline
+
+
+class Versions:
+    """Notices the writes that torch's version counters do."""
+
+    def __init__(self, tensors: list[torch.Tensor]) -> None:
+        self._versions = [(tensor, tensor._version) for tensor in tensors]
+
+    def have_changed(self) -> bool:
+        return any(tensor._version != old for tensor, old in self._versions)
 
 
 class _Function:
@@ -15,13 +25,13 @@ class _Function:
 
     def __init__(self, values: tuple[Any, ...], tensors: list[torch.Tensor]) -> None:
         self.values = values
-        self._versions = [(tensor, tensor._version) for tensor in tensors]
+        self._versions = Versions(tensors)
         self._uses = 0
 
     def was_written(self) -> bool:
         """Looks after the 1st, 2nd, 4th, 8th... task, since a model has hundreds of tensors."""
         self._uses += 1
-        return self._uses.bit_count() == 1 and any(tensor._version != old for tensor, old in self._versions)
+        return self._uses.bit_count() == 1 and self._versions.have_changed()
 
 
 class Namespace:
@@ -34,6 +44,7 @@ class Namespace:
         self._current: set[int] = set()
         self._owners: dict[Name | str, int] = {}
         self._functions: dict[int, _Function] = {}
+        self._snapshots: dict[int, Versions] = {}
         self._wanted: tuple[int, ...] = ()
 
     def define(self, part: Define) -> None:
@@ -41,7 +52,11 @@ class Namespace:
 
     def forget(self, id: int) -> None:
         self._defined.pop(id, None)
+        self._unload(id)
+
+    def _unload(self, id: int) -> None:
         self._functions.pop(id, None)
+        self._snapshots.pop(id, None)
         self._current.discard(id)
 
     def unbind(self, module: object) -> None:
@@ -63,11 +78,20 @@ class Namespace:
                     self._install(self._defined[id])
         return None if run.function is None else self._functions[run.function].values[0]
 
+    def wrote_to_snapshot(self, run: Run) -> bool:
+        """If so, the next task gets the snapshot afresh."""
+        if not self._snapshots:
+            return False
+        spoiled = [id for id in run.parts if id in self._snapshots and self._snapshots[id].have_changed()]
+        for id in spoiled:
+            self._unload(id)
+        return bool(spoiled)
+
     def notices_write(self, run: Run) -> bool:
         function = self._functions.get(run.function or 0)
         return function is not None and function.was_written()
 
-    def load(self, payload: Payload, memory: list[Memory], built: list[torch.Tensor] | None = None) -> Any:
+    def load(self, payload: Payload, memory: list[Memory], built: Built) -> Any:
         return rebuild.load(payload, memory, self._pipeline.device.torch_device, self._find_class, built)
 
     def _install(self, part: Define) -> None:
@@ -79,10 +103,12 @@ class Namespace:
         if part.id in self._functions:
             values = self._functions[part.id].values
         else:
-            built: list[torch.Tensor] = []
+            built = Built()
             values = self.load(part.payload, self._pipeline.fetch(part.payload), built)
+            if built.snapshots:
+                self._snapshots[part.id] = Versions(built.snapshots)
             if part.is_function:
-                self._functions[part.id] = _Function(values, built if part.is_shared_by_tasks else [])
+                self._functions[part.id] = _Function(values, built.copies if part.is_shared_by_tasks else [])
         if part.names:
             for (space, name), value in zip(part.names, values[part.is_function :], strict=True):
                 functions.globals_of(space)[name] = value

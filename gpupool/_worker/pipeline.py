@@ -13,13 +13,15 @@ from typing import Any
 
 import torch
 
-from gpupool._common import codec, rebuild
+from gpupool._common import codec, windows
 from gpupool._common.arena import Arena, Block
-from gpupool._common.loans import Borrower
+from gpupool._common.layout import Sends
+from gpupool._common.memory import Segment
 from gpupool._common.messages import Payload, Place
 from gpupool._common.rebuild import Memory
 from gpupool._common.tensors import is_bare
-from gpupool._worker.device import Device, Moves, private_copy
+from gpupool._worker.device import Device, Moves
+from gpupool._worker.inputs import Inputs
 from gpupool._worker.outbox import Outbox
 
 # The share of the device's free memory that a copy beside a task may take.
@@ -31,12 +33,14 @@ _BUDGET_SECONDS = 0.25
 class Pipeline:
     def __init__(self, device: Device, outbox: Outbox) -> None:
         self.device = device
-        self.inputs = Borrower()
+        self.inputs = Inputs(device)
         self._outbox = outbox
         self._results = Arena(on_drop=device.unlock)
         # Results' blocks that the caller has not given back.
         self._lent: dict[Place, Block] = {}
         self._staged: tuple[Payload, dict[int, Memory]] | None = None
+        # What tasks have shared and returned, until that has been said.
+        self._handed_over: list[Segment] = []
         self._overlaps = True
         self._budget, self._budget_until = 0, 0.0
         self._may_leave = False
@@ -48,54 +52,27 @@ class Pipeline:
         return bool(self._lent)
 
     def fetch(self, payload: Payload, borrowed: list[Place] | None = None) -> list[Memory]:
-        """The payload's buffers, each where it belongs.
-
-        Given `borrowed`, blocks that stay on the host are used in place, and listed there.
-        """
-        staged: dict[int, Memory] = {}
+        """The payload's buffers, each where it belongs. See `Inputs.fetch`."""
+        ready: dict[int, Memory] = {}
         if self._staged and self._staged[0] is payload:
-            (_, staged), self._staged = self._staged, None
-        memory: list[Memory] = []
-        for index, (place, nbytes, on_device) in enumerate(payload[2]):
-            if index in staged:
-                memory.append(staged[index])
-            elif isinstance(place, bytes):
-                memory.append(self.device.upload_small(place) if on_device else rebuild.own_copy(place))
-            elif on_device and not self.device.is_host:
-                memory.append(self._upload(place, nbytes))
-            elif borrowed is None:
-                memory.append(private_copy(self.inputs.segment(place[0]), place[1], nbytes))
-            else:
-                self.device.lock(self.inputs.segment(place[0]))  # for the task's own `.cuda()`
-                memory.append(self.inputs.borrow(place, nbytes))
-                borrowed.append(place)
-        return memory
-
-    def _upload(self, place: Place, nbytes: int) -> Memory:
-        segment = self.inputs.segment(place[0])
+            (_, ready), self._staged = self._staged, None
         try:
-            return self.device.upload(segment, place[1], nbytes, ahead=False)
+            return self.inputs.fetch(payload, ready, borrowed)
         except torch.OutOfMemoryError:
             pass
         self.make_room()
-        return self.device.upload(segment, place[1], nbytes, ahead=False)
+        return self.inputs.fetch(payload, ready, borrowed)
 
     def stage(self, payload: Payload, in_place: bool) -> None:
         """Start the next task's uploads. Whatever stops them, it is uploaded in its turn instead."""
         self._staged = None
-        if self.device.is_host and in_place:
-            return
-        large = {
-            index: (place, nbytes)
-            for index, (place, nbytes, on_device) in enumerate(payload[2])
-            if on_device and not isinstance(place, bytes)
-        }
-        if not large or not self._fits_beside(sum(nbytes for _, nbytes in large.values())):
+        uploads = self.inputs.uploads(payload, in_place)
+        if not uploads or not self._fits_beside(sum(nbytes for _, nbytes in uploads.values())):
             return
         staged: dict[int, Memory] = {}
         try:
-            for index, ((id, offset), nbytes) in large.items():
-                if self.device.lock(segment := self.inputs.segment(id)):
+            for index, ((id, offset), nbytes) in uploads.items():
+                if self.device.lock(segment := self.inputs.borrower.segment(id)):
                     staged[index] = self.device.upload(segment, offset, nbytes, ahead=True)
         except (KeyError, MemoryError):  # taken back and its segment forgotten, or never mapped
             pass
@@ -111,11 +88,15 @@ class Pipeline:
         self.leaving = False
         if codec.is_plain(value):
             return value, None, ()
-        self._may_leave = may_leave
         draft = codec.Lone(codec.LONE_RESULT, [value], ()) if is_bare(value) else codec.Draft(value, what)
-        packed = codec.pack(draft, self._results, self.device.download_small, self._download)
+        # The caller opens a handle when it reads the result, which must be before we forget the segment.
+        self._may_leave = may_leave and not windows.any_made_here()
+        packed = codec.pack(draft, self._results, self.device.download_small, self._download, Sends.OWN_HANDLES)
+        for segment in packed.segments:
+            self._outbox.put(segment)
+            if segment.sharing:
+                self._handed_over.append(segment)
         for block in packed.blocks:
-            self._outbox.put(block.segment)
             self._lent[block.place] = block
         return packed.payload
 
@@ -138,6 +119,7 @@ class Pipeline:
         """After an out-of-memory: hold nothing on the device for another task, now or later."""
         self._overlaps, self._staged = False, None
         self.device.wait_for_kernels()
+        self.inputs.residents.forget()
         gc.collect()
         self.device.release_cache()
 
@@ -146,9 +128,7 @@ class Pipeline:
         if not reusable:
             block.spoil()
 
-    def forget(self, id: int) -> None:
-        if segment := self.inputs.forget(id):
-            self.device.unlock(segment)
-
     def tidy(self) -> float | None:
+        self._handed_over.clear()
+        self.device.tidy()
         return self._results.tidy()

@@ -1,21 +1,26 @@
 """Running one task: for each of its items, fetch, call, wait for the kernels, and pack what came of it."""
 
+import contextlib
+import functools
 import os
 import time
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from gpupool._common import forks
-from gpupool._common.errors import TransferError, summarise
+from gpupool._common.errors import GPUPoolError, TransferError, summarise
 from gpupool._common.functions import OwnFunction
-from gpupool._common.messages import Done, Notice, Outcome, Payload, Place, Poisoned, Run
+from gpupool._common.layout import WRITE_TO_SNAPSHOT
+from gpupool._common.messages import ADVANCE, JOIN, OPEN, Done, Failed, Notice, Outcome, Payload, Place, Poisoned, Run
 from gpupool._common.oom import is_out_of_memory
-from gpupool._common.rebuild import Memory
-from gpupool._worker import reports
+from gpupool._common.rebuild import Built, Memory
+from gpupool._worker import groups, reports
+from gpupool._worker.generators import Generators
 from gpupool._worker.imports import Imports, differences
 from gpupool._worker.interrupts import Interrupt, Interrupts
-from gpupool._worker.namespace import Namespace
+from gpupool._worker.namespace import Namespace, Versions
 from gpupool._worker.outbox import Outbox
 from gpupool._worker.pipeline import Pipeline
 from gpupool._worker.surroundings import Surroundings
@@ -41,10 +46,16 @@ class Runner:
         self._outbox = outbox
         self._pid = forks.pid
         self._out_of_memory = False
+        self._generators = Generators()
+        # For the running task: the shared tensors among its arguments, and how to leave its process group.
+        self._snapshots: Versions | None = None
+        self._group: contextlib.ExitStack | None = None
 
     def initialize(self, run: Run) -> BaseException | None:
         _, error = self._attempt(run, run.items[0], None, None, first=True)
         self._surroundings.keep()
+        if self._wrote_to_snapshot(run) and error is None:
+            error = GPUPoolError(WRITE_TO_SNAPSHOT)
         self._wait_for_kernels(error)
         self._interrupts.listen()
         return error
@@ -64,6 +75,8 @@ class Runner:
             value, error = self._attempt(run, item, ahead, borrowed if run.in_place else None, index == 0)
             self._surroundings.leave()
             self._wait_for_kernels(error)
+            if self._wrote_to_snapshot(run) and error is None:
+                error = GPUPoolError(WRITE_TO_SNAPSHOT)
             if index == last:
                 self._interrupts.stop_clock()
             outcomes.append(self._pack_result(value, index == last) if error is None else self._pack_error(error))
@@ -72,6 +85,8 @@ class Runner:
                 self._pipeline.make_room()
             if self._interrupts.wanted:
                 break
+        if self._group is not None:
+            self._leave_group(run, outcomes)
         seconds = time.perf_counter() - began
         if seconds > _TOO_SHORT_FOR_SIGNALS:
             self._interrupts.listen()
@@ -91,6 +106,8 @@ class Runner:
                 interrupts.allow()
                 function, args, kwargs = self._load(run, item, memory)
                 del memory  # so that the task can free an argument that it has finished with
+                if run.action is not None:
+                    function = self._act(run.action, function)
                 if first:
                     interrupts.start_clock()
                 if self._surroundings.inference:
@@ -108,7 +125,10 @@ class Runner:
         try:
             self._surroundings.enter(run.context)
             function = self._namespace.prepare(run)
-            value = self._namespace.load(item, memory)
+            value = item[0]
+            if item[1] is not None:
+                value = self._namespace.load(item, memory, built := Built())
+                self._snapshots = Versions(built.snapshots) if built.snapshots else None
         except BaseException as error:
             if isinstance(error, Interrupt | MemoryError) or is_out_of_memory(error):
                 raise
@@ -119,6 +139,36 @@ class Runner:
         if run.function is None:
             return value
         return (*value, {}) if type(value) is OwnFunction else (function, value, {})
+
+    def _act(self, action: tuple[Any, ...], function: Callable[..., Any]) -> Callable[..., Any]:
+        """What to call in place of `function`."""
+        kind, *details = action
+        if kind == JOIN:
+            self._group = contextlib.ExitStack()
+            self._interrupts.stop_clock(for_ever=True)  # waiting for the other ranks is no running time
+            groups.join(details[0], details[1], self._group)
+            return function
+        (id,) = details
+        if kind == OPEN:
+            return lambda *args: self._generators.open(id, lambda: function(*args))
+        return functools.partial(self._generators.advance if kind == ADVANCE else self._generators.close, id)
+
+    def _leave_group(self, run: Run, outcomes: list[Outcome]) -> None:
+        if outcomes[0][1] is not None:
+            self._outbox.put(Failed(run.ticket, outcomes.pop()))
+            self._outbox.flush()
+        group, self._group = self._group, None
+        assert group is not None
+        with contextlib.suppress(RuntimeError):  # a group that has lost a rank may not close cleanly
+            group.close()
+
+    def _wrote_to_snapshot(self, run: Run) -> bool:
+        arguments, self._snapshots = self._snapshots, None
+        return self._namespace.wrote_to_snapshot(run) or (arguments is not None and arguments.have_changed())
+
+    def end(self) -> None:
+        self._generators.close_all()
+        self._wait_for_kernels(None)
 
     def _wait_for_kernels(self, error: BaseException | None) -> None:
         try:

@@ -26,13 +26,17 @@ class Pace:
 class Job:
     """The scheduler's view of a task."""
 
-    __slots__ = ("avoid", "nbytes", "order", "pace", "retries")
+    __slots__ = ("avoid", "nbytes", "order", "pace", "rank", "resides", "retries")
 
     def __init__(self, pace: Pace, nbytes: int, retries: int) -> None:
         self.pace, self.nbytes, self.retries = pace, nbytes, retries
         self.order = 0
         # The device that it last failed on.
         self.avoid: str | None = None
+        # The one rank that may run it.
+        self.rank: int | None = None
+        # It leaves something in its worker, which may not be retired until the scheduler hears `left`.
+        self.resides = False
 
     def weight(self) -> int:
         if self.pace.seconds is None:
@@ -72,6 +76,7 @@ class Seat:
         self.claimed = 0
         # By this worker.
         self.finished = 0
+        self.residents = 0
         # It is on a task so long that nothing should wait behind it.
         self.stalled = False
         # The scheduler's count of finished weight when this worker last moved on.

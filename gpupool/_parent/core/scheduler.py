@@ -36,7 +36,7 @@ class Scheduler:
         self.seats = [Seat(rank, device) for rank, device in enumerate(devices)]
         self._lifetime = max_tasks_per_child or float("inf")
         self._backlog: list[tuple[int, Job]] = []
-        # Retries, which not every worker may take.
+        # Retries and pinned tasks, which not every worker may take.
         self._choosy: list[Job] = []
         self._serial = itertools.count(1).__next__
         self._finished_weight = 0
@@ -60,6 +60,9 @@ class Scheduler:
 
     def add(self, job: Job) -> list[Instruction]:
         job.order = self._serial()
+        if job.rank is not None:
+            self._put_back([job])
+            return self._deal()
         if not self._backlog and (seat := self._lightest(self.seats)):
             return [self._send(seat, job)]
         self._put_back([job])
@@ -79,9 +82,17 @@ class Scheduler:
         seat.finished += 1
         seat.claimed = max(0, seat.claimed - 1)
         seat.stalled, seat.progress = False, self._finished_weight
-        if seat.finished >= self._lifetime and seat.state is State.READY:
+        seat.residents += job.resides
+        return self._retire_if_spent(seat)
+
+    def left(self, rank: int) -> list[Instruction]:
+        self.seats[rank].residents -= 1
+        return self._retire_if_spent(self.seats[rank])
+
+    def _retire_if_spent(self, seat: Seat) -> list[Instruction]:
+        if seat.finished >= self._lifetime and seat.state is State.READY and not (seat.residents or seat.queue):
             seat.become(State.ENDING)
-            return [Retire(rank)]
+            return [Retire(seat.rank)]
         return []
 
     def recalled(self, rank: int, jobs: Iterable[Job]) -> None:
@@ -103,7 +114,7 @@ class Scheduler:
 
     def _put_back(self, jobs: Iterable[Job]) -> None:
         for job in jobs:
-            if job.avoid is None:
+            if job.avoid is None and job.rank is None:
                 heapq.heappush(self._backlog, (job.order, job))
             else:
                 self._choosy.append(job)
@@ -133,7 +144,7 @@ class Scheduler:
         else:
             seat.idle_deaths = 0 if started or seat.finished else seat.idle_deaths + 1
         seat.queue, seat.stalled = {}, False
-        seat.load = seat.claimed = seat.finished = 0
+        seat.load = seat.claimed = seat.finished = seat.residents = 0
         if final or seat.failed_starts >= MOST_FAILED_STARTS or seat.idle_deaths >= MOST_IDLE_DEATHS:
             seat.become(State.OUT)
             return [GiveUp(rank)]
@@ -147,6 +158,10 @@ class Scheduler:
 
     def plan(self, more_to_come: bool) -> list[Instruction]:
         """What to do next. Ask again until the answer is empty. `more_to_come`: the driver holds other tasks."""
+        for seat in self.seats:
+            # What kept it past its time may have been taken back since.
+            if seat.finished >= self._lifetime and (retire := self._retire_if_spent(seat)):
+                return retire
         if more_to_come or not self.is_idle():
             for seat in self.seats:
                 if seat.state is State.DORMANT:
@@ -184,6 +199,8 @@ class Scheduler:
         return sends
 
     def _suitable(self, job: Job, seats: list[Seat]) -> list[Seat]:
+        if job.rank is not None:
+            return [seat for seat in seats if seat.rank == job.rank]
         if job.avoid is not None and any(s.device != job.avoid and s.state is not State.OUT for s in self.seats):
             return [seat for seat in seats if seat.device != job.avoid]
         return seats
@@ -195,7 +212,7 @@ class Scheduler:
                 seat.load < CAPACITY
                 and seat.state is State.READY
                 and not seat.stalled
-                and seat.finished + len(seat.queue) < self._lifetime
+                and (seat.finished + len(seat.queue) < self._lifetime or seat.residents)
                 and (best is None or (seat.load, seat.last_dealt) < (best.load, best.last_dealt))
             ):
                 best = seat

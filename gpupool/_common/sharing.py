@@ -1,0 +1,98 @@
+"""`share`: the same kind of object, with its tensors and arrays held once in shared memory."""
+
+import copy
+import gc
+import types
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+
+from gpupool._common import files, machine, rebuild, tensors
+from gpupool._common.codec import ATOMS
+from gpupool._common.layout import Leaf, holds_only_bytes, lay_out
+from gpupool._common.memory import Segment, round_up
+from gpupool._common.messages import LIVE, SNAPSHOT
+from gpupool._common.windows import Window
+
+_T = TypeVar("_T")
+# What CUDA's allocator gives, and its kernels may count on.
+ALIGNMENT = 256
+_CODE = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType)
+
+
+def _data_in(value: object) -> list[Any]:
+    """The tensors, arrays and scripted modules that a deep copy of `value` would copy, in the order of their places."""
+    found, seen, pending = [], set(), [value]
+    while pending:
+        obj = pending.pop()
+        if type(obj) in ATOMS or isinstance(obj, _CODE) or id(obj) in seen:
+            continue
+        seen.add(id(obj))
+        if isinstance(obj, torch.Tensor | np.ndarray | torch.jit.ScriptModule):
+            found.append(obj)
+        else:
+            pending += gc.get_referents(obj)
+    return found
+
+
+def _can_share(obj: object) -> bool:
+    if isinstance(obj, torch.Tensor):
+        return tensors.is_ordinary(obj) and tensors.is_strided(obj)
+    return type(obj) in (np.ndarray, np.memmap) and holds_only_bytes(obj)
+
+
+def _is_on_file(obj: object) -> bool:
+    return isinstance(obj, np.ndarray) and files.handle_of(obj, 0) is not None
+
+
+def _copy_in(leaves: list[Leaf], kind: str) -> list[Leaf]:
+    specs, spans = lay_out(leaves, sends=None)
+    offsets, size = [], 0
+    for span in spans:
+        offsets.append(size)
+        size += round_up(span.nbytes, ALIGNMENT)
+    machine.require_memory(size)
+    segment = Segment.create(round_up(size + 1))
+    segment.sharing = kind
+    for span, offset in zip(spans, offsets, strict=True):
+        segment.wholes.add((offset, span.nbytes))
+        span.write_to(segment.address + offset, segment)
+    window = Window(segment)
+    memory: list[rebuild.Memory] = [window.bytes(at, span.nbytes) for at, span in zip(offsets, spans, strict=True)]
+    return [
+        rebuild.shared_tensor(rebuild.tensor_from(spec, memory))
+        if isinstance(leaf, torch.Tensor)
+        else rebuild.array_from(spec, memory, leaf.dtype, writable=kind == LIVE)
+        for leaf, spec in zip(leaves, specs, strict=True)
+    ]
+
+
+def share(obj: _T, writable: bool) -> _T:
+    data = _data_in(obj)
+    # By `id`, what stands for each thing in the copy. Arrays on read-only files are held once already.
+    memo: dict[int, Any] = {id(one): one for one in data if not writable and _is_on_file(one)}
+    data = [one for one in data if id(one) not in memo]
+    scripted = [one for one in data if isinstance(one, torch.jit.ScriptModule)]
+    data += [tensor for module in scripted for tensor in tensors.weights_of(module).values()]
+    leaves = list({id(one): one for one in data if _can_share(one)}.values())
+    if not leaves and not memo:
+        raise TypeError(
+            f"there is nothing to share in this {type(obj).__name__}: share takes dense tensors, NumPy arrays "
+            "of numbers, modules, and containers of them"
+        )
+    if writable and (odd := [one for one in data if isinstance(one, torch.Tensor) and not _can_share(one)]):
+        raise TypeError(f"only dense tensors can be live memory, not this {odd[0].layout} {type(odd[0]).__name__}")
+    with torch.inference_mode(False), torch._C.DisableTorchFunctionSubclass():
+        copies = _copy_in(leaves, LIVE if writable else SNAPSHOT) if leaves else []
+        for leaf, shared in zip(leaves, copies, strict=True):
+            if isinstance(leaf, torch.Tensor) and isinstance(shared, torch.Tensor):
+                shared = tensors.dress(shared, type(leaf), leaf.is_leaf and leaf.requires_grad)
+            memo[id(leaf)] = shared
+    for leaf in leaves:
+        if isinstance(leaf, torch.Tensor):
+            vars(memo[id(leaf)]).update(copy.deepcopy(vars(leaf), memo))
+    for module in scripted:
+        memo[id(module)] = copy.deepcopy(module)
+        tensors.set_weights(memo[id(module)], {name: memo[id(w)] for name, w in tensors.weights_of(module).items()})
+    return copy.deepcopy(obj, memo)

@@ -1,0 +1,85 @@
+"""`run_all`: one task on every worker, alone or as a `torch.distributed` group."""
+
+import contextlib
+import os
+import queue
+import re
+import tempfile
+import time
+from collections.abc import Callable
+from concurrent.futures import CancelledError
+from typing import Any
+
+from gpupool._common.errors import GPUPoolError, summarise
+from gpupool._common.messages import JOIN
+from gpupool._parent import notebook
+from gpupool._parent.pool import INTERRUPT_GRACE, Pool
+from gpupool._parent.task import Results, Task
+
+# What a rank says when another has died. That death takes longer to be reported, and is the real error.
+_ECHO = re.compile(r"Connection (closed|reset) by|gloo/transport|NCCL|ncclRemoteError")
+_SECONDS_FOR_THE_CAUSE = 5.0
+
+
+class _Ranks:
+    def __init__(self) -> None:
+        self.cell = notebook.cell
+        self.reports: queue.SimpleQueue[tuple[int, Any, BaseException | None]] = queue.SimpleQueue()
+
+    def settle(self, task: Task, results: Results) -> None:
+        self.reports.put((task.rank or 0, *results[0]))
+
+    def withdrawn(self, task: Task) -> None:
+        self.reports.put((task.rank or 0, None, CancelledError()))
+
+    def gather(self, count: int, in_group: bool) -> list[Any]:
+        values: list[Any] = [None] * count
+        echo: BaseException | None = None
+        deadline = 0.0
+        for _ in range(count):
+            try:
+                timeout = None if echo is None else max(0.0, deadline - time.monotonic())
+                rank, values[rank], error = self.reports.get(timeout=timeout)
+            except queue.Empty:
+                break
+            if error is not None and not (in_group and _is_echo(error)):
+                raise error
+            if error is not None and echo is None:
+                echo, deadline = error, time.monotonic() + _SECONDS_FOR_THE_CAUSE
+        if echo is not None:
+            raise echo
+        return values
+
+
+def _is_echo(error: BaseException) -> bool:
+    return (
+        isinstance(error, RuntimeError)
+        and not isinstance(error, GPUPoolError)
+        and _ECHO.search(summarise(error)) is not None
+    )
+
+
+def run_all(pool: Pool, function: Callable[..., Any], args: tuple[Any, ...], process_group: bool) -> list[Any]:
+    pool.check_open()
+    call, item, warn = pool.encoder.submission(pool.encoder.origin(function), function, args, {})
+    warn()
+    devices = [seat.device for seat in pool.supervisor.scheduler.seats]
+    ranks = _Ranks()
+    tasks = [Task(call, [item], ranks, 0 if process_group else pool.retries) for _ in devices]
+    with contextlib.ExitStack() as stack:
+        action = None
+        if process_group:
+            # NCCL refuses two ranks on one GPU.
+            backend = "nccl" if "cpu" not in devices and len(set(devices)) == len(devices) else "gloo"
+            folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="gpupool-", ignore_cleanup_errors=True))
+            action = JOIN, os.path.join(folder, "store"), backend
+        for rank, task in enumerate(tasks):
+            task.rank, task.action = rank, action
+        try:
+            pool.post_all(tasks)
+            del tasks, task, item
+            return ranks.gather(len(devices), process_group)
+        except BaseException as error:
+            if process_group or isinstance(error, KeyboardInterrupt):
+                pool.cancel(lambda sink: sink is ranks, INTERRUPT_GRACE)
+            raise

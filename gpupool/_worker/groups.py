@@ -1,0 +1,70 @@
+"""Joining a `torch.distributed` process group for one task, and leaving no trace of it."""
+
+import contextlib
+import gc
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch.distributed as dist
+
+from gpupool._common import identity, machine
+
+_POLL_SECONDS = 0.002
+
+
+@contextlib.contextmanager
+def _variables(values: dict[str, str]) -> Iterator[None]:
+    """Left set, they would make libraries go distributed in later tasks."""
+    before = {name: os.environ.get(name) for name in values}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+
+
+def _meet(store: Any, point: str, world_size: int) -> None:
+    """Torch's own waits are in C, where an interrupt cannot reach them."""
+    arrived = store.add(point, 1)
+    while arrived < world_size:
+        time.sleep(_POLL_SECONDS)
+        arrived = store.add(point, 0)
+
+
+def _leave(excepthook: Callable[..., object]) -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()
+    sys.excepthook = excepthook  # torch wraps it once more for each group
+    gc.collect()  # the sockets close with the last reference, and that is what releases the other ranks
+
+
+def join(store_path: str, backend: str, afterwards: contextlib.ExitStack) -> None:
+    worker = identity.current_worker()
+    assert worker is not None
+    rank, world_size = worker.rank, worker.world_size
+    # A worker sees one GPU, so to other libraries each is a node of its own.
+    values = {
+        "RANK": rank,
+        "WORLD_SIZE": world_size,
+        "LOCAL_RANK": 0,
+        "LOCAL_WORLD_SIZE": 1,
+        "NODE_RANK": rank,
+        "GROUP_RANK": rank,
+        "MASTER_ADDR": "127.0.0.1",
+        "GLOO_SOCKET_IFNAME": machine.LOOPBACK,
+        "NCCL_SOCKET_IFNAME": machine.LOOPBACK,
+    }
+    afterwards.enter_context(_variables({name: str(value) for name, value in values.items()}))
+    # A `TCPStore` would listen on every interface.
+    store = dist.FileStore(store_path, -1)  # type: ignore[attr-defined]
+    _meet(store, "arrived", world_size)
+    afterwards.callback(_leave, sys.excepthook)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=world_size)
+    _meet(store, "connected", world_size)  # or a quick rank could leave while another still dials it
