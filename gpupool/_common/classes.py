@@ -1,4 +1,4 @@
-"""Tokens for the classes that travel by value, so that an instance comes back as the caller's own class."""
+"""Tokens for the classes and sentinels that travel by value, so that they come back as the caller's own."""
 
 import uuid
 import weakref
@@ -30,3 +30,20 @@ def find(token: str) -> type:
     if (cls := lookup(token)) is None:
         raise TransferError("the class of this value no longer exists in the caller")
     return cls
+
+
+# A bare `object()` is only ever compared by identity, so every part must bring the same one.
+_sentinels: dict[str, object] = {}
+_sentinel_tokens: dict[object, str] = {}
+
+
+def token_of_sentinel(obj: object) -> str:
+    token = _sentinel_tokens.get(obj) or _sentinel_tokens.setdefault(obj, uuid.uuid4().hex)
+    _sentinels[token] = obj
+    return token
+
+
+def sentinel(token: str) -> object:
+    obj = _sentinels.setdefault(token, object())
+    _sentinel_tokens[obj] = token
+    return obj

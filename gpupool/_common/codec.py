@@ -1,6 +1,5 @@
 """Turning a value into a payload: a pickle, and beside it the bytes of its tensors and arrays."""
 
-import dataclasses
 import functools
 import io
 import types
@@ -11,7 +10,7 @@ import cloudpickle
 import numpy as np
 import torch
 
-from gpupool._common import classes, exceptions, rebuild, tensors
+from gpupool._common import classes, exceptions, oddities, rebuild, tensors
 from gpupool._common.arena import Arena, Block
 from gpupool._common.errors import TransferError, summarise
 from gpupool._common.layout import LARGE, Leaf, Sends, Span, holds_only_bytes, lay_out
@@ -56,7 +55,11 @@ class Draft(cloudpickle.Pickler):  # type: ignore[misc]
         self._last = obj
         kind = type(obj)
         if kind is types.FunctionType:
-            return NotImplemented if obj in _REBUILDERS else self.reduce_function(obj)
+            if obj in _REBUILDERS:
+                return NotImplemented
+            if oddities.is_dispatcher(obj) and not self.has_name(obj):
+                return oddities.dispatcher, (dict(obj.registry),)
+            return self.reduce_function(obj)
         if issubclass(kind, torch.Tensor):
             return tensors.reduce_tensor(obj, self.add_leaf, id(obj) in self.moving)
         if kind is np.ndarray or kind is np.memmap:
@@ -72,8 +75,10 @@ class Draft(cloudpickle.Pickler):  # type: ignore[misc]
         if issubclass(kind, BaseException):
             return exceptions.reduce_exception(obj)
         if kind is _CachedFunction and not self.has_name(obj):
-            return _cached_function, (obj.__wrapped__, obj.cache_parameters())
-        reducer = _REDUCERS.get(kind)
+            return oddities.cached_function, (obj.__wrapped__, obj.cache_parameters())
+        if id(obj) in oddities.SINGLETONS:
+            return oddities.reduce_singleton(obj)
+        reducer = oddities.REDUCERS.get(kind)
         return reducer(obj) if reducer else self.reduce_other(obj)
 
     def reduce_function(self, function: types.FunctionType) -> Any:
@@ -96,25 +101,7 @@ def _describe(obj: object) -> str:
     return f"an object of type {kind.__module__}.{kind.__qualname__}".replace("builtins.", "")
 
 
-def _cached_function(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
-    return functools.lru_cache(**parameters)(function)
-
-
-def _cached_property(function: Callable[..., Any], name: str) -> Any:
-    result = functools.cached_property(function)
-    result.attrname = name
-    return result
-
-
 _REBUILDERS = frozenset({rebuild.tensor, rebuild.array, rebuild.known_class})
-_REDUCERS: dict[type, Callable[[Any], Any]] = {
-    torch.UntypedStorage: tensors.reduce_storage,
-    torch.TypedStorage: tensors.reduce_storage,
-    torch.jit.ScriptFunction: tensors.reduce_script_function,
-    torch._C.ScriptMethod: tensors.reduce_script_method,
-    functools.cached_property: lambda obj: (_cached_property, (obj.func, obj.attrname)),
-    type(dataclasses.MISSING): lambda obj: (getattr, (dataclasses, "MISSING")),
-}
 
 
 class Lone(NamedTuple):

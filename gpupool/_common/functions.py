@@ -9,11 +9,12 @@ import linecache
 import marshal
 import sys
 import types
+import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from gpupool._common import classes
-from gpupool._common.messages import Space
+from gpupool._common.messages import Name, Space
 
 # A space's number, where it is not the `id` of the caller's dict.
 MAIN, LIBRARY = 0, -1
@@ -41,10 +42,14 @@ def _code(data: bytes, source: str | None) -> types.CodeType:
     return code
 
 
+_functions: "weakref.WeakValueDictionary[object, types.FunctionType]" = weakref.WeakValueDictionary()
+
+
 def blank_function(
-    code: bytes, source: str | None, space: Space, cells: tuple[types.CellType, ...] | None
+    code: bytes, source: str | None, space: Space, cells: tuple[types.CellType, ...] | None, identity: object
 ) -> types.FunctionType:
-    return types.FunctionType(_code(code, source), globals_of(space), None, None, cells)
+    function = types.FunctionType(_code(code, source), globals_of(space), None, None, cells)
+    return function if identity is None else _functions.setdefault((identity, code), function)
 
 
 def fill_function(function: types.FunctionType, state: tuple[dict[str, Any], dict[str, Any], list[str]]) -> None:
@@ -67,9 +72,27 @@ def fill_cell(cell: types.CellType, contents: tuple[Any]) -> None:
 
 
 def blank_class(token: str, make: Callable[..., type], arguments: tuple[Any, ...]) -> type:
-    cls = make(*arguments)
+    if (known := classes.lookup(token)) is not None:
+        return known
+    # What the script's own hooks did when the class was made is already in its members and the globals.
+    hooks = {base: vars(base)["__init_subclass__"] for base in classes.received if "__init_subclass__" in vars(base)}
+    try:
+        for base in hooks:
+            type.__setattr__(base, "__init_subclass__", classmethod(lambda cls: None))
+        cls = make(*arguments)
+    finally:
+        for base, hook in hooks.items():
+            type.__setattr__(base, "__init_subclass__", hook)
     classes.receive(token, cls)
     return cls
+
+
+def fill_class(cls: Any, state: tuple[Callable[[type, Any], None], Any, dict[str, dict[str, Any]]]) -> None:
+    """The last of the state is what an enum's `__init__` gave each member."""
+    fill, members, details = state
+    fill(cls, members)
+    for name, attributes in details.items():
+        vars(cls[name]).update(attributes)
 
 
 def by_name(module: str, qualname: str) -> Any:
@@ -95,3 +118,5 @@ class OwnFunction(NamedTuple):
 
     function: Callable[..., Any]
     args: tuple[Any, ...]
+    # The globals that hold the same tensors.
+    globals: dict[Name, Any]

@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import functools
 import types
+import weakref
 from collections.abc import Iterable
 from typing import Any
 
@@ -48,8 +49,8 @@ class Landing:
         # By `id`, with the objects held so that no number is reused.
         self.tensors: dict[int, torch.Tensor] = {}
         self.movers: list[Any] = []
-        # Filled in as the value is pickled, which is before this list is.
-        self.optimizers: list[torch.optim.Optimizer] = []
+        # With their schedulers. Filled in as the value is pickled, which is before this list is.
+        self.optimizers: list[Any] = []
         self._seen: set[int] = set()
 
     def add_function(self, function: Any) -> None:
@@ -105,8 +106,10 @@ class Landing:
         return _land, (self.value, self.movers, self.optimizers)
 
 
-def _land(value: Any, movers: list[Any], optimizers: list[torch.optim.Optimizer]) -> Any:
+def _land(value: Any, movers: list[Any], trainers: list[Any]) -> Any:
     device = rebuild.target_device()
+    optimizers = [one for one in trainers if isinstance(one, torch.optim.Optimizer)]
+    schedulers = [one for one in trainers if hasattr(one, "optimizer")]
     replaced = {}
     for mover in movers:
         if isinstance(mover, torch._C.ScriptMethod):
@@ -117,7 +120,24 @@ def _land(value: Any, movers: list[Any], optimizers: list[torch.optim.Optimizer]
             replaced[id(mover)] = moved
     for optimizer in optimizers:
         _follow_parameters(optimizer)
+    for scheduler in schedulers:
+        _watch_steps(scheduler.optimizer)
     return _substitute(value, replaced) if replaced else value
+
+
+def _watch_steps(optimizer: Any) -> None:
+    """A scheduler wraps its optimizer's `step`. That does not pickle, and without it the scheduler warns."""
+    if not hasattr(optimizer.step, "_wrapped_by_lr_sched"):
+        # Weakly, or the optimizer and its state would stay on the GPU until the next collection.
+        step, owner = type(optimizer).step, weakref.ref(optimizer)
+
+        @functools.wraps(step)
+        def watched(*args: Any, **kwargs: Any) -> Any:
+            vars(owner())["_opt_called"] = True
+            return step(owner(), *args, **kwargs)
+
+        vars(watched)["_wrapped_by_lr_sched"] = True
+        optimizer.step = watched
 
 
 def _follow_parameters(optimizer: torch.optim.Optimizer) -> None:

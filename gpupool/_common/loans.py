@@ -1,7 +1,8 @@
 """The other side of shared memory: using blocks that another process owns, and giving them back."""
 
 import collections
-from collections.abc import Callable
+import weakref
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -33,25 +34,36 @@ class _Mapped:
         self.held: dict[int, int] = {}
 
 
-class _Loan:
-    def __init__(self, borrower: "Borrower", mapped: _Mapped, offset: int) -> None:
-        self._end, self._mapped, self._offset = borrower.end_loan, mapped, offset
-        self._forks, self._generation, self._pid = forks, forks.generation, forks.pid
+class _Loan(weakref.ref[View]):
+    """Ends with the last array over its block.
 
-    def __del__(self) -> None:
-        if self._forks.pid == self._pid:
-            self._end(self._mapped, self._offset, self._forks.generation == self._generation)
+    Only C runs then. Python code would run on the user's thread as a finalizer, and swallow Ctrl-C.
+    """
+
+    mapped: _Mapped
+    offset: int
+    generation: int
+    bell: object
+
+    def is_reusable(self) -> bool:
+        return self.generation == forks.generation
+
+
+def _free_after_close(mapped: _Mapped, offset: int, generation: int) -> None:
+    if generation == forks.generation:  # never so in a fork
+        mapped.segment.discard(offset, mapped.held.pop(offset))
 
 
 class Borrower:
-    """The segments of one peer. Ended loans collect in `releases`, and `notify` hears of each."""
+    """The segments of one peer. `ring`, a C function of one argument, is called when a loan ends."""
 
-    def __init__(self, notify: Callable[[], None] = lambda: None) -> None:
-        self.releases: collections.deque[Release] = collections.deque()
-        self._notify = notify
+    def __init__(self, ring: Callable[[object], object] | None = None) -> None:
+        self._ring = ring
         self._mapped: dict[int, _Mapped] = {}
         self._refused: dict[int, str] = {}
-        self._closed = False
+        self._loans: dict[int, _Loan] = {}
+        # What `releases` has yet to report.
+        self.ended: collections.deque[Any] = collections.deque()
 
     def attach(self, message: Attach) -> None:
         """A segment that cannot be mapped fails the tasks that use it, and no others."""
@@ -80,27 +92,38 @@ class Borrower:
 
     def borrow(self, place: Place, nbytes: int) -> Bytes:
         """The block's bytes, in place. The owner gets it back when nothing refers to them."""
-        id, offset = place
-        address = self.segment(id).address + offset
-        mapped = self._mapped[id]
+        number, offset = place
+        address = self.segment(number).address + offset
+        mapped = self._mapped[number]
         mapped.held[offset] = round_up(nbytes)
-        return bytes_at(address, nbytes, _Loan(self, mapped, offset))
+        view = View(address, nbytes, mapped)
+        bell = weakref.ref(view, self._ring)  # made first, so called last
+        loan = _Loan(view, self.ended.append)
+        loan.mapped, loan.offset, loan.generation, loan.bell = mapped, offset, forks.generation, bell
+        self._loans[id(loan)] = loan
+        return np.asarray(view)
 
     def decline(self, place: Place) -> None:
         """Give back a block that was never borrowed."""
-        self.releases.append(Release(place, place[0] in self._mapped))
+        self.ended.append(Release(place, place[0] in self._mapped))
 
-    def end_loan(self, mapped: _Mapped, offset: int, reusable: bool) -> None:
-        size = mapped.held.pop(offset) if reusable else 0
-        if self._closed:
-            mapped.segment.discard(offset, size)
-        else:
-            self.releases.append(Release((mapped.id, offset), reusable))
-            self._notify()
+    def releases(self) -> Iterator[Release]:
+        while self.ended:
+            if isinstance(loan := self.ended.popleft(), Release):
+                yield loan
+                continue
+            del self._loans[id(loan)]
+            if reusable := loan.is_reusable():
+                del loan.mapped.held[loan.offset]
+            yield Release((loan.mapped.id, loan.offset), reusable)
 
     def close(self) -> None:
         """The owner has ended. Free what is not on loan now, and each loan as it ends."""
-        self._closed, self._notify = True, lambda: None
+        for loan in self._loans.values():
+            if (view := loan()) is not None:
+                weakref.finalize(view, _free_after_close, loan.mapped, loan.offset, loan.generation).atexit = False
+            elif loan.is_reusable():
+                del loan.mapped.held[loan.offset]
         for mapped in self._mapped.values():
             if mapped.segment.sharing:  # it lives on for as long as anyone maps it
                 continue
@@ -108,4 +131,5 @@ class Borrower:
             for offset, size in [*sorted(mapped.held.copy().items()), (mapped.segment.size, 0)]:
                 mapped.segment.discard(start, offset - start)
                 start = offset + size
-        self._mapped.clear()
+        self._mapped, self._loans = {}, {}
+        self.ended.clear()

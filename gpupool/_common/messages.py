@@ -25,6 +25,9 @@ Outcome = tuple[Payload, str | None]
 # The globals of a function that travels by value: the module's name, a number, and its package.
 Space = tuple[str, int, str | None]
 Name = tuple[Space, str]
+# A global in a part: its name; its stamp; whether it shares a tensor with the rest of the part, and so must be
+# overwritten; and whether the value stays for later calls.
+Global = tuple[Name, int, bool, bool]
 # A module, a name in it, whether the last field is a digest of a function's code, and what the caller has there.
 Expectation = tuple[str, str, bool, Any]
 
@@ -96,7 +99,7 @@ class Define(NamedTuple):
 
     id: int
     payload: Payload
-    names: tuple[Name, ...]
+    names: tuple[Global, ...]
     token: str | None
     is_function: bool
     is_shared_by_tasks: bool

@@ -53,6 +53,7 @@ _SWITCHES = [
         _C._get_deterministic_algorithms_warn_only,
         lambda on: _C._set_deterministic_algorithms(_C._get_deterministic_algorithms(), warn_only=on),
     ),
+    _Switch(torch.is_anomaly_enabled, torch.set_anomaly_enabled),
     _Switch(_C._get_cudnn_deterministic, _C._set_cudnn_deterministic),
     _Switch(_C._get_cudnn_benchmark, _C._set_cudnn_benchmark),
     _older(_C._get_float32_matmul_precision, _C._set_float32_matmul_precision),

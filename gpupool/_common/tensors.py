@@ -59,7 +59,8 @@ def reduce_tensor(tensor: torch.Tensor, add_leaf: Callable[[torch.Tensor], int],
             )
             data = _Reduced((_move, (own, (moving or tensor.is_cuda) and not tensor.is_meta)))
         is_leaf = tensor.is_leaf
-        state = tensor.grad if is_leaf else None, torch._utils._get_obj_state(tensor)  # type: ignore[no-untyped-call]
+        hooks = [*(tensor._backward_hooks or {}).values()] if is_leaf else []
+        state = tensor.grad if is_leaf else None, hooks, torch._utils._get_obj_state(tensor)  # type: ignore[no-untyped-call]
         return dress, (data, kind, is_leaf and tensor.requires_grad), state, None, None, _set_state
 
 
@@ -127,8 +128,10 @@ def dress(data: torch.Tensor, kind: type[torch.Tensor], requires_grad: bool) -> 
     return torch.Tensor._make_subclass(kind, data, requires_grad)
 
 
-def _set_state(tensor: torch.Tensor, state: tuple[torch.Tensor | None, Any]) -> None:
-    grad, attributes = state
+def _set_state(tensor: torch.Tensor, state: tuple[torch.Tensor | None, list[Any], Any]) -> None:
+    grad, hooks, attributes = state
+    for hook in hooks:
+        tensor.register_hook(hook)  # type: ignore[no-untyped-call]
     if grad is not None:
         tensor.grad = grad.to(tensor.device)
     if type(tensor).__setstate__ is not torch.Tensor.__setstate__:

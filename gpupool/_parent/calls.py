@@ -103,7 +103,9 @@ class Encoder:
         if not scope.joined:
             return Call(origin, scope, None), codec.pack(draft, self.arena)
         whole = functools.partial(function, *args, **kwargs)
-        part = Part(self.joint_draft(origin, scope, whole, whole, ()), self.arena, tuple(scope.joined), None, True)
+        part = Part(
+            self.joint_draft(origin, scope, whole, whole, ()), self.arena, tuple(scope.joined), is_function=True
+        )
         return Call(origin, scope, part), _NO_ARGUMENTS
 
     def submission(
@@ -116,8 +118,8 @@ class Encoder:
 
         def warn() -> None:
             modules.watch.check_files(scope.modules)
-            for name, draft, pickling in scope.readings:
-                self._costs.check(name, f"the global {name[1]!r}", draft, pickling)
+            for one in scope.readings:
+                self._costs.check(one.name, f"the global {one.name[1]!r}", one.draft, one.seconds)
             self._costs.check_closure(function, seconds)
 
         return call, item, warn
@@ -126,6 +128,10 @@ class Encoder:
         self, origin: Origin, scope: Scope, value: object, function: object, arguments: tuple[Any, ...]
     ) -> CallDraft:
         return self.draft((value, *scope.joined.values()), f"the function {origin.name}", function, arguments)
+
+
+def _weights(draft: CallDraft) -> set[int]:
+    return {id(leaf) for leaf in draft.leaves if getattr(leaf, "requires_grad", False)}
 
 
 class MapEncoder:
@@ -141,7 +147,8 @@ class MapEncoder:
         encoder.catalog.extend(self._scope, draft, may_join=True)
         if self._scope.joined:
             draft = encoder.joint_draft(*what)
-        self._weights = {id(leaf) for leaf in draft.leaves if getattr(leaf, "requires_grad", False)}
+        self._trainable = [(one.name, one.value, ids) for one in self._scope.readings if (ids := _weights(one.draft))]
+        self._weights = _weights(draft).union(*(ids for _, _, ids in self._trainable))
         self._part = Part(draft, encoder.arena, tuple(self._scope.joined), is_function=True, is_shared_by_tasks=True)
         self._scope.readings.clear()
         self._landing = function, tuple(constants.values())
@@ -162,7 +169,7 @@ class MapEncoder:
         if self._weights and not self._weights.isdisjoint(map(id, draft.leaves)):
             # An optimizer for the function's own model must find that model, so this item takes its own copy.
             function, constants = self._landing
-            whole = OwnFunction(self._function, args)
+            whole = OwnFunction(self._function, args, {name: value for name, value, _ in self._trainable})
             draft = self._encoder.draft(whole, what, function, (*constants, *args))
         if not self._scope.covers(draft):
             self._encoder.catalog.extend(self._scope, draft, may_join=False)

@@ -1,21 +1,22 @@
 """The caller's globals and classes, as the workers were last told them.
 
-A global keeps its part until the caller rebinds it or its content differs, and a worker overwrites
-a name only for a new part. Globals that share an object (a model and its optimizer) make one part.
+Each global has a part of its own, which it keeps until the caller rebinds it or its content differs.
+That part's id is the global's stamp, and a worker overwrites a name for a new stamp. Globals that share
+an object (a model and its optimizer) also make one part together, so that they still share it there.
 """
 
 import threading
 import types
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from gpupool._common import classes
 from gpupool._common.arena import Arena
 from gpupool._common.codec import ATOMS
-from gpupool._common.messages import Expectation, Name
+from gpupool._common.messages import Expectation, Global, Name
 from gpupool._parent.costs import timed_draft
-from gpupool._parent.drafts import CallDraft, Definition
+from gpupool._parent.drafts import CallDraft, Definition, Marks
 from gpupool._parent.parts import Part
 
 _ABSENT = object()
@@ -26,15 +27,10 @@ class _Binding(NamedTuple):
     value: Callable[[], object]
     part: Part
 
-    def is_of(self, name: Name, namespace: dict[str, Any]) -> bool:
-        """`%run` and test runners replace `__main__`, so one name may be in several dicts."""
-        return self.namespace is namespace and self.stands(name)
-
     def stands(self, name: Name) -> bool:
         value = self.value()
-        return self.namespace.get(name[1], _ABSENT) is value and not (
-            value is None and isinstance(self.value, weakref.ref)
-        )
+        died = value is None and isinstance(self.value, weakref.ref)
+        return not died and self.namespace.get(name[1], _ABSENT) is value
 
 
 def _reference(value: object) -> Callable[[], object]:
@@ -45,11 +41,14 @@ def _reference(value: object) -> Callable[[], object]:
         return lambda: value
 
 
-class _Global(NamedTuple):
+class Reading(NamedTuple):
+    """One look at a global that may hold anything."""
+
     name: Name
-    namespace: dict[str, Any]
     value: object
+    part: Part
     draft: CallDraft
+    seconds: float
 
 
 class Scope:
@@ -59,29 +58,34 @@ class Scope:
         self.parts: list[Part] = []
         self.deleted: list[Name] = []
         self.seen: set[Name | type] = set()
+        # Globals that the call's functions assign to.
+        self.assigned: set[Name] = set()
         # Globals that share objects with the call itself, and must be pickled with it.
-        self.joined: dict[Name, object] = {}
+        self.joined: dict[Global, object] = {}
         self.expected: dict[Expectation, None] = {}
         self.modules: set[str] = set()
-        # Each global that was pickled, and the seconds that took. The call's maker takes these away.
-        self.readings: list[tuple[Name, CallDraft, float]] = []
+        # These hold the user's objects, so whoever keeps the scope takes them away.
+        self.readings: list[Reading] = []
 
     def covers(self, draft: CallDraft) -> bool:
         return self.seen.issuperset(draft.globals) and self.seen.issuperset(draft.classes)
 
 
-def _sharing(marks: list[set[int]]) -> list[list[int]]:
-    """Groups of indices into `marks` that are connected by a common mark."""
-    groups: list[tuple[list[int], set[int]]] = []
+def _sharing(marks: list[Marks]) -> list[tuple[list[int], bool]]:
+    """Groups of indices that are connected by a common mark, and whether a tensor or array is among those."""
+    groups: list[tuple[list[int], bool, Marks]] = []
     for index, own in enumerate(marks):
-        members, merged, apart = [index], own, []
+        members, firm, merged, apart = [index], False, own, []
         for group in groups:
-            if group[1].isdisjoint(own):
-                apart.append(group)
+            others, was_firm, theirs = group
+            by_storage = not theirs.storages.isdisjoint(own.storages)
+            if by_storage or not theirs.objects.isdisjoint(own.objects):
+                members, firm = others + members, firm or was_firm or by_storage
+                merged = Marks(merged.objects | theirs.objects, merged.storages | theirs.storages)
             else:
-                members, merged = group[0] + members, group[1] | merged
-        groups = [*apart, (members, merged)]
-    return [members for members, _ in groups]
+                apart.append(group)
+        groups = [*apart, (members, firm, merged)]
+    return [(members, firm) for members, firm, _ in groups]
 
 
 class Catalog:
@@ -90,44 +94,50 @@ class Catalog:
         self._arena, self._inspect = arena, inspect
         self._lock = threading.RLock()
         self._bindings: dict[Name, _Binding] = {}
+        self._groups: dict[tuple[Global, ...], Part] = {}
         # Held strongly: a worker may return an instance long after the call that sent the class.
         self._classes: dict[type, Part] = {}
         self._ever_sent: set[Name] = set()
 
     def close(self) -> None:
-        self._bindings, self._classes = {}, {}
+        self._bindings, self._groups, self._classes = {}, {}, {}
 
     def extend(self, scope: Scope, root: CallDraft, may_join: bool) -> None:
         """Add to `scope` whatever `root` uses that is not there yet, as it is now."""
         with self._lock:
             found, class_parts = self._gather(scope, root)
             marks = [one.draft.marks() for one in found]
-            if may_join and any(marks):
+            if may_join and any(map(any, marks)):
                 marks.append(root.marks())
-            code, data = [], []
-            for members in _sharing(marks):
+            code: list[Part] = []
+            data: list[Part] = []
+            for members, firm in _sharing(marks):
                 group = sorted((found[index] for index in members if index < len(found)), key=lambda one: one.name[1])
                 if len(group) < len(members):
-                    scope.joined.update((one.name, one.value) for one in group)
-                elif any(marks[index] for index in members):
-                    data.append(self._part_for(group))
+                    for one in group:
+                        scope.joined[one.name, one.part.id, firm, one.name in scope.assigned] = one.value
+                elif len(group) > 1:
+                    data.append(self._group_part(group, firm))
                 else:
-                    code.append(self._part_for(group))
+                    (data if any(marks[members[0]]) else code).append(group[0].part)
             # Unpickling data may run the user's code, which needs its own globals; later finds are those.
             scope.parts += [*code, *class_parts, *reversed(data)]
+            scope.readings += found
 
-    def _gather(self, scope: Scope, root: CallDraft) -> tuple[list[_Global], list[Part]]:
-        found: list[_Global] = []
+    def _gather(self, scope: Scope, root: CallDraft) -> tuple[list[Reading], list[Part]]:
+        found: list[Reading] = []
         class_parts: list[Part] = []
         drafts = [root]
         for draft in drafts:
             scope.expected.update(dict.fromkeys(draft.expected.values))
             scope.modules |= draft.expected.modules
-            for cls in draft.classes.keys() - scope.seen:
-                scope.seen.add(cls)
-                drafts.append(CallDraft(Definition(cls), f"the class {cls.__qualname__}"))
-                class_parts.append(self._class_part(cls, drafts[-1]))
-            for name, namespace in self._with_companions(draft.globals.items()):
+            scope.assigned |= draft.assigned
+            for cls in draft.classes:
+                if cls not in scope.seen:
+                    scope.seen.add(cls)
+                    drafts.append(CallDraft(Definition(cls), f"the class {cls.__qualname__}"))
+                    class_parts.append(self._class_part(cls, drafts[-1]))
+            for name, namespace in draft.globals.items():
                 if name not in scope.seen:
                     scope.seen.add(name)
                     if one := self._look_at(name, namespace, scope):
@@ -135,32 +145,36 @@ class Catalog:
                         drafts.append(one.draft)
         return found, class_parts
 
-    def _with_companions(self, names: Iterable[tuple[Name, dict[str, Any]]]) -> list[tuple[Name, dict[str, Any]]]:
-        """Globals that made one part stay together, or tasks that use only some would keep replacing them."""
-        result = list(names)
-        for name, namespace in result.copy():
-            if (binding := self._bindings.get(name)) and binding.namespace is namespace and len(binding.part.names) > 1:
-                others = ((other, self._bindings.get(other)) for other in binding.part.names)
-                result += [(other, held.namespace) for other, held in others if held and held.stands(other)]
-        return result
-
-    def _look_at(self, name: Name, namespace: dict[str, Any], scope: Scope) -> _Global | None:
+    def _look_at(self, name: Name, namespace: dict[str, Any], scope: Scope) -> Reading | None:
         value = namespace.get(name[1], _ABSENT)
         if value is _ABSENT:
             if name in self._ever_sent:
                 scope.deleted.append(name)
             return None
-        self._ever_sent.add(name)
-        if type(value) in ATOMS or type(value) is types.ModuleType:
-            binding = self._bindings.get(name)
-            if binding is None or not binding.is_of(name, namespace):
-                self._part_for([_Global(name, namespace, value, CallDraft((value,), f"the global {name[1]!r}"))])
-            scope.parts.append(self._bindings[name].part)
+        binding = self._bindings.get(name)
+        # `%run` and test runners replace `__main__`, so one name may be in several dicts.
+        part = binding.part if binding and binding.namespace is namespace and binding.stands(name) else None
+        is_constant = type(value) in ATOMS or type(value) is types.ModuleType
+        if part is not None and is_constant:
+            scope.parts.append(part)
             return None
         draft, seconds = timed_draft(value, f"the global {name[1]!r}")
         self._inspect(draft)
-        scope.readings.append((name, draft, seconds))
-        return _Global(name, namespace, value, draft)
+        if part is None or not part.holds(draft, self._arena):
+            del binding, part
+            self._drop_stale(name)  # first, so that the new snapshot can have the old one's memory
+            part = Part(draft, self._arena, alone=name)
+            self._bindings[name] = _Binding(namespace, _reference(value), part)
+            self._ever_sent.add(name)
+        if is_constant:
+            scope.parts.append(part)
+            return None
+        return Reading(name, value, part, draft, seconds)
+
+    def _drop_stale(self, changed: Name) -> None:
+        self._bindings = {name: old for name, old in self._bindings.items() if name != changed and old.stands(name)}
+        stamps = {binding.part.id for binding in self._bindings.values()}
+        self._groups = {key: part for key, part in self._groups.items() if all(one[1] in stamps for one in key)}
 
     def _class_part(self, cls: type, draft: CallDraft) -> Part:
         part = self._classes.get(cls)
@@ -168,21 +182,8 @@ class Catalog:
             part = self._classes[cls] = Part(draft, self._arena, token=classes.token_of(cls))
         return part
 
-    def _part_for(self, group: list[_Global]) -> Part:
-        names = tuple(one.name for one in group)
-        draft = group[0].draft if len(group) == 1 else CallDraft(tuple(one.value for one in group), "the globals")
-        old = [self._bindings.get(name) for name in names]
-        if (
-            (first := old[0]) is not None
-            and first.part.names == names
-            and all(b and b.part is first.part and b.is_of(*one[:2]) for one, b in zip(group, old, strict=True))
-            and first.part.holds(draft, self._arena)
-        ):
-            return first.part
-        del old, first
-        # Out-of-date snapshots go first, so that the new one can have their memory.
-        self._bindings = {n: b for n, b in self._bindings.items() if n not in names and b.stands(n)}
-        part = Part(draft, self._arena, names)
-        for one in group:
-            self._bindings[one.name] = _Binding(one.namespace, _reference(one.value), part)
-        return part
+    def _group_part(self, group: list[Reading], firm: bool) -> Part:
+        key = tuple((one.name, one.part.id, firm, True) for one in group)
+        if key not in self._groups:
+            self._groups[key] = Part(CallDraft(tuple(one.value for one in group), "the globals"), self._arena, key)
+        return self._groups[key]

@@ -14,7 +14,7 @@ import sys
 import types
 import weakref
 from collections.abc import Container, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -22,14 +22,17 @@ from cloudpickle.cloudpickle import _dynamic_class_reduce
 
 from gpupool._common import classes, functions, rebuild
 from gpupool._common.code import cell_contents, is_library, names_in
-from gpupool._common.codec import Draft
+from gpupool._common.codec import Draft, is_plain
 from gpupool._common.layout import Leaf
 from gpupool._common.loaders import Loader
+from gpupool._common.memory import new_id
 from gpupool._common.messages import Name
+from gpupool._common.oddities import SINGLETONS
 from gpupool._parent import naming
 from gpupool._parent.expectations import Expectations
 
 _HEAP_TYPE = 1 << 9
+_TRAINERS = (torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler)
 _MUTABLE = (list, dict, set, bytearray, collections.deque, types.CellType, np.random.BitGenerator, torch.Generator)
 _NO_STATE_OF_ITS_OWN = (type, types.FunctionType, types.ModuleType, enum.Enum, logging.Logger, pathlib.PurePath)
 
@@ -45,6 +48,16 @@ def _marshal(body: types.CodeType) -> tuple[bytes, str | None]:
         source = "".join(cached[2]) if len(cached) == 4 and cached[1] is None else None
         known = _marshalled[body] = body.co_filename, marshal.dumps(body), source
     return known[1:]
+
+
+_serials: "weakref.WeakKeyDictionary[types.FunctionType, int]" = weakref.WeakKeyDictionary()
+
+
+def _identity(function: types.FunctionType) -> tuple[int, str] | None:
+    """A function with no state of its own is one object in the worker, however many parts bring it."""
+    if function.__closure__ or vars(function) or function.__kwdefaults__ or not is_plain(function.__defaults__):
+        return None
+    return _serials.get(function) or _serials.setdefault(function, new_id()), repr(function.__defaults__)
 
 
 def _submodules(values: Iterable[object], names: frozenset[str]) -> list[str]:
@@ -63,8 +76,23 @@ class Definition:
         self._cls = cls
 
     def __reduce__(self) -> tuple[Any, ...]:
-        make, arguments, *rest = _dynamic_class_reduce(self._cls)
-        return functions.blank_class, (classes.token_of(self._cls), make, arguments), *rest
+        cls = self._cls
+        make, arguments, (members, slots), _, _, fill = _dynamic_class_reduce(cls)
+        members.pop("__slotnames__", None)  # pickling an instance adds it, and that is no change
+        details = {}
+        if issubclass(cls, enum.Enum):
+            details = {m.name: {k: v for k, v in vars(m).items() if not k.endswith("_")} for m in cls}
+        elif "__slots__" in members and not issubclass(cls, tuple):
+            arguments[3]["__slots__"] = members["__slots__"]
+        state = fill, (members, slots), details
+        return functions.blank_class, (classes.token_of(cls), make, arguments), state, None, None, functions.fill_class
+
+
+class Marks(NamedTuple):
+    """Numbers for the mutable objects and the storages in a value. Values that share one must travel together."""
+
+    objects: set[int]
+    storages: set[int]
 
 
 class CallDraft(Draft):
@@ -72,6 +100,7 @@ class CallDraft(Draft):
         """Each optimizer met is added to `optimizers`."""
         # Each global that the value's functions use, with the dict that holds it.
         self.globals: dict[Name, dict[str, Any]] = {}
+        self.assigned: set[Name] = set()
         self.classes: dict[type, None] = {}
         self.named_modules: set[str] = set()
         self.expected = Expectations()
@@ -118,6 +147,7 @@ class CallDraft(Draft):
             for name in names.globals:
                 self.globals[space, name] = namespace
                 values.append(namespace.get(name))
+            self.assigned.update((space, name) for name in names.assigned)
             if any(type(value) is types.ModuleType and not is_library(value) for value in values):
                 self.expected.add_by_value(function)
         slots = {
@@ -128,7 +158,7 @@ class CallDraft(Draft):
         slots["__kwdefaults__"] = function.__kwdefaults__ and dict(function.__kwdefaults__)
         slots["__annotations__"] = dict(function.__annotations__)
         state = slots, dict(vars(function)), _submodules(values, names.everything)
-        arguments = *_marshal(function.__code__), space, function.__closure__
+        arguments = *_marshal(function.__code__), space, function.__closure__, _identity(function)
         return functions.blank_function, arguments, state, None, None, functions.fill_function
 
     def reduce_other(self, obj: Any) -> Any:
@@ -136,24 +166,25 @@ class CallDraft(Draft):
             return functions.blank_cell, (), cell_contents(obj), None, None, functions.fill_cell
         if type(obj) is Loader and self.has_name(obj):
             return functions.by_name, (obj.__module__, obj.__qualname__)  # type: ignore[attr-defined]
-        if self._optimizers is not None and isinstance(obj, torch.optim.Optimizer):
+        if self._optimizers is not None and isinstance(obj, _TRAINERS):
             self._optimizers.append(obj)
         return NotImplemented
 
-    def marks(self) -> set[int]:
-        """Numbers for the mutable objects and storages in the value. Values that share one must travel together."""
-        found = {key for key, (_, obj) in self.memo.copy().items() if _is_mutable(obj)}
+    def marks(self) -> Marks:
         with torch._C.DisableTorchFunctionSubclass():
-            for leaf in self.leaves:
-                if isinstance(leaf, np.ndarray):
-                    found.add(id(leaf if leaf.base is None else leaf.base))
-                else:
-                    found.add(leaf.untyped_storage()._cdata)
-        return found
+            storages = {
+                id(leaf if leaf.base is None else leaf.base)
+                if isinstance(leaf, np.ndarray)
+                else leaf.untyped_storage()._cdata
+                for leaf in self.leaves
+            }
+        return Marks({key for key, (_, obj) in self.memo.copy().items() if _is_mutable(obj)}, storages)
 
 
 def _is_mutable(obj: object) -> bool:
     kind = type(obj)
+    if id(obj) in SINGLETONS:
+        return False
     if issubclass(kind, _MUTABLE):
         return True
     has_dict = kind.__dictoffset__ != 0 or bool(getattr(kind, "__slots__", ()))

@@ -1,6 +1,6 @@
 """The future that `submit` returns."""
 
-import contextlib
+import functools
 import threading
 import weakref
 from collections.abc import Callable
@@ -64,9 +64,23 @@ class TaskFuture(Future[_T]):
 
     def _withdraw(self) -> None:
         if (task := self.task) is not None and not self._supervisor.dispatcher.withdraw(task):
-            with self._condition:
-                if self._state == _base.PENDING:
-                    self._state = _base.RUNNING
+            self._when_free(self._mark_running)
+
+    def _mark_running(self) -> None:
+        with self._condition:
+            if self._state == _base.PENDING:
+                self._state = _base.RUNNING
+
+    def _when_free(self, change: Callable[[], None]) -> None:
+        """Ctrl-C inside `concurrent.futures.wait` can leave a future's lock held, and that may not stop the pool."""
+        stragglers = self._supervisor.stragglers
+        if self._condition.acquire(timeout=stragglers.patience()):
+            try:
+                change()
+            finally:
+                self._condition.release()
+        else:
+            stragglers.add(self._condition, change)
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
         if self._supervisor.pid != forks.pid and not self.done():
@@ -87,13 +101,16 @@ class TaskFuture(Future[_T]):
             del self  # the traceback would otherwise hold this future, which holds the exception
 
     def settle(self, task: Task, results: Results) -> None:
-        ((value, error),) = results
         self.task = None
-        with contextlib.suppress(_base.InvalidStateError):  # the user has completed it
-            if error is None:
-                self.set_result(value)
-            else:
-                self.fail(task.call.origin.name, error)
+        self._when_free(functools.partial(self._complete, task.call.origin.name, *results[0]))
+
+    def _complete(self, function: str, value: Any, error: BaseException | None) -> None:
+        if self.done():  # the user has completed it
+            return
+        if error is None:
+            self.set_result(value)
+        else:
+            self.fail(function, error)
 
     def fail(self, function: str, error: BaseException) -> None:
         if not failures.was_asked_for(error):
@@ -103,6 +120,9 @@ class TaskFuture(Future[_T]):
 
     def withdrawn(self, task: Task) -> None:
         self.task = None
+        self._when_free(self._mark_cancelled)
+
+    def _mark_cancelled(self) -> None:
         with self._condition:
             self._state = _base.CANCELLED
             self.set_running_or_notify_cancel()
@@ -116,9 +136,11 @@ class TaskFuture(Future[_T]):
         if threading.current_thread() is self._supervisor.mailbox.owner:
             self._supervisor.callbacks.put(self._invoke_callbacks)
             return
-        with self._condition:
-            callbacks, self._done_callbacks = self._done_callbacks, []
-        for callback in callbacks:
+        while True:  # with no lock, which may be held for good
+            try:
+                callback = self._done_callbacks.pop(0)
+            except IndexError:
+                return
             try:
                 callback(self)
             except Exception:

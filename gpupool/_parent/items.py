@@ -18,10 +18,16 @@ def _as_sequence(iterable: Any) -> Any:
     if type(iterable) in (tuple, range) or (isinstance(iterable, np.ndarray) and iterable.ndim):
         return iterable
     if isinstance(iterable, torch.Tensor) and iterable.ndim:
-        if iterable.is_cuda:  # another thread will read it, on another stream
-            torch.cuda.current_stream(iterable.device).synchronize()
         return iterable.detach()
     return None
+
+
+def _finish_side_streams() -> None:
+    """Another thread will read the items, on the default stream."""
+    if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+        for index in range(torch.cuda.device_count()):
+            if (stream := torch.cuda.current_stream(index)).cuda_stream:
+                stream.synchronize()
 
 
 class Items:
@@ -41,6 +47,7 @@ class Items:
         self.count: int | None = None
         if all(sequence is not None for sequence in sequences):
             self.count = min([*limits, *map(len, sequences)], default=None)
+            _finish_side_streams()
         rows: Iterator[Arguments] = itertools.repeat(())
         if columns:
             rows = zip(*(c if s is None else _rows(s) for c, s in zip(columns, sequences, strict=True)), strict=False)

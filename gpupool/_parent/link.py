@@ -36,7 +36,7 @@ from gpupool._parent.task import Resident, Results, Task
 class Link:
     """Only the supervisor's thread uses it."""
 
-    def __init__(self, process: Process, rank: int, device: str, notify: Callable[[], None]) -> None:
+    def __init__(self, process: Process, rank: int, device: str, ring: Callable[[object], object]) -> None:
         self.process, self.rank, self.device = process, rank, device
         self.channel = process.channel
         # Sent and not reported done, by ticket.
@@ -53,7 +53,7 @@ class Link:
         self.check_at: float | None = None
         self.connected = True
         self._landed = 0
-        self._results = Borrower(notify)
+        self._results = Borrower(ring)
         self._lent: dict[Place, Block] = {}
         self._ticket = 0
         self._unissued: list[int] = []
@@ -109,9 +109,9 @@ class Link:
         if self._unissued:
             tickets.issue(self.process.tickets, self._unissued)
             self._unissued = []
-        releases = self._results.releases
-        while releases:
-            self.channel.put(releases.popleft())
+        if self._results.ended:
+            for release in self._results.releases():
+                self.channel.put(release)
         if not (self.connected and self.channel.has_unsent):
             return False
         with contextlib.suppress(ConnectionError):  # reading will find that out

@@ -1,15 +1,23 @@
 """How other threads reach the supervisor, and how it hands the user's callbacks to a thread of their own."""
 
 import collections
+import functools
 import io
 import logging
 import os
 import queue
 import threading
+import time
 from collections.abc import Callable
 from typing import Any
 
 from gpupool._common import forks
+
+
+class _Muffler(dict[str, Any]):
+    close = dict.clear
+    __hash__ = object.__hash__  # type: ignore[assignment]
+    __eq__ = object.__eq__
 
 
 class Mailbox:
@@ -23,6 +31,11 @@ class Mailbox:
         with forks.lock:
             read, write = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
             self.bell, self._rope = forks.private(io.FileIO(read, "r")), forks.private(io.FileIO(write, "w"))
+        self._muffler = forks.private(_Muffler(sound=b"\0"))
+        # For weak references: it ignores its argument, runs no Python code, and is silent once the pipe is closed.
+        self.ring = functools.partial(
+            next, map(self._rope.write, iter(functools.partial(self._muffler.get, "sound"), None))
+        )
         # Set by the supervisor before its last look for work, and cleared when it wakes.
         self.asleep = False
         self.owner: threading.Thread | None = None
@@ -71,6 +84,7 @@ class Mailbox:
 
     def close(self) -> None:
         with self._lock:
+            self._muffler.close()
             self._rope.close()
             self.bell.close()
 
@@ -92,3 +106,33 @@ class Callbacks:
                 logging.getLogger("concurrent.futures").exception("exception calling a callback")
             del callback  # or its future's result would live until the next one
         self.at_end()
+
+
+class Stragglers:
+    """Changes to futures whose locks somebody would not let go of. Each is made if its lock ever comes free."""
+
+    def __init__(self) -> None:
+        self._waiting: list[tuple[threading.Condition, Callable[[], None]]] = []
+        self._lock = threading.Lock()
+
+    def patience(self) -> float:
+        """Seconds to wait for a future's lock. Where one is stuck, thousands may be."""
+        return 0.001 if self._waiting else 0.5
+
+    def add(self, lock: threading.Condition, change: Callable[[], None]) -> None:
+        with self._lock:
+            self._waiting.append((lock, change))
+            if len(self._waiting) == 1:
+                threading.Thread(target=self._keep_trying, name="gpupool-stragglers", daemon=True).start()
+
+    def _keep_trying(self) -> None:
+        while True:
+            time.sleep(0.1)
+            for entry in self._waiting.copy():
+                if entry[0].acquire(blocking=False):
+                    entry[0].release()
+                    entry[1]()
+                    with self._lock:
+                        self._waiting.remove(entry)
+                        if not self._waiting:
+                            return

@@ -4,7 +4,7 @@ from gpupool._common import codec
 from gpupool._common.arena import Arena
 from gpupool._common.layout import lay_out
 from gpupool._common.memory import new_id, same_bytes
-from gpupool._common.messages import Define, Name
+from gpupool._common.messages import Define, Global, Name
 from gpupool._parent import modules
 from gpupool._parent.drafts import CallDraft
 
@@ -21,13 +21,15 @@ class Part:
         self,
         draft: CallDraft,
         arena: Arena,
-        names: tuple[Name, ...] = (),
+        names: tuple[Global, ...] = (),
+        alone: Name | None = None,
         token: str | None = None,
         is_function: bool = False,
         is_shared_by_tasks: bool = False,
     ) -> None:
         self.id = new_id()
-        self.names = names
+        if alone is not None:
+            names = ((alone, self.id, False, True),)
         self.packed = codec.pack(draft, arena)
         self.message = Define(self.id, self.packed.payload, names, token, is_function, is_shared_by_tasks)
         self._generations = _generations(draft)

@@ -34,7 +34,7 @@ from gpupool._parent.core.scheduler import Scheduler
 from gpupool._parent.dispatcher import EXIT_GRACE, Dispatcher
 from gpupool._parent.launcher import Launcher
 from gpupool._parent.link import Link
-from gpupool._parent.mailbox import Callbacks, Mailbox
+from gpupool._parent.mailbox import Callbacks, Mailbox, Stragglers
 from gpupool._parent.notices import Unread
 
 _READ, _WRITE = selectors.EVENT_READ, selectors.EVENT_WRITE
@@ -63,6 +63,7 @@ class Supervisor:
         self.mailbox, self.callbacks, self.unread = Mailbox(), Callbacks(), Unread()
         self.scheduler = Scheduler(plan.devices, plan.max_tasks_per_child)
         self.dispatcher = Dispatcher(self.scheduler, self, plan.task_timeout)
+        self.stragglers = Stragglers()
         self.ended = threading.Event()
         self.exit_grace = EXIT_GRACE
         self._dismissed: float | None = None
@@ -155,7 +156,7 @@ class Supervisor:
         except (OSError, MemoryError) as error:
             self.dispatcher.on_launch_failure(rank, f"no worker can be started: {summarise(error)}")
             return
-        link = self.links[rank] = Link(process, rank, self._devices[rank], self.mailbox.wake)
+        link = self.links[rank] = Link(process, rank, self._devices[rank], self.mailbox.ring)
         link.begin(self._setups[rank], self._initializer)
         self._selector.register(link.channel, _READ, (self._on_channel, link))
         self._selector.register(process.landings, _READ, (self._on_landing, link))

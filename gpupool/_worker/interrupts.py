@@ -7,14 +7,17 @@ and only in a task that the board names, so one that comes late or from elsewher
 import contextlib
 import faulthandler
 import signal
+import sys
 import threading
 import time
+import traceback
 from collections.abc import Iterator
 
 from gpupool._common.board import DUMP_SIGNAL, Board
 
 # Importing a task's modules and moving its values is not running time, but it may not take for ever.
 _SECONDS_OFF_THE_CLOCK = 300.0
+_SECONDS_UNTIL_AGAIN = 0.02
 
 
 class Interrupt(KeyboardInterrupt):
@@ -66,6 +69,18 @@ class Interrupts:
             self.allow()
 
     def _on_signal(self, *_: object) -> None:
-        if self.allowed and self.wanted:
-            self.allowed = False  # once, so that the task's own clean-up can finish
-            raise Interrupt
+        if not (self.allowed and self.wanted):
+            return
+        if _is_importing():
+            # Half an import would break that package for every later task. Better late, or killed.
+            again = threading.Timer(_SECONDS_UNTIL_AGAIN, signal.pthread_kill, [threading.get_ident(), signal.SIGINT])
+            again.daemon = True
+            again.start()
+            return
+        self.allowed = False  # once, so that the task's own clean-up can finish
+        raise Interrupt
+
+
+def _is_importing() -> bool:
+    frames = traceback.walk_stack(sys._getframe())
+    return any(frame.f_code.co_filename == "<frozen importlib._bootstrap>" for frame, _ in frames)

@@ -84,7 +84,7 @@ class Worker:
         if self._pipeline.leaving and not self._channel.wait(_LINGER_SECONDS):
             self._pipeline.settle()
         deadline = self._pipeline.tidy()
-        if self._outbox.has_unsent or self._pipeline.inputs.borrower.releases:
+        if self._outbox.has_unsent or self._pipeline.inputs.borrower.ended:
             self._send(None)
         if deadline is None or self._channel.wait(deadline - time.monotonic()):
             self._handle(self._channel.receive(wait=True))
@@ -93,9 +93,9 @@ class Worker:
         self._capture.end_task()
         if message is not None:
             self._outbox.put(message)
-        releases = self._pipeline.inputs.borrower.releases
-        while releases:
-            self._outbox.put(releases.popleft())
+        if (borrower := self._pipeline.inputs.borrower).ended:
+            for release in borrower.releases():
+                self._outbox.put(release)
         self._outbox.flush()
 
     def _handle(self, messages: list[Message]) -> None:

@@ -4,10 +4,11 @@ from typing import Any
 
 import torch
 
-from gpupool._common import classes, functions, rebuild
-from gpupool._common.messages import Define, Name, Payload, Run
+from gpupool._common import classes, rebuild
+from gpupool._common.messages import Define, Payload, Run
 from gpupool._common.rebuild import Built, Memory
 from gpupool._worker.pipeline import Pipeline
+from gpupool._worker.variables import Variables
 
 
 class Versions:
@@ -35,14 +36,13 @@ class _Function:
 
 
 class Namespace:
-    """A name is overwritten only when a task brings another part for it, so what tasks store there lasts."""
-
     def __init__(self, pipeline: Pipeline) -> None:
         self._pipeline = pipeline
         self._defined: dict[int, Define] = {}
-        # Parts that are in force, and which part last set each global or class.
+        # Parts that are in force, and by token, the one that last set each class.
         self._current: set[int] = set()
-        self._owners: dict[Name | str, int] = {}
+        self._classes: dict[str, int] = {}
+        self.variables = Variables(on_overwrite=self._current.difference_update)
         self._functions: dict[int, _Function] = {}
         self._snapshots: dict[int, Versions] = {}
         self._wanted: tuple[int, ...] = ()
@@ -51,7 +51,8 @@ class Namespace:
         self._defined[part.id] = part
 
     def forget(self, id: int) -> None:
-        self._defined.pop(id, None)
+        if part := self._defined.pop(id, None):
+            self.variables.release([one[0] for one in part.names], id)
         self._unload(id)
 
     def _unload(self, id: int) -> None:
@@ -61,17 +62,14 @@ class Namespace:
 
     def unbind(self, module: object) -> None:
         """Have the globals that are bound to `module` loaded again by the next task that uses them."""
-        for key, id in self._owners.items():
-            if isinstance(key, tuple) and functions.globals_of(key[0]).get(key[1]) is module:
-                self._current.discard(id)
+        for name in self.variables.names_of(module):
+            self.variables.clear(name)
 
     def prepare(self, run: Run) -> Any:
         """Give the task the globals of its own call. Returns its function, if that is a part."""
         self._wanted = run.parts
         for name in run.deleted:
-            if name in self._owners:
-                self._current.discard(self._owners.pop(name))
-                functions.globals_of(name[0]).pop(name[1], None)
+            self.variables.delete(name)
         if not self._current.issuperset(run.parts):
             for id in run.parts:
                 if id not in self._current:
@@ -85,6 +83,8 @@ class Namespace:
         spoiled = [id for id in run.parts if id in self._snapshots and self._snapshots[id].have_changed()]
         for id in spoiled:
             self._unload(id)
+            for one in self._defined[id].names:
+                self.variables.clear(one[0])
         return bool(spoiled)
 
     def notices_write(self, run: Run) -> bool:
@@ -95,25 +95,32 @@ class Namespace:
         return rebuild.load(payload, memory, self._pipeline.device.torch_device, self._find_class, built)
 
     def _install(self, part: Define) -> None:
-        keys: list[Name | str] = [*part.names] if part.token is None else [part.token]
-        for key in keys:
-            self._current.discard(self._owners.pop(key, 0))
-        for space, name in part.names:
-            functions.globals_of(space).pop(name, None)  # first, so that old and new need not both fit
-        if part.id in self._functions:
-            values = self._functions[part.id].values
-        else:
-            built = Built()
-            values = self.load(part.payload, self._pipeline.fetch(part.payload), built)
-            if built.snapshots:
-                self._snapshots[part.id] = Versions(built.snapshots)
-            if part.is_function:
-                self._functions[part.id] = _Function(values, built.copies if part.is_shared_by_tasks else [])
-        if part.names:
-            for (space, name), value in zip(part.names, values[part.is_function :], strict=True):
-                functions.globals_of(space)[name] = value
-        self._owners.update(dict.fromkeys(keys, part.id))
+        variables = self.variables
+        if part.token is not None:
+            self._current.discard(self._classes.pop(part.token, 0))
+        is_alone = len(part.names) == 1 and not part.is_function
+        if not (is_alone and variables.has(part.names[0])):
+            for one in filter(variables.must_go, part.names):
+                variables.clear(one[0])  # first, so that old and new need not both fit
+            values = self._values(part)
+            for one, value in zip(part.names, values[part.is_function :] if part.names else (), strict=True):
+                variables.offer(one, value)
+        for one in part.names:
+            variables.rely_on(one[0], part.id)
+        if part.token is not None:
+            self._classes[part.token] = part.id
         self._current.add(part.id)
+
+    def _values(self, part: Define) -> Any:
+        if part.id in self._functions:
+            return self._functions[part.id].values
+        built = Built()
+        values = self.load(part.payload, self._pipeline.fetch(part.payload), built)
+        if built.snapshots:
+            self._snapshots[part.id] = Versions(built.snapshots)
+        if part.is_function:
+            self._functions[part.id] = _Function(values, built.copies if part.is_shared_by_tasks else [])
+        return values
 
     def _find_class(self, token: str) -> type:
         if classes.lookup(token) is None:

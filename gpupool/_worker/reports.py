@@ -54,3 +54,9 @@ def format_traceback(error: BaseException) -> str:
     except Exception:
         lines = [*traceback.format_tb(frames), type(error).__name__]
     return "".join(lines)
+
+
+def exit_code(error: BaseException | None) -> int:
+    """What the interpreter would exit with."""
+    code = error.code if isinstance(error, SystemExit) else error
+    return code if isinstance(code, int) else int(code is not None)

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import sys
 import time
 from collections.abc import Callable
 from typing import Any
@@ -117,7 +118,7 @@ class Runner:
             finally:
                 interrupts.allowed = False
                 if forks.pid != self._pid:  # the task forked, and this is the child
-                    os._exit(0)
+                    os._exit(reports.exit_code(sys.exc_info()[1]))
         except BaseException as error:
             return None, error
 
@@ -138,7 +139,11 @@ class Runner:
                 self._outbox.put(Notice(run.ticket, key, text))
         if run.function is None:
             return value
-        return (*value, {}) if type(value) is OwnFunction else (function, value, {})
+        if type(value) is not OwnFunction:
+            return function, value, {}
+        for name, lent in value.globals.items():
+            self._namespace.variables.bind(name, lent, stamp=None)
+        return value.function, value.args, {}
 
     def _act(self, action: tuple[Any, ...], function: Callable[..., Any]) -> Callable[..., Any]:
         """What to call in place of `function`."""

@@ -7,6 +7,7 @@ import io
 import os
 import socket
 import sys
+import threading
 import time
 import traceback
 import types
@@ -64,6 +65,7 @@ def run(descriptors: Descriptors) -> None:
         return
     identity.assume(identity.WorkerInfo(device.torch_device, setup.gpu_index, setup.rank, setup.world_size))
     Worker(channel, tickets, interrupts, device).serve(messages[1:])
+    threading._shutdown()  # type: ignore[attr-defined]
     atexit._run_exitfuncs()
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(Exception):

@@ -28,7 +28,7 @@ class Surroundings:
         self._path = list(sys.path)
         # Torch's defaults, and what they are in this worker once the initializer has run.
         self._defaults = self._own = self._modes = modes.read()
-        self._device = _default_device()
+        self._device, self._threads = _default_device(), torch.get_num_threads()
         self._folder = self._callers_folder = ""
         # The initializer's folder, and the caller's folder that it stands in for.
         self._moved: dict[str, str] = {}
@@ -52,6 +52,8 @@ class Surroundings:
 
     def leave(self) -> None:
         torch.clear_autocast_cache()
+        if torch.get_num_threads() != self._threads:
+            torch.set_num_threads(self._threads)
         if _default_device() is not self._device:
             torch.set_default_device(self._device and self._device.device)
             self._device = _default_device()
@@ -59,7 +61,7 @@ class Surroundings:
     def keep(self) -> None:
         """What the initializer has set stays."""
         self._own = modes.overlay(self._defaults, self._modes, modes.read())
-        self._device = _default_device()
+        self._device, self._threads = _default_device(), torch.get_num_threads()
         with contextlib.suppress(OSError):
             self._moved[self._callers_folder] = os.getcwd()
         self._data = b""
