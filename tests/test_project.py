@@ -22,7 +22,8 @@ def test_the_public_names():
 
 def test_the_executors_methods_and_options():
     assert public(gpupool.GPUPoolExecutor) == {
-        "submit", "map", "stream", "run_all", "interrupt", "shutdown", "terminate_workers", "kill_workers",
+        "submit", "map", "stream", "run_all", "batched", "interrupt",
+        "shutdown", "terminate_workers", "kill_workers",
     }  # fmt: skip
     assert list(inspect.signature(gpupool.GPUPoolExecutor).parameters) == [
         "max_workers", "devices", "workers_per_device", "initializer", "initargs", "max_tasks_per_child",

@@ -14,18 +14,38 @@ DUMP_SIGNAL = signal.SIGUSR2
 
 
 class Board(ctypes.Structure):
-    _fields_ = (("started", ctypes.c_int64), ("since", ctypes.c_double), ("stop", ctypes.c_int64))
+    _fields_ = (
+        ("started", ctypes.c_int64),
+        ("since", ctypes.c_double),
+        ("stop", ctypes.c_int64),
+        ("busy", ctypes.c_int64),
+        ("batches", ctypes.c_int64),
+    )
     # By the worker: the last ticket that it started, and when that task's clock began.
     started: int
     since: float
     # By the caller: tasks up to this ticket are to stop.
     stop: int
+    # By the worker: whether it is running a task, and a count that is odd while it runs a batch.
+    busy: int
+    batches: int
     segment: Segment
 
     @classmethod
     def open(cls, fd: int | None = None) -> "Board":
         segment = Segment.create(PAGE) if fd is None else Segment(PAGE, fd)
         os.lseek(segment.fd, PAGE, os.SEEK_SET)
+        return cls._over(segment)
+
+    @classmethod
+    def watch(cls, fd: int) -> "Board":
+        """For a third process, which only reads the page."""
+        segment = Segment(PAGE, fd)
+        segment.close_descriptor()
+        return cls._over(segment)
+
+    @classmethod
+    def _over(cls, segment: Segment) -> "Board":
         board = cls.from_address(segment.address)
         board.segment = segment
         return board

@@ -7,6 +7,7 @@ import pickle
 import select
 import socket
 import struct
+import sys
 import typing
 import weakref
 from collections.abc import Callable
@@ -17,6 +18,7 @@ from gpupool._common.messages import Attach, Forget, Message
 
 _TYPES = typing.get_args(Message)
 _TAGS = {kind: tag for tag, kind in enumerate(_TYPES)}
+_WITH_DESCRIPTOR = {kind for kind in _TYPES if "fd" in kind._fields}
 _LENGTH = struct.Struct("Q")
 _READ_SIZE = 1 << 20
 _FD_SPACE = socket.CMSG_SPACE(4)
@@ -29,17 +31,30 @@ class Shared(Protocol):
     id: int
 
 
+class HasDescriptor(Protocol):
+    @property
+    def fd(self) -> int: ...
+
+
 class Channel:
     """One end. It is not thread-safe, except that anything it has introduced may die on any thread."""
 
-    def __init__(self, sock: socket.socket, notify: Callable[[], None] = lambda: None) -> None:
+    def __init__(
+        self,
+        sock: socket.socket,
+        notify: Callable[[], None] = lambda: None,
+        read_size: int = _READ_SIZE,
+        largest: int = sys.maxsize,
+    ) -> None:
+        """A frame past `largest` bytes is refused before it is read."""
+        self._largest = largest
         sock.setblocking(True)
         sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _READ_SIZE)
         self._sock = sock
         self._notify = notify
         self._batch: list[tuple[Any, ...]] = []
-        self._unsent: collections.deque[tuple[memoryview, Segment | None]] = collections.deque()
-        self._scratch = memoryview(bytearray(_READ_SIZE))
+        self._unsent: collections.deque[tuple[memoryview, HasDescriptor | None]] = collections.deque()
+        self._scratch = memoryview(bytearray(read_size))
         self._unread = bytearray()
         self._fds: collections.deque[int] = collections.deque()
         self._known: dict[int, weakref.ref[Any]] = {}
@@ -71,8 +86,12 @@ class Channel:
     def attach(self, segment: Segment) -> None:
         """See that the peer has `segment` mapped before it reads any later message."""
         if self.introduce(segment):
-            self.put(Attach(segment.id, segment.size, -1, segment.sharing))
-            self._seal(segment)
+            self.put_with_descriptor(Attach(segment.id, segment.size, -1, segment.sharing), segment)
+
+    def put_with_descriptor(self, message: Message, holder: HasDescriptor) -> None:
+        """The peer finds its own copy of the descriptor in the message's `fd`."""
+        self.put(message)
+        self._seal(holder)
 
     def flush(self, wait: bool) -> None:
         """Write what has been put. Raises `OSError` if the peer is gone."""
@@ -130,7 +149,7 @@ class Channel:
             if (fd := self._fds.pop()) >= 0:
                 os.close(fd)
 
-    def _seal(self, segment: Segment | None) -> None:
+    def _seal(self, segment: HasDescriptor | None) -> None:
         data = pickle.dumps(self._batch, pickle.HIGHEST_PROTOCOL)
         self._batch = []
         self._unsent.append((memoryview(_LENGTH.pack(len(data)) + data), segment))
@@ -141,12 +160,14 @@ class Channel:
         with memoryview(self._unread) as view:
             while (start := position + _LENGTH.size) <= size:
                 end = start + _LENGTH.unpack_from(view, position)[0]
+                if end - start > self._largest:
+                    raise EOFError(f"a frame of {end - start:,} bytes")
                 if end > size:
                     break
                 for fields in pickle.loads(view[start:end]):
                     kind = _TYPES[fields[0]]
                     message = tuple.__new__(kind, fields[1:])
-                    messages.append(message._replace(fd=self._fds.popleft()) if kind is Attach else message)
+                    messages.append(message._replace(fd=self._fds.popleft()) if kind in _WITH_DESCRIPTOR else message)
                 position = end
         del self._unread[:position]
         return messages

@@ -2,12 +2,12 @@
 
 import collections
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
-from gpupool._common import forks
+from gpupool._common import copying, forks
 from gpupool._common.memory import Segment, round_up
 from gpupool._common.messages import Attach, Place, Release
 
@@ -102,6 +102,16 @@ class Borrower:
         loan.mapped, loan.offset, loan.generation, loan.bell = mapped, offset, forks.generation, bell
         self._loans[id(loan)] = loan
         return np.asarray(view)
+
+    def copy_out(self, place: Place, nbytes: int, address: int, owner: object) -> None:
+        segment = self.segment(place[0])
+        if not 0 <= place[1] <= segment.size - nbytes:
+            raise ValueError("a block lies outside its segment")
+        copying.copy(address, segment.address + place[1], nbytes, (segment, owner))
+
+    def adopt(self, segments: Iterable[Segment]) -> None:
+        """Read this process's own segments as if they were a peer's."""
+        self._mapped.update((segment.id, _Mapped(segment.id, segment)) for segment in segments)
 
     def decline(self, place: Place) -> None:
         """Give back a block that was never borrowed."""

@@ -128,6 +128,24 @@ class Initialize(NamedTuple):
     run: tuple[Any, ...] | None
 
 
+class Serve(NamedTuple):
+    """Answer calls of a batched function, from whoever connects to the socket `fd` and has the key."""
+
+    fd: int
+    address: bytes
+    key: bytes
+    name: str
+    max_size: int
+    timeout: float
+    to_device: bool
+    # The fields of a `Run` with the function and no items.
+    run: tuple[Any, ...]
+
+
+class EndService(NamedTuple):
+    key: bytes
+
+
 class Stop(NamedTuple):
     pass
 
@@ -205,7 +223,39 @@ class Poisoned(NamedTuple):
     traceback: str
 
 
+# Between a worker and a client of `batched`.
+
+
+class Welcome(NamedTuple):
+    """With the worker's board."""
+
+    fd: int
+
+
+class Request(NamedTuple):
+    id: int
+    form: tuple[Any, ...]
+    # Whether the form is of (args, kwargs), and not of args alone.
+    has_keywords: bool
+    leaves: list[Any]
+
+
+class Answer(NamedTuple):
+    id: int
+    form: tuple[Any, ...]
+    leaves: list[Any]
+    # The blocks among the leaves, for the client to release.
+    places: list[Place]
+    # If the value is an exception.
+    traceback: str | None
+
+
+class Goodbye(NamedTuple):
+    """What has not been answered has not run."""
+
+
 Message = (
-    Attach | Forget | Release | Clear | Probe | Setup | Define | Run | Initialize | Stop
+    Attach | Forget | Release | Clear | Probe | Setup | Define | Run | Initialize | Serve | EndService | Stop
     | Found | Ready | StartFailed | Done | Failed | Printed | Warned | Logged | Notice | Poisoned
+    | Welcome | Request | Answer | Goodbye
 )  # fmt: skip

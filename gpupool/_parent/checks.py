@@ -4,6 +4,9 @@ import numbers
 import operator
 from typing import Any
 
+# Stands for infinity, which no system call takes.
+_LONGEST = 1e9
+
 
 def count(name: str, value: Any, least: int = 1) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__"):
@@ -18,11 +21,13 @@ def optional_count(name: str, value: Any) -> int | None:
     return None if value is None else count(name, value)
 
 
-def optional_seconds(name: str, value: Any) -> float | None:
-    if value is None:
-        return None
+def seconds(name: str, value: Any, choices: str) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
-        raise TypeError(f"{name} must be a number of seconds or None, not {value!r}")
+        raise TypeError(f"{name} must be a number of seconds, {choices}, not {value!r}")
     if not float(value) > 0:
-        raise ValueError(f"{name} must be greater than 0, or None for no limit, not {value}")
-    return float(value)
+        raise ValueError(f"{name} must be {choices}, not {value}")
+    return min(float(value), _LONGEST)
+
+
+def optional_seconds(name: str, value: Any) -> float | None:
+    return None if value is None else seconds(name, value, "greater than 0, or None for no limit")

@@ -31,6 +31,8 @@ class Workers(Protocol):
 
     def launch(self, rank: int) -> None: ...
 
+    def give_up(self, rank: int) -> None: ...
+
 
 class _Cause(NamedTuple):
     reason: str
@@ -225,7 +227,9 @@ class Dispatcher:
         else:
             cause = _Cause(f"its worker {failures.ending_in_words(process.exitcode)}, time after time", stack)
         self._causes[link.rank] = cause
-        instructions = self._scheduler.died(link.rank, started.values(), final=isinstance(words, StartFailed))
+        instructions = self._scheduler.died(
+            link.rank, started.values(), final=isinstance(words, StartFailed), served=process.board.batches > 0
+        )
         lost = [(0, task) for task, _ in link.leaving if task is not None]
         for ticket, task in [*lost, *started.items()]:
             error: BaseException
@@ -252,6 +256,7 @@ class Dispatcher:
 
     def _give_up(self, rank: int) -> None:
         device, cause = self._scheduler.seats[rank].device, self._causes[rank]
+        self._workers.give_up(rank)
         if self._scheduler.is_broken():
             self.abandon(f"on {device}, {cause.reason}", cause.traceback)
             return
@@ -349,6 +354,12 @@ class Dispatcher:
             else:
                 link.process.terminate()
 
+    def watch_batches(self) -> None:
+        """Batches start without our knowledge, so with a time limit their workers are looked at that often."""
+        if self._timeout and self._scheduler.has_clients:
+            for link in self._links.values():
+                link.check_at = link.check_at or time.monotonic() + self._timeout
+
     def watch(self, link: Link, now: float) -> None:
         """One of the link's deadlines may have passed."""
         if link.kill_at is not None and link.kill_at <= now:
@@ -359,7 +370,10 @@ class Dispatcher:
         assert self._timeout is not None
         board = link.process.board
         ticket, since = board.started, board.since  # in this order, `since` is never older than the ticket
-        if ticket not in link.tasks or link.stopping:
+        if board.batches % 2 and now >= board.since + self._timeout:
+            link.check_at = None
+            self.on_disconnect(link)  # a batch has no one task to blame, so its worker goes
+        elif ticket not in link.tasks or link.stopping:
             link.check_at = now + self._timeout if link.tasks else None
         elif now < since + self._timeout:
             link.check_at = min(now, since) + self._timeout

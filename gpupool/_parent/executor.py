@@ -17,6 +17,7 @@ from gpupool._parent.table import Table
 if TYPE_CHECKING:
     import torch
 
+    from gpupool._common.predictor import Predictor
     from gpupool._parent.streams import Stream
 
 _P = ParamSpec("_P")
@@ -118,6 +119,19 @@ class GPUPoolExecutor(Executor):
         from gpupool._parent.everywhere import run_all
 
         return run_all(self._pool, fn, args, process_group)
+
+    def batched(self, fn: Callable[..., Any], *, max_batch_size: int = 64, batch_timeout: float = 0.0) -> Predictor:
+        """Serve `fn`, which takes a batch and returns a batch, to callers that each have one row.
+
+        The result is a callable that pickles, and works from any thread or process on this machine. A batch is
+        whatever is waiting, or with `batch_timeout`, what arrives within that many seconds of its first call.
+        """
+        from gpupool._parent.serving import batched
+
+        if not callable(fn):
+            raise TypeError(f"batched needs a function of a batch, not {fn!r}")
+        timeout = 0.0 if batch_timeout == 0 else checks.seconds("batch_timeout", batch_timeout, "0 or more")
+        return batched(self, self._pool, fn, checks.count("max_batch_size", max_batch_size), timeout)
 
     def interrupt(self) -> None:
         """Cancel what is waiting and stop what is running. The workers, and what they loaded, stay."""

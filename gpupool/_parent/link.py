@@ -68,6 +68,10 @@ class Link:
         run = initializer and tuple(self._run(0, initializer[0], [initializer[1]], in_place=False))
         self.channel.put(Initialize(run))
 
+    def describe(self, call: Call) -> tuple[Any, ...]:
+        """The fields of a `Run` that has only the function and globals of `call`."""
+        return tuple(self._run(0, call, [], in_place=False))
+
     def send(self, task: Task) -> None:
         self._ticket += 1
         in_place = not task.retries and task.rank is None  # the ranks of a `run_all` have one copy between them

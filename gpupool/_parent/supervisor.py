@@ -10,7 +10,7 @@ import selectors
 import threading
 import time
 import traceback
-from typing import NamedTuple, NoReturn
+from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
 from gpupool._common import forks
 from gpupool._common.codec import Packed
@@ -18,6 +18,7 @@ from gpupool._common.errors import summarise
 from gpupool._common.messages import (
     Clear,
     Done,
+    EndService,
     Failed,
     Logged,
     Message,
@@ -30,12 +31,16 @@ from gpupool._common.messages import (
 )
 from gpupool._parent import notices, output
 from gpupool._parent.calls import Call, Encoder
+from gpupool._parent.core.model import State
 from gpupool._parent.core.scheduler import Scheduler
 from gpupool._parent.dispatcher import EXIT_GRACE, Dispatcher
 from gpupool._parent.launcher import Launcher
 from gpupool._parent.link import Link
 from gpupool._parent.mailbox import Callbacks, Mailbox, Stragglers
 from gpupool._parent.notices import Unread
+
+if TYPE_CHECKING:
+    from gpupool._parent.serving import Service
 
 _READ, _WRITE = selectors.EVENT_READ, selectors.EVENT_WRITE
 # Waking us costs a worker more than a small task does, so a stream of small results is read in batches.
@@ -69,6 +74,7 @@ class Supervisor:
         self._dismissed: float | None = None
         # Poll, not epoll, whose state a fork of the caller would share.
         self._selector = selectors.PollSelector()
+        self._services: dict[bytes, Service] = {}
         self._noticed: set[str] = set()
         self._writing: set[Link] = set()
         self.mailbox.owner = threading.Thread(target=self._main, name="gpupool-supervisor", daemon=True)
@@ -101,6 +107,8 @@ class Supervisor:
                 link.close()
             self.mailbox.close()
             self.mailbox.deliver()
+            for key in list(self._services):
+                self.end_service(key)
             self._selector.close()
             self._initializer = None
             self._encoder.close()
@@ -116,6 +124,7 @@ class Supervisor:
             if not self.links:
                 return False
             self._dismiss_all()
+        self.dispatcher.watch_batches()
         self.mailbox.asleep = True  # from here on, whoever leaves work for us also rings
         deadline = self._encoder.arena.tidy() or float("inf")
         for link in self.links.values():
@@ -140,6 +149,8 @@ class Supervisor:
     def _dismiss_all(self) -> None:
         """Again if the user has since lost patience."""
         if self._dismissed != self.exit_grace:
+            for key in list(self._services):
+                self.end_service(key)
             self._dismissed = self.exit_grace
             for link in self.links.values():
                 self.dispatcher.dismiss(link, self.exit_grace)
@@ -158,9 +169,33 @@ class Supervisor:
             return
         link = self.links[rank] = Link(process, rank, self._devices[rank], self.mailbox.ring)
         link.begin(self._setups[rank], self._initializer)
+        for service in self._services.values():
+            service.introduce_to(link)
         self._selector.register(link.channel, _READ, (self._on_channel, link))
         self._selector.register(process.landings, _READ, (self._on_landing, link))
         self._selector.register(process.sentinel, _READ, (self._on_news, link))
+
+    def start_service(self, service: "Service") -> None:
+        if self.dispatcher.closing or self.dispatcher.broken:
+            service.end()
+            return
+        self._services[service.key] = service
+        self.scheduler.has_clients = True
+        for seat in self.scheduler.seats:
+            if seat.rank in self.links:
+                service.introduce_to(self.links[seat.rank])
+            elif seat.state is State.OUT:
+                service.withdraw_from(seat.rank)
+
+    def end_service(self, key: bytes) -> None:
+        if service := self._services.pop(key, None):
+            self.broadcast(EndService(key))
+            self.scheduler.has_clients = bool(self._services)
+            service.end()
+
+    def give_up(self, rank: int) -> None:
+        for service in self._services.values():
+            service.withdraw_from(rank)
 
     def _on_channel(self, link: Link) -> None:
         try:

@@ -69,9 +69,15 @@ class CudaDevice(Device):
 
     def upload_small(self, data: bytes) -> torch.UntypedStorage:
         storage = rebuild.own_memory(len(data), self.torch_device)
-        if data and not self._small.upload(storage.data_ptr(), data):
+        if data and not self._small.upload(storage.data_ptr(), data, len(data)):
             storage.copy_(rebuild.own_copy(data))
         return storage
+
+    def upload_own(self, storage: torch.UntypedStorage) -> torch.UntypedStorage:
+        target = rebuild.own_memory(nbytes := storage.nbytes(), self.torch_device)
+        if nbytes and not self._small.upload(target.data_ptr(), storage.data_ptr(), nbytes):
+            target.copy_(storage)
+        return target
 
     def upload(self, segment: Segment, offset: int, nbytes: int, ahead: bool) -> torch.UntypedStorage:
         source = _host_bytes(segment, offset, nbytes)

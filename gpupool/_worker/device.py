@@ -44,6 +44,10 @@ class Device:
         """An upload `ahead` is complete only after the next `wait_for_kernels`."""
         return private_copy(segment, offset, nbytes)
 
+    def upload_own(self, storage: torch.UntypedStorage) -> torch.UntypedStorage:
+        """`storage` is ours, on the host, and nothing else uses it."""
+        return storage
+
     def map_live(self, segment: Segment, offset: int, nbytes: int) -> torch.UntypedStorage:
         """Shared memory itself, as memory of this device."""
         return torch.from_numpy(bytes_at(segment.address + offset, nbytes, segment)).untyped_storage()

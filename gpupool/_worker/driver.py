@@ -24,7 +24,7 @@ def _driver() -> ctypes.CDLL | None:
     driver.cuMemHostRegister_v2.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_uint]
     driver.cuMemHostUnregister.argtypes = [ctypes.c_void_p]
     driver.cuLaunchHostFunc.argtypes = [ctypes.c_void_p] * 3
-    driver.cuMemcpyHtoDAsync_v2.argtypes = [ctypes.c_void_p, ctypes.c_char_p, ctypes.c_size_t, ctypes.c_void_p]
+    driver.cuMemcpyHtoDAsync_v2.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_void_p]
     driver.cuMemcpyDtoHAsync_v2.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_void_p]
     driver.cuMemHostGetDevicePointer_v2.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint]
     driver.cuStreamSynchronize.argtypes = [ctypes.c_void_p]
@@ -41,10 +41,10 @@ class SmallCopies:
             self._scratch = torch.empty(_SCRATCH, dtype=torch.uint8, device="cpu", pin_memory=True)
         self._address = 0 if self._scratch is None else self._scratch.data_ptr()
 
-    def upload(self, address: int, data: bytes) -> bool:
+    def upload(self, address: int, data: bytes | int, nbytes: int) -> bool:
         """On the current stream. The driver has read `data`, which is not page-locked, when it returns."""
         stream = torch._C._cuda_getCurrentRawStream(0)
-        return self._driver is not None and self._driver.cuMemcpyHtoDAsync_v2(address, data, len(data), stream) == 0
+        return self._driver is not None and self._driver.cuMemcpyHtoDAsync_v2(address, data, nbytes, stream) == 0
 
     def download(self, spans: list[Span]) -> list[bytes] | None:
         """The device must be idle. Returns None if torch has to do it."""

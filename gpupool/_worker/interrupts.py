@@ -26,7 +26,7 @@ class Interrupt(KeyboardInterrupt):
 
 class Interrupts:
     def __init__(self, board: Board) -> None:
-        self._board = board
+        self.board = board
         self.ticket = 0
         # True only while user code runs on the main thread.
         self.allowed = False
@@ -40,17 +40,17 @@ class Interrupts:
 
     @property
     def wanted(self) -> bool:
-        return self._board.stop >= self.ticket > 0
+        return self.board.stop >= self.ticket > 0
 
     def begin(self, ticket: int) -> None:
         self.stop_clock()
-        self._board.started = self.ticket = ticket
+        self.board.started = self.ticket = ticket
 
     def start_clock(self) -> None:
-        self._board.since = time.monotonic()
+        self.board.since = time.monotonic()
 
     def stop_clock(self, for_ever: bool = False) -> None:
-        self._board.since = float("inf") if for_ever else time.monotonic() + _SECONDS_OFF_THE_CLOCK
+        self.board.since = float("inf") if for_ever else time.monotonic() + _SECONDS_OFF_THE_CLOCK
 
     def allow(self) -> None:
         self.allowed = True

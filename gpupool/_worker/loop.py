@@ -11,16 +11,19 @@ from gpupool._common.messages import (
     Attach,
     Clear,
     Define,
+    EndService,
     Forget,
     Initialize,
     Message,
     Ready,
     Release,
     Run,
+    Serve,
     StartFailed,
     Stop,
 )
 from gpupool._worker import reports
+from gpupool._worker.batches import Batches
 from gpupool._worker.capture import Capture
 from gpupool._worker.device import Device
 from gpupool._worker.interrupts import Interrupts
@@ -28,6 +31,7 @@ from gpupool._worker.namespace import Namespace
 from gpupool._worker.outbox import Outbox
 from gpupool._worker.pipeline import Pipeline
 from gpupool._worker.runner import DeviceLost, Runner
+from gpupool._worker.services import Services
 
 # How long an idle worker holds the device's copy of its last result, rather than stop to wait for it.
 _LINGER_SECONDS = 0.05
@@ -42,6 +46,8 @@ class Worker:
         self._pipeline = Pipeline(device, self._outbox)
         self._namespace = Namespace(self._pipeline)
         self._runner = Runner(self._pipeline, self._namespace, interrupts, self._outbox)
+        self._board = interrupts.board
+        self._services = Services(channel, self._board, lambda: self._runner.current is not None)
         self._inbox: collections.deque[Run] = collections.deque()
         self._serving = True
 
@@ -51,13 +57,23 @@ class Worker:
             while self._serving:
                 if not self._inbox:
                     self._rest()
+                elif self._services:
+                    self._serve_then_execute()
                 elif run := self._claim():
                     self._execute(run)
+            self._services.close_all()
             self._runner.end()
             self._send(None)
         except DeviceLost as lost:
             self._send(lost.report)
             raise EOFError from None  # no exit handler can use the device now
+
+    def _serve_then_execute(self) -> None:
+        self._board.busy = True  # first, so that clients choose another worker for all that we do not see below
+        self._services.clear_the_way()
+        if run := self._claim():
+            self._execute(run)
+        self._board.busy = False
 
     def _execute(self, run: Run) -> None:
         self._send(self._runner.run(run, self._inbox[0] if self._inbox else None))
@@ -81,12 +97,17 @@ class Worker:
 
     def _rest(self) -> None:
         """Wait for messages, waking only to give back memory."""
-        if self._pipeline.leaving and not self._channel.wait(_LINGER_SECONDS):
+        if self._pipeline.leaving and (self._services or not self._channel.wait(_LINGER_SECONDS)):
             self._pipeline.settle()
         deadline = self._pipeline.tidy()
         if self._outbox.has_unsent or self._pipeline.inputs.borrower.ended:
             self._send(None)
-        if deadline is None or self._channel.wait(deadline - time.monotonic()):
+        if self._services:
+            has_news = self._services.turn(deadline)
+            self._capture.end_task()
+        else:
+            has_news = deadline is None or self._channel.wait(deadline - time.monotonic())
+        if has_news:
             self._handle(self._channel.receive(wait=True))
 
     def _send(self, message: Message | None) -> None:
@@ -116,6 +137,10 @@ class Worker:
                     self._initialize(Run(*run) if run else None)
                 case Clear(key):
                     loaders.drop(key)
+                case Serve():
+                    self._services.open(message, Batches(message, self._runner, self._pipeline))
+                case EndService(key):
+                    self._services.close(key)
                 case Stop():
                     self._serving = False
 

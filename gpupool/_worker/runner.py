@@ -28,6 +28,7 @@ from gpupool._worker.surroundings import Surroundings
 
 # A task quicker than this has not set up a framework that takes SIGINT, and cannot spare the system call.
 _TOO_SHORT_FOR_SIGNALS = 0.005
+_NO_ITEM: Payload = ((), None, ())
 _WRITE_WARNING = (
     "a task wrote to a tensor that its map sends once to each worker (in the function, a partial or a repeat). "
     "Later tasks on that worker see the write; other workers and the caller do not. "
@@ -48,6 +49,7 @@ class Runner:
         self._pid = forks.pid
         self._out_of_memory = False
         self._generators = Generators()
+        self.current: Run | None = None
         # For the running task: the shared tensors among its arguments, and how to leave its process group.
         self._snapshots: Versions | None = None
         self._group: contextlib.ExitStack | None = None
@@ -64,6 +66,7 @@ class Runner:
     def run(self, run: Run, following: Run | None) -> Done:
         began = time.perf_counter()
         self._interrupts.begin(run.ticket)
+        self.current = run
         self._out_of_memory = False
         outcomes: list[Outcome] = []
         borrowed: list[Place] = []
@@ -88,12 +91,42 @@ class Runner:
                 break
         if self._group is not None:
             self._leave_group(run, outcomes)
+        self.current = None
         seconds = time.perf_counter() - began
         if seconds > _TOO_SHORT_FOR_SIGNALS:
             self._interrupts.listen()
         if self._namespace.notices_write(run):
             self._outbox.put(Notice(run.ticket, f"write {run.function}", _WRITE_WARNING))
         return Done(run.ticket, outcomes, seconds, borrowed, self._pipeline.leaving, self._out_of_memory)
+
+    def serve(self, run: Run, call: Callable[[Any], Any]) -> tuple[Any, BaseException | None]:
+        """Give `call` the function of `run`, in its surroundings: between tasks, or for the task that is running."""
+        value = error = None
+        task, board = self.current, self._interrupts.board
+        with self._surroundings.aside() if task else contextlib.nullcontext():
+            try:
+                if task is None:
+                    self._interrupts.stop_clock()
+                    board.batches += 1
+                function = self._load(run, _NO_ITEM, [])[0]
+                if task is None:
+                    self._interrupts.start_clock()
+                with torch.inference_mode() if self._surroundings.inference else contextlib.nullcontext():
+                    value = call(function)
+            except Interrupt:
+                raise
+            except BaseException as raised:
+                error = raised
+        if task is None:
+            self._surroundings.leave()
+            self._wait_for_kernels(error)
+            board.batches += 1
+        else:
+            self._pipeline.device.wait_for_kernels()
+            self._namespace.prepare(task)
+        if self._namespace.wrote_to_snapshot(run) and error is None:
+            return None, GPUPoolError(WRITE_TO_SNAPSHOT)
+        return value, error
 
     def _attempt(
         self, run: Run, item: Payload, ahead: tuple[Payload, bool] | None, borrowed: list[Place] | None, first: bool

@@ -6,6 +6,7 @@ import logging
 import os
 import pickle
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -57,6 +58,17 @@ class Surroundings:
         if _default_device() is not self._device:
             torch.set_default_device(self._device and self._device.device)
             self._device = _default_device()
+
+    @contextlib.contextmanager
+    def aside(self) -> Iterator[None]:
+        """For another call in the middle of a task."""
+        data, now, folder = self._data, modes.read(), os.getcwd()
+        try:
+            yield
+        finally:
+            self.enter(data)
+            os.chdir(folder)
+            modes.write(now)
 
     def keep(self) -> None:
         """What the initializer has set stays."""

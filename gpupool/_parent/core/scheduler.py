@@ -40,6 +40,8 @@ class Scheduler:
         self._choosy: list[Job] = []
         self._serial = itertools.count(1).__next__
         self._finished_weight = 0
+        # Whether workers also get work that does not pass through here.
+        self.has_clients = False
 
     # Questions.
 
@@ -135,14 +137,17 @@ class Scheduler:
         if self.seats[rank].state is State.READY:
             self.seats[rank].become(State.ENDING)
 
-    def died(self, rank: int, started: Collection[Job], final: bool = False) -> list[Instruction]:
-        """The driver fails or retries `started`; the rest wait again. `final` if starting again cannot help."""
+    def died(self, rank: int, started: Collection[Job], final: bool = False, served: bool = False) -> list[Instruction]:
+        """The driver fails or retries `started`; the rest wait again.
+
+        `final` if starting again cannot help; `served` if it had begun to answer clients.
+        """
         seat = self.seats[rank]
         self._put_back(job for job in seat.queue if job not in started)
         if seat.state is State.STARTING:
             seat.failed_starts += 1
         else:
-            seat.idle_deaths = 0 if started or seat.finished else seat.idle_deaths + 1
+            seat.idle_deaths = 0 if started or served or seat.finished else seat.idle_deaths + 1
         seat.queue, seat.stalled = {}, False
         seat.load = seat.claimed = seat.finished = seat.residents = 0
         if final or seat.failed_starts >= MOST_FAILED_STARTS or seat.idle_deaths >= MOST_IDLE_DEATHS:
@@ -162,7 +167,7 @@ class Scheduler:
             # What kept it past its time may have been taken back since.
             if seat.finished >= self._lifetime and (retire := self._retire_if_spent(seat)):
                 return retire
-        if more_to_come or not self.is_idle():
+        if more_to_come or self.has_clients or not self.is_idle():
             for seat in self.seats:
                 if seat.state is State.DORMANT:
                     seat.become(State.STARTING)

@@ -1,0 +1,274 @@
+"""One process's connections to the workers that serve a batched function.
+
+Callers write their own requests. One thread reads the answers, connects, and sees to whatever went wrong.
+"""
+
+import collections
+import contextlib
+import itertools
+import random
+import selectors
+import socket
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any, NamedTuple
+
+from gpupool._common import doors, forks, stacking
+from gpupool._common.arena import Arena
+from gpupool._common.board import Board
+from gpupool._common.channel import Channel
+from gpupool._common.errors import GPUPoolError, RemoteTraceback, TransferError, WorkerCrashedError, culprit
+from gpupool._common.loans import Borrower
+from gpupool._common.messages import Answer, Attach, Forget, Goodbye, Release, Request, Welcome
+
+READ_SIZE = 128 << 10
+_SECONDS_TO_REDIAL = 0.05
+
+
+class Directory(NamedTuple):
+    name: str
+    key: bytes
+    # By rank. The pool's owner keeps these open, so that a worker's replacement takes over who is waiting.
+    addresses: tuple[bytes, ...]
+    devices: tuple[str, ...]
+    # Nobody accepts here. A connection waits until the owner closes the service or dies, and is then reset.
+    owner: bytes
+    retries: int
+
+    def closed_error(self) -> RuntimeError:
+        return RuntimeError(
+            f"batched({self.name}) is closed: by close(), or because its pool or that pool's process ended"
+        )
+
+
+def open_answer(answer: Answer, source: Borrower, where: str) -> tuple[Any, BaseException | None]:
+    try:
+        value = stacking.unpack(answer.form, answer.leaves, source)
+    except Exception as error:
+        return None, TransferError(f"cannot unpickle the answer from {where}: {culprit(error)}")
+    if answer.traceback is None:
+        return value, None
+    object.__setattr__(value, "__cause__", RemoteTraceback(f"in {where}:\n{answer.traceback.rstrip()}"))
+    return None, value
+
+
+class _Call:
+    __slots__ = ("future", "request", "retries", "row")
+
+    def __init__(self, request: Request, row: stacking.Row, retries: int) -> None:
+        self.request, self.row, self.retries = request, row, retries
+        self.future: Future[Any] = Future()
+        self.future.set_running_or_notify_cancel()
+
+
+class _Line:
+    """A connection to one rank. It carries requests once it has that worker's board."""
+
+    def __init__(self, rank: int, handshake: doors.Handshake) -> None:
+        self.rank, self.handshake, self.sock = rank, handshake, handshake.sock
+        self.channel: Channel | None = None
+        self.board: Board | None = None
+        self.answers = Borrower()
+        self.calls: dict[int, _Call] = {}
+        self.last_used = random.random()
+        self.said_goodbye = False
+
+
+class Client:
+    def __init__(self, directory: Directory, own_rank: int | None, on_end: Callable[[], object]) -> None:
+        """`own_rank` is a worker that this process is, or is a fork of, and so cannot wait for."""
+        self._directory, self._on_end = directory, on_end
+        self._to_dial = {rank for rank in range(len(directory.addresses)) if rank != own_rank}
+        if not self._to_dial:
+            raise GPUPoolError(
+                f"batched({directory.name}) cannot be called from a fork or a leftover thread of its only worker, "
+                "which would have to answer itself. Call it from the task, or give the pool another worker."
+            )
+        self._lock = threading.Lock()
+        self._lines: list[_Line] = []
+        self._waiting: collections.deque[_Call] = collections.deque()
+        self._arena, self._serial = Arena(), itertools.count(1).__next__
+        self._closed = False
+        self._selector = selectors.PollSelector()
+        with forks.lock:
+            self._bell, self._rope = map(forks.private, socket.socketpair())
+        self._rope.setblocking(False)
+        self._selector.register(self._bell, selectors.EVENT_READ)
+        self.thread = threading.Thread(target=self._main, name="gpupool-batched", daemon=True)
+
+    # Any thread.
+
+    def submit(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Future[Any]":
+        row = stacking.Row(self._arena)
+        form = row.add((args, kwargs) if kwargs else args)
+        call = _Call(Request(self._serial(), form, bool(kwargs), row.leaves), row, self._directory.retries)
+        with self._lock:
+            if self._closed:
+                raise self._directory.closed_error()
+            self._route(call)
+        return call.future
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed = True
+            self._wake()
+        if threading.current_thread() is not self.thread:
+            self.thread.join()
+
+    def _wake(self) -> None:
+        with contextlib.suppress(OSError):
+            self._rope.send(b"\0")
+
+    def _route(self, call: _Call) -> None:
+        """To the worker with the least of ours, and not to one that is running a task if that can be helped."""
+        best, least = None, (2, 0, 0.0)
+        for line in self._lines:
+            if line.board is not None and (load := (line.board.busy, len(line.calls), line.last_used)) < least:
+                best, least = line, load
+        if best is None or best.channel is None or (least[0] and any(line.board is None for line in self._lines)):
+            self._waiting.append(call)
+            self._wake()
+            return
+        best.calls[call.request.id], best.last_used = call, call.request.id
+        try:
+            for block in call.row.blocks:
+                best.channel.attach(block.segment)
+            best.channel.put(call.request)
+            best.channel.flush(wait=False)
+        except OSError:
+            best.board = None  # it had gone before it could see the call
+            self._route(best.calls.pop(call.request.id))
+        except BaseException:  # Ctrl-C, maybe in the middle of a message
+            best.sock.shutdown(socket.SHUT_RDWR)
+            raise
+        if best.channel.has_unsent:
+            self._wake()
+
+    # Its own thread.
+
+    def _main(self) -> None:
+        owner = None
+        try:
+            with contextlib.suppress(BlockingIOError):  # then the workers alone will tell us
+                owner = doors.connect(self._directory.owner)
+                self._selector.register(owner, selectors.EVENT_READ)
+            while not self._closed and self._turn(owner):
+                pass
+        except ConnectionError:
+            pass
+        finally:
+            self._end(owner)
+
+    def _turn(self, owner: socket.socket | None) -> bool:
+        with self._lock:
+            self._dial()
+            if not (self._lines or self._to_dial):
+                return False
+            for line in self._lines:
+                self._flush(line)
+        trim_at = self._arena.tidy()
+        timeout = _SECONDS_TO_REDIAL if self._to_dial or self._waiting else trim_at and trim_at - time.monotonic()
+        finished: list[tuple[_Call, Any, BaseException | None]] = []
+        events = self._selector.select(timeout)
+        try:
+            with self._lock:
+                if any(key.fileobj is owner for key, _ in events):
+                    return False
+                for key, mask in events:
+                    if key.data is None:
+                        self._bell.recv(4096)
+                    elif mask & selectors.EVENT_READ:
+                        self._read(key.data, finished)
+                self._route_waiting()
+        finally:
+            for call, value, error in finished:
+                call.future.set_result(value) if error is None else call.future.set_exception(error)
+        return True
+
+    def _route_waiting(self) -> None:
+        if self._waiting and any(line.board is not None and not line.board.busy for line in self._lines):
+            for _ in range(len(self._waiting)):
+                self._route(self._waiting.popleft())
+
+    def _dial(self) -> None:
+        for rank in list(self._to_dial):
+            address = self._directory.addresses[rank]
+            try:
+                line = _Line(rank, doors.Handshake(doors.connect(address), self._directory.key, address, True))
+            except ConnectionError:  # out of service, or closed
+                self._to_dial.remove(rank)
+            except OSError:
+                continue
+            else:
+                self._to_dial.remove(rank)
+                self._lines.append(line)
+                self._selector.register(line.sock, selectors.EVENT_READ, line)
+
+    def _flush(self, line: _Line) -> None:
+        if line.channel is not None:
+            if line.channel.has_unsent:
+                with contextlib.suppress(OSError):
+                    line.channel.flush(wait=False)
+            events = selectors.EVENT_READ | selectors.EVENT_WRITE * line.channel.has_unsent
+            self._selector.modify(line.sock, events, line)
+
+    def _read(self, line: _Line, finished: list[tuple[_Call, Any, BaseException | None]]) -> None:
+        try:
+            if line.channel is None:
+                if line.handshake.advance():
+                    line.channel = Channel(line.sock, self._wake, READ_SIZE)
+                return
+            messages = line.channel.receive(wait=False)
+        except (OSError, EOFError) as error:
+            self._hang_up(line, finished, redial=not isinstance(error, PermissionError))
+            return
+        for message in messages:
+            match message:
+                case Answer():
+                    where = f"worker {line.rank}, on {self._directory.devices[line.rank]}"
+                    finished.append((line.calls.pop(message.id), *open_answer(message, line.answers, where)))
+                    for place in message.places:
+                        line.channel.put(Release(place, True))
+                case Welcome(fd) if fd >= 0:
+                    line.board = Board.watch(fd)
+                case Attach():
+                    line.answers.attach(message)
+                case Forget(id):
+                    line.answers.forget(id)
+                case Goodbye():
+                    line.said_goodbye, line.board = True, None
+
+    def _hang_up(self, line: _Line, finished: list[tuple[_Call, Any, BaseException | None]], redial: bool) -> None:
+        self._drop(line)
+        if redial:
+            self._to_dial.add(line.rank)
+        name, device = self._directory.name, self._directory.devices[line.rank]
+        for call in line.calls.values():
+            call.retries -= not line.said_goodbye
+            if call.retries >= 0:
+                self._waiting.append(call)
+            else:
+                text = f"The worker on {device} died, or was stopped, with this call of batched({name}) in flight."
+                advice = "It is being replaced. Give the pool retries= to have such calls sent again."
+                finished.append((call, None, WorkerCrashedError(f"{text} {advice}", function=name, device=device)))
+
+    def _drop(self, line: _Line) -> None:
+        self._lines.remove(line)
+        self._selector.unregister(line.sock)
+        (line.channel or line.sock).close()
+
+    def _end(self, owner: socket.socket | None) -> None:
+        self._on_end()
+        with self._lock:
+            self._closed = True
+            calls = [*self._waiting, *(call for line in self._lines for call in line.calls.values())]
+            self._waiting.clear()
+            for line in self._lines.copy():
+                self._drop(line)
+            for sock in filter(None, (owner, self._bell, self._rope)):
+                sock.close()
+            self._arena = Arena()
+        for call in calls:
+            call.future.set_exception(self._directory.closed_error())

@@ -1,0 +1,241 @@
+"""Requests and answers of `batched`: one row on the wire, and rows stacked into a batch and split again.
+
+A row is a form and its leaves. Rows of one form can be stacked: the form holds the nesting, dtypes and shapes.
+"""
+
+import collections
+import math
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import cloudpickle
+import numpy as np
+import torch
+
+from gpupool._common import classes, codec, rebuild, tensors
+from gpupool._common.arena import Arena, Block
+from gpupool._common.errors import GPUPoolError
+from gpupool._common.layout import LARGE, Span, lay_out
+from gpupool._common.loans import Borrower
+from gpupool._common.messages import Payload, Place
+
+Form = tuple[Any, ...]
+TENSOR, ARRAY, NUMBER, OTHER, TUPLE, DICT = range(6)
+MOST_BYTES = 1 << 30
+_NUMBER_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
+
+
+class _Draft(codec.Draft):
+    """The other side may be any process, so a script's class goes by token, by name and by value at once."""
+
+    def reduce_class(self, cls: type) -> Any:
+        if (
+            cls.__module__ not in ("__main__", "__mp_main__")
+            and cls not in classes.received
+            and "<" not in cls.__qualname__
+        ):
+            return super().reduce_class(cls)
+        return _find_class, (classes.token_of(cls), cls.__qualname__, cloudpickle.dumps(cls))
+
+
+def _find_class(token: str, qualname: str, definition: bytes) -> Any:
+    found = classes.lookup(token) or getattr(sys.modules["__main__"], qualname, None)
+    return found if isinstance(found, type) else cloudpickle.loads(definition)
+
+
+def dump(value: object, what: str) -> Payload:
+    """Any value, with all its bytes inside."""
+    if codec.is_plain(value):
+        return value, None, ()
+    draft = _Draft(value, what)
+    specs, spans = lay_out(draft.leaves, sends=None)
+    _check_size(sum(span.nbytes for span in spans), what)
+    return draft.data, specs, tuple((span.read(), span.nbytes, False) for span in spans)
+
+
+def load(payload: Payload) -> Any:
+    return rebuild.load(payload, [rebuild.own_copy(place) for place, _, _ in payload[2] if isinstance(place, bytes)])
+
+
+def _check_size(nbytes: int, what: str) -> None:
+    if nbytes > MOST_BYTES:
+        raise ValueError(
+            f"{what} has {nbytes:,} bytes, and the most for one call of a batched function is "
+            f"{MOST_BYTES:,} (1 GiB). Use submit for a value of this size."
+        )
+
+
+def _dense(value: Any) -> tuple[Form, Callable[[], Span]] | None:
+    """The form of a tensor or array, and how to get its bytes in order."""
+    if isinstance(value, torch.Tensor) and tensors.is_ordinary(value) and tensors.is_strided(value):
+
+        def of_tensor() -> Span:
+            flat = value.resolve_conj().resolve_neg().contiguous()
+            return Span(flat, flat.data_ptr(), flat.nbytes, False)
+
+        return (TENSOR, str(value.dtype)[6:], tuple(value.shape)), of_tensor
+    if (type(value) in (np.ndarray, np.memmap) or isinstance(value, np.generic)) and value.dtype.kind in "biufc":
+
+        def of_array() -> Span:
+            flat = np.asarray(value, order="C")
+            return Span(flat, flat.__array_interface__["data"][0], flat.nbytes, False)
+
+        return (ARRAY, value.dtype.str, value.shape), of_array
+    return None
+
+
+def _tuple_kind(value: tuple[Any, ...]) -> tuple[str, tuple[str, ...], str] | None:
+    kind = type(value)
+    fields = getattr(kind, "_fields", None)
+    return None if fields is None else (kind.__name__, tuple(fields), classes.token_of(kind))
+
+
+_lookalikes: dict[object, Any] = {}
+
+
+def _make_tuple(kind: tuple[str, tuple[str, ...], str] | None, items: list[Any]) -> tuple[Any, ...]:
+    if kind is None:
+        return tuple(items)
+    cls: Any = classes.lookup(kind[2]) or _lookalikes.get(kind[:2])
+    if cls is None:
+        cls = _lookalikes[kind[:2]] = collections.namedtuple(kind[0], kind[1], rename=True)
+    result: tuple[Any, ...] = tuple.__new__(cls, items)
+    return result
+
+
+class Row:
+    """One request or answer, taken apart. `blocks` must be kept until the other side has read them."""
+
+    __slots__ = ("_arena", "_nbytes", "blocks", "leaves")
+
+    def __init__(self, arena: Arena) -> None:
+        self.leaves: list[Any] = []
+        self.blocks: list[Block] = []
+        self._arena, self._nbytes = arena, 0
+
+    def add(self, value: Any) -> Form:
+        if type(value) is tuple or (isinstance(value, tuple) and hasattr(value, "_fields")):
+            return TUPLE, _tuple_kind(value), *map(self.add, value)
+        if dense := _dense(value):
+            self._count(value.nbytes)
+            self.add_bytes(dense[1]())
+            return dense[0]
+        if type(value) in _NUMBER_DTYPES and not (type(value) is int and abs(value) >= 1 << 63):
+            self.leaves.append(value)
+            return NUMBER, type(value).__name__
+        if isinstance(value, Mapping) and codec.is_plain(keys := tuple(value)):
+            return DICT, keys, *map(self.add, value.values())
+        self.leaves.append(payload := dump(value, "the request"))
+        self._count(codec.pack_plain(payload[0]).nbytes + sum(buffer[1] for buffer in payload[2]))
+        return (OTHER,)
+
+    def add_bytes(self, span: Span) -> None:
+        if span.nbytes < LARGE:
+            self.leaves.append(span.read())
+        else:
+            self.blocks.append(block := self._arena.allocate(span.nbytes))
+            span.write_to(block.address, block)
+            self.leaves.append(block.place)
+
+    def _count(self, nbytes: int) -> None:
+        self._nbytes += nbytes
+        _check_size(self._nbytes, "the request")
+
+
+def _dtype(form: Form) -> Any:
+    return getattr(torch, form[1]) if form[0] == TENSOR else np.dtype(form[1])
+
+
+def _gather(form: Form, pieces: Sequence[bytes | Place], sources: Sequence[Borrower]) -> torch.UntypedStorage:
+    size = _dtype(form).itemsize * math.prod(form[2])
+    if size < LARGE:
+        data = b"".join(pieces)  # type: ignore[arg-type]
+        if len(data) != size * len(pieces):
+            raise ValueError("a request's bytes do not fit its shape")
+        return rebuild.own_copy(data)
+    storage = rebuild.own_memory(size * len(pieces))
+    for index, (place, source) in enumerate(zip(pieces, sources, strict=True)):
+        assert not isinstance(place, bytes)
+        source.copy_out(place, size, storage.data_ptr() + index * size, storage)
+    return storage
+
+
+def _as_dense(form: Form, storage: torch.UntypedStorage, shape: tuple[int, ...]) -> Any:
+    if form[0] == TENSOR:
+        return torch.empty(0, dtype=_dtype(form), device=storage.device).set_(storage).view(shape)
+    return rebuild.array_from((0, 0, shape, None), [storage], _dtype(form), writable=True)
+
+
+def _assemble(form: Form, leaf: Callable[[Form], Any]) -> Any:
+    if form[0] == TUPLE:
+        return _make_tuple(form[1], [_assemble(inner, leaf) for inner in form[2:]])
+    if form[0] == DICT:
+        return {key: _assemble(inner, leaf) for key, inner in zip(form[1], form[2:], strict=True)}
+    return leaf(form)
+
+
+def stack(
+    form: Form,
+    rows: Sequence[list[Any]],
+    sources: Sequence[Borrower],
+    upload: Callable[[torch.UntypedStorage], torch.UntypedStorage],
+) -> Any:
+    columns = zip(*rows, strict=True)
+
+    def leaf(form: Form) -> Any:
+        column = next(columns)
+        if form[0] == OTHER:
+            return [load(payload) for payload in column]
+        if form[0] == NUMBER:
+            values = torch.tensor(column, dtype=_NUMBER_DTYPES[type(column[0])], device=rebuild.CPU)
+            return _as_dense((TENSOR, str(values.dtype)[6:]), upload(values.untyped_storage()), (len(rows),))
+        storage = _gather(form, column, sources)
+        return _as_dense(form, upload(storage) if form[0] == TENSOR else storage, (len(rows), *form[2]))
+
+    return _assemble(form, leaf)
+
+
+def unpack(form: Form, leaves: list[Any], source: Borrower) -> Any:
+    """One answer."""
+    remaining = iter(leaves)
+
+    def leaf(form: Form) -> Any:
+        if form[0] == OTHER:
+            return load(next(remaining))
+        value = _as_dense(form, _gather(form, [next(remaining)], [source]), form[2])
+        return value[()] if form[0] == ARRAY and not form[2] else value
+
+    return _assemble(form, leaf)
+
+
+class WrongRows(GPUPoolError):
+    """It is the function's fault, and no request's."""
+
+
+def split(value: Any, rows: Sequence[Row], read: Callable[[Span], bytes], name: str) -> Form:
+    """Deal a batch's output into `rows`. Returns the form that they share."""
+    if isinstance(value, tuple):
+        return TUPLE, _tuple_kind(value), *(split(inner, rows, read, name) for inner in value)
+    if isinstance(value, Mapping) and codec.is_plain(keys := tuple(value)):
+        return DICT, keys, *(split(inner, rows, read, name) for inner in value.values())
+    is_sequence = isinstance(value, list) or (isinstance(value, torch.Tensor | np.ndarray) and value.ndim > 0)
+    if not is_sequence or len(value) != len(rows):
+        got = f"{len(value)} rows" if is_sequence else f"a {type(value).__name__}, which has no rows,"
+        raise WrongRows(
+            f"{name} returned {got} for a batch of {len(rows)}. A batched function returns a tensor, array or "
+            "list with one row for each request, or a tuple or dict of those."
+        )
+    if (dense := _dense(value)) is None:
+        for row, item in zip(rows, value, strict=True):
+            row.leaves.append(dump(item, "the answer"))
+        return (OTHER,)
+    (kind, dtype, shape), whole = dense[0], dense[1]()
+    size = whole.nbytes // len(rows)
+    data = read(whole) if size < LARGE else None
+    for index, row in enumerate(rows):
+        if data is None:
+            row.add_bytes(Span(whole.owner, whole.address + index * size, size, False))
+        else:
+            row.leaves.append(data[index * size : (index + 1) * size])
+    return kind, dtype, shape[1:]

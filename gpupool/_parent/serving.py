@@ -1,0 +1,80 @@
+"""`batched`, in the process that owns the pool: it opens the doors and tells the workers, and carries no request."""
+
+import contextlib
+import functools
+import secrets
+import socket
+from collections.abc import Callable
+from typing import Any
+
+from gpupool._common import doors, predictor
+from gpupool._common.client import Directory
+from gpupool._common.messages import Serve
+from gpupool._common.predictor import Predictor
+from gpupool._parent.calls import Call, MapEncoder
+from gpupool._parent.link import Link
+from gpupool._parent.pool import Pool
+
+
+class _Door:
+    def __init__(self) -> None:
+        self.address = doors.new_address()
+        self._listener = doors.listen(self.address)
+
+    @property
+    def fd(self) -> int:
+        return self._listener.fileno()
+
+    def shut(self) -> None:
+        """Refuse new connections, also where a busy worker still has it open."""
+        with contextlib.suppress(OSError):
+            self._listener.shutdown(socket.SHUT_RDWR)
+
+    def __del__(self) -> None:
+        # Not sooner: a channel may be waiting to send the descriptor.
+        self._listener.close()
+
+
+class Service:
+    """The supervisor's, once it has been handed over."""
+
+    def __init__(self, call: Call, workers: int, max_size: int, timeout: float, to_device: bool) -> None:
+        self.key = secrets.token_bytes(doors.SIZE)
+        self._call, self._settings = call, (max_size, timeout, to_device)
+        self.doors = {rank: _Door() for rank in range(workers)}
+        self.owner = _Door()
+
+    def introduce_to(self, link: Link) -> None:
+        door = self.doors[link.rank]
+        run = link.describe(self._call)
+        message = Serve(-1, door.address, self.key, self._call.origin.name, *self._settings, run)
+        link.channel.put_with_descriptor(message, door)
+
+    def withdraw_from(self, rank: int) -> None:
+        if door := self.doors.pop(rank, None):
+            door.shut()
+
+    def end(self) -> None:
+        predictor.closers.pop(self.key, None)
+        for rank in list(self.doors):
+            self.withdraw_from(rank)
+        del self.owner, self._call
+
+
+def batched(executor: object, pool: Pool, function: Callable[..., Any], max_size: int, timeout: float) -> Predictor:
+    pool.check_open()
+    encoder = MapEncoder(pool.encoder, function, {})
+    encoder.warn()
+    supervisor = pool.supervisor
+    devices = tuple(seat.device for seat in supervisor.scheduler.seats)
+    service = Service(encoder.call, len(devices), max_size, timeout, pool.encoder.to_device)
+    addresses = tuple(door.address for door in service.doors.values())
+    directory = Directory(
+        encoder.call.origin.name, service.key, addresses, devices, service.owner.address, pool.retries
+    )
+    predictor.closers[service.key] = functools.partial(
+        supervisor.mailbox.ask, functools.partial(supervisor.end_service, service.key)
+    )
+    if not supervisor.mailbox.post(functools.partial(supervisor.start_service, service)):
+        service.end()
+    return Predictor(directory, executor)

@@ -1,0 +1,219 @@
+"""Serving batched functions to other processes, on the worker's one thread, between its tasks.
+
+Nothing here waits for a client, so one that is slow, stalled or dead costs the others nothing.
+"""
+
+import contextlib
+import selectors
+import socket
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+
+from gpupool._common import doors, forks, identity, predictor, stacking
+from gpupool._common.arena import Arena, Block
+from gpupool._common.board import Board
+from gpupool._common.channel import Channel
+from gpupool._common.client import READ_SIZE, open_answer
+from gpupool._common.loans import Borrower
+from gpupool._common.messages import Answer, Attach, Forget, Goodbye, Place, Release, Request, Serve, Welcome
+from gpupool._worker.batches import Asked, Batches
+
+_READ, _WRITE = selectors.EVENT_READ, selectors.EVENT_WRITE
+_LONGEST_WAIT = 86_400.0
+_MOST_STRANGERS = 128
+# A request's bytes, and room for the pickle around them.
+_LARGEST_FRAME = stacking.MOST_BYTES + (16 << 20)
+
+
+class _Guest:
+    """A client that has proved itself."""
+
+    def __init__(self, sock: socket.socket, service: "_Service", board: Board) -> None:
+        self.sock, self.service = sock, service
+        self.channel = Channel(sock, read_size=READ_SIZE, largest=_LARGEST_FRAME)
+        self.requests, self.arena = Borrower(), Arena()
+        self.lent: dict[Place, Block] = {}
+        self.channel.put_with_descriptor(Welcome(-1), board.segment)
+
+    def reply(self, answer: Answer, row: stacking.Row) -> None:
+        for block in row.blocks:
+            self.channel.attach(block.segment)
+            self.lent[block.place] = block
+        self.channel.put(answer)
+
+
+class _Service:
+    def __init__(self, serve: Serve, batches: Batches) -> None:
+        self.serve, self.batches = serve, batches
+        self.listener = forks.private(socket.socket(fileno=serve.fd))
+        self.listener.setblocking(False)
+        # By form: when the oldest request came, and the requests.
+        self.waiting: dict[object, tuple[float, list[Asked]]] = {}
+
+
+class Services:
+    def __init__(self, channel: Channel, board: Board, is_in_task: Callable[[], bool]) -> None:
+        self._board, self._is_in_task, self._pid = board, is_in_task, forks.pid
+        self._open: dict[bytes, _Service] = {}
+        self._guests: set[_Guest] = set()
+        self._strangers: dict[doors.Handshake, _Service] = {}
+        self._unflushed: set[_Guest] = set()
+        self._selector = selectors.PollSelector()
+        self._selector.register(channel, _READ)
+        self._task_lock = threading.RLock()
+
+    def __bool__(self) -> bool:
+        return bool(self._open)
+
+    def open(self, serve: Serve, batches: Batches) -> None:
+        service = self._open[serve.key] = _Service(serve, batches)
+        self._selector.register(service.listener, _READ, service)
+        worker = identity.current_worker()
+        assert worker is not None
+        predictor.local[serve.key] = worker.rank, lambda args, kwargs: self._call_here(batches, args, kwargs)
+
+    def close(self, key: bytes) -> None:
+        """Clients are told, so that they know that what is unanswered never ran."""
+        if (service := self._open.pop(key, None)) is None:
+            return
+        del predictor.local[key]
+        self._selector.unregister(service.listener)
+        service.listener.close()
+        for handshake in [one for one, theirs in self._strangers.items() if theirs is service]:
+            self._turn_away(handshake)
+        for guest in [guest for guest in self._guests if guest.service is service]:
+            guest.channel.put(Goodbye())
+            with contextlib.suppress(OSError):
+                guest.channel.flush(wait=False)
+            self._drop(guest)
+
+    def close_all(self) -> None:
+        for key in list(self._open):
+            self.close(key)
+
+    def turn(self, until: float | None) -> bool:
+        """Wait for clients or the caller, and run what is due. Returns whether the caller has written."""
+        for guest in self._guests:
+            if trim_at := guest.arena.tidy():
+                until = min(trim_at, until or trim_at)
+        for service in self._open.values():
+            for since, _ in service.waiting.values():
+                until = min(due := since + service.serve.timeout, until or due)
+        from_caller = self._read(None if until is None else min(until - time.monotonic(), _LONGEST_WAIT))
+        self._run_due(time.monotonic())
+        return from_caller
+
+    def clear_the_way(self) -> None:
+        """Before a task, which may be long: answer all that has come."""
+        self._read(0)
+        self._run_due(float("inf"))
+
+    def _read(self, timeout: float | None) -> bool:
+        from_caller = False
+        for key, mask in self._selector.select(timeout):
+            source = key.data
+            if type(source) is _Guest:
+                self._unflushed.add(source)
+                if mask & _READ:
+                    self._listen_to(source)
+            elif type(source) is _Service:
+                self._admit(source)
+            elif source is None:
+                from_caller = True
+            elif source in self._strangers:
+                self._question(source)
+        return from_caller
+
+    def _admit(self, service: _Service) -> None:
+        with contextlib.suppress(OSError):
+            for _ in range(_MOST_STRANGERS // 4):
+                sock = doors.accept(service.listener)
+                handshake = doors.Handshake(sock, service.serve.key, service.serve.address, is_client=False)
+                self._strangers[handshake] = service
+                self._selector.register(sock, _READ, handshake)
+                if len(self._strangers) > _MOST_STRANGERS:
+                    self._turn_away(next(iter(self._strangers)))
+
+    def _question(self, handshake: doors.Handshake) -> None:
+        try:
+            if not handshake.advance():
+                return
+        except OSError:
+            self._turn_away(handshake)
+            return
+        guest = _Guest(handshake.sock, self._strangers.pop(handshake), self._board)
+        self._guests.add(guest)
+        self._unflushed.add(guest)
+        self._selector.modify(guest.sock, _READ, guest)
+
+    def _turn_away(self, handshake: doors.Handshake) -> None:
+        del self._strangers[handshake]
+        self._selector.unregister(handshake.sock)
+        handshake.sock.close()
+
+    def _listen_to(self, guest: _Guest) -> None:
+        try:
+            for message in guest.channel.receive(wait=False):
+                if type(message) is Request:
+                    asked = Asked(message, guest.requests, guest.arena, guest.reply)
+                    guest.service.waiting.setdefault(message[1:3], (time.monotonic(), []))[1].append(asked)
+                elif type(message) is Release:
+                    del guest.lent[message.place]
+                elif type(message) is Attach:
+                    guest.requests.attach(message)
+                elif type(message) is Forget:
+                    guest.requests.forget(message.id)
+        except Exception:  # it has gone, or makes no sense
+            self._drop(guest)
+
+    def _drop(self, guest: _Guest) -> None:
+        self._guests.remove(guest)
+        self._selector.unregister(guest.sock)
+        guest.channel.close()
+
+    def _run_due(self, now: float) -> None:
+        for service in self._open.values():
+            most = service.serve.max_size
+            for form, (since, asked) in list(service.waiting.items()):
+                is_due = now >= since + service.serve.timeout
+                while len(asked) >= most or (asked and is_due):
+                    batch, asked[:most] = asked[:most], []
+                    service.batches.answer(batch)
+                    self._unflushed.update(one.reply.__self__ for one in batch)  # type: ignore[attr-defined]
+                    self._flush()
+                if not asked:
+                    del service.waiting[form]
+        self._flush()
+
+    def _flush(self) -> None:
+        for guest in self._unflushed & self._guests:
+            try:
+                guest.channel.flush(wait=False)
+            except OSError:
+                self._drop(guest)
+            else:
+                # One that does not read its answers is not listened to until it does.
+                self._selector.modify(guest.sock, _WRITE if guest.channel.has_unsent else _READ, guest)
+        self._unflushed.clear()
+
+    def _call_here(self, batches: Batches, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Future[Any] | None":
+        """A task of this pool has the worker already, so its call is a batch of one, at once."""
+        if forks.pid != self._pid or not self._is_in_task():
+            return None
+        future: Future[Any] = Future()
+        arena, memory = Arena(), Borrower()
+
+        def reply(answer: Answer, row: stacking.Row) -> None:
+            memory.adopt(block.segment for block in row.blocks)
+            value, error = open_answer(answer, memory, "this worker")
+            future.set_result(value) if error is None else future.set_exception(error)
+
+        request = stacking.Row(arena)
+        form = request.add((args, kwargs) if kwargs else args)
+        memory.adopt(block.segment for block in request.blocks)
+        with self._task_lock:
+            batches.answer([Asked(Request(0, form, bool(kwargs), request.leaves), memory, arena, reply)])
+        return future
