@@ -17,13 +17,13 @@ def public(thing):
 def test_the_public_names():
     errors = {"GPUPoolError", "BrokenPoolError", "TaskInterruptedError", "TaskTimeoutError", "WorkerCrashedError"}
     names = {"GPUPoolExecutor", "current_worker", "per_worker", "share", "split_on_oom", *errors}
-    assert public(gpupool) == set(gpupool.__all__) == names
+    assert public(gpupool) - {"joblib"} == set(gpupool.__all__) == names
 
 
 def test_the_executors_methods_and_options():
     assert public(gpupool.GPUPoolExecutor) == {
         "submit", "map", "stream", "run_all", "batched", "interrupt",
-        "shutdown", "terminate_workers", "kill_workers",
+        "map_unordered", "stats", "trace", "shutdown", "terminate_workers", "kill_workers",
     }  # fmt: skip
     assert list(inspect.signature(gpupool.GPUPoolExecutor).parameters) == [
         "max_workers", "devices", "workers_per_device", "initializer", "initargs", "max_tasks_per_child",

@@ -25,6 +25,7 @@ from gpupool._common.messages import Answer, Attach, Forget, Goodbye, Release, R
 
 READ_SIZE = 128 << 10
 _SECONDS_TO_REDIAL = 0.05
+_BATCHES_AHEAD = 2
 
 
 class Directory(NamedTuple):
@@ -36,6 +37,7 @@ class Directory(NamedTuple):
     # Nobody accepts here. A connection waits until the owner closes the service or dies, and is then reset.
     owner: bytes
     retries: int
+    max_size: int
 
     def closed_error(self) -> RuntimeError:
         return RuntimeError(
@@ -91,6 +93,7 @@ class Client:
         self._waiting: collections.deque[_Call] = collections.deque()
         self._arena, self._serial = Arena(), itertools.count(1).__next__
         self._closed = False
+        self._settled_at = time.monotonic() + _SECONDS_TO_REDIAL
         self._selector = selectors.PollSelector()
         with forks.lock:
             self._bell, self._rope = map(forks.private, socket.socketpair())
@@ -107,7 +110,10 @@ class Client:
         with self._lock:
             if self._closed:
                 raise self._directory.closed_error()
-            self._route(call)
+            self._waiting.append(call)
+            self._route()
+            if len(self._waiting) == 1:
+                self._wake()
         return call.future
 
     def close(self) -> None:
@@ -121,29 +127,38 @@ class Client:
         with contextlib.suppress(OSError):
             self._rope.send(b"\0")
 
-    def _route(self, call: _Call) -> None:
-        """To the worker with the least of ours, and not to one that is running a task if that can be helped."""
-        best, least = None, (2, 0, 0.0)
+    def _choose(self) -> _Line | None:
+        """The worker with the least of ours, and not one that is running a task if that can be helped."""
+        best, least, incomplete = None, (2, 0, 0.0), False
         for line in self._lines:
-            if line.board is not None and (load := (line.board.busy, len(line.calls), line.last_used)) < least:
+            if line.board is None:
+                incomplete = True
+            elif (load := (line.board.busy, len(line.calls), line.last_used)) < least:
                 best, least = line, load
-        if best is None or best.channel is None or (least[0] and any(line.board is None for line in self._lines)):
-            self._waiting.append(call)
-            self._wake()
-            return
-        best.calls[call.request.id], best.last_used = call, call.request.id
+        if incomplete and (least[0] or (least[1] and time.monotonic() < self._settled_at)):
+            return None  # another is about to be ready
+        # What does not fit waits here, for whichever worker is the first to have room.
+        return best if least[1] < _BATCHES_AHEAD * self._directory.max_size else None
+
+    def _route(self) -> None:
+        while self._waiting and (line := self._choose()):
+            self._send(line, self._waiting.popleft())
+
+    def _send(self, line: _Line, call: _Call) -> None:
+        assert line.channel is not None
+        line.calls[call.request.id], line.last_used = call, call.request.id
         try:
             for block in call.row.blocks:
-                best.channel.attach(block.segment)
-            best.channel.put(call.request)
-            best.channel.flush(wait=False)
+                line.channel.attach(block.segment)
+            line.channel.put(call.request)
+            line.channel.flush(wait=False)
         except OSError:
-            best.board = None  # it had gone before it could see the call
-            self._route(best.calls.pop(call.request.id))
+            line.board = None  # it had gone before it could see the call
+            self._waiting.appendleft(line.calls.pop(call.request.id))
         except BaseException:  # Ctrl-C, maybe in the middle of a message
-            best.sock.shutdown(socket.SHUT_RDWR)
+            line.sock.shutdown(socket.SHUT_RDWR)
             raise
-        if best.channel.has_unsent:
+        if line.channel.has_unsent:
             self._wake()
 
     # Its own thread.
@@ -181,16 +196,11 @@ class Client:
                         self._bell.recv(4096)
                     elif mask & selectors.EVENT_READ:
                         self._read(key.data, finished)
-                self._route_waiting()
+                self._route()
         finally:
             for call, value, error in finished:
                 call.future.set_result(value) if error is None else call.future.set_exception(error)
         return True
-
-    def _route_waiting(self) -> None:
-        if self._waiting and any(line.board is not None and not line.board.busy for line in self._lines):
-            for _ in range(len(self._waiting)):
-                self._route(self._waiting.popleft())
 
     def _dial(self) -> None:
         for rank in list(self._to_dial):

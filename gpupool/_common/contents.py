@@ -11,6 +11,8 @@ from gpupool._common import files, layout, tensors, windows
 class Described(NamedTuple):
     facts: tuple[Any, ...]
     data: Any = b""
+    # In place of the value's type, where that does not matter or differs between versions of NumPy.
+    kind: str = ""
 
 
 def _bytes_of(leaf: layout.Leaf) -> Any:
@@ -32,9 +34,14 @@ def describe_shared(value: object) -> Described | None:
 
 
 def describe(value: object) -> Described | None:
+    if isinstance(value, np.generic):
+        return Described((np.asarray(value),), kind="scalar")
+    if isinstance(value, np.dtype):
+        return Described((str(value),), kind="dtype")
+    if isinstance(value, np.memmap):
+        return describe(np.asarray(value))
     if isinstance(value, np.ndarray):
-        extras = {} if isinstance(value, np.memmap) else getattr(value, "__dict__", {})
-        facts = str(value.dtype), value.shape, extras
+        facts = str(value.dtype), value.shape, getattr(value, "__dict__", {})
         if not layout.holds_only_bytes(value):
             return Described((*facts, np.asarray(value).tolist()))
         if value.dtype.names:  # the padding between fields is no content

@@ -8,6 +8,7 @@ import copyreg
 import enum
 import functools
 import hashlib
+import pathlib
 import sys
 import types
 from collections.abc import Iterable
@@ -83,6 +84,8 @@ class Digester:
             self.add_all("set", [kind, *sorted(map(self.of, value))])
         elif isinstance(value, types.ModuleType):
             self.add_all("module", [value.__name__])
+        elif isinstance(value, pathlib.PurePath):  # its pickle differs between versions of Python
+            self.add_all("path", [str(value)])
         elif kind is types.CodeType:
             names = value.co_names, value.co_varnames, value.co_freevars, value.co_argcount, value.co_kwonlyargcount
             self.add_all("code", [value.co_code, value.co_consts, names, getattr(value, "co_exceptiontable", b"")])
@@ -124,7 +127,7 @@ class Digester:
         described = (self.shared_by_place and contents.describe_shared(value)) or contents.describe(value)
         if described is None:
             return False
-        self.add_all("array", [type(value), described.facts])
+        self.add_all("array", [described.kind or type(value), described.facts])
         self.write("bytes", described.data)
         return True
 

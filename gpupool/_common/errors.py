@@ -47,6 +47,10 @@ class BrokenPoolError(GPUPoolError, BrokenProcessPool):
     """The pool has no worker left, and will run nothing more."""
 
 
+class CheckpointError(GPUPoolError):
+    """A checkpoint cannot be used. What it holds is unchanged."""
+
+
 class TransferError(GPUPoolError, pickle.PicklingError):
     """A value could not be pickled on one side, or rebuilt on the other."""
 

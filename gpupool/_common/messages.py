@@ -22,6 +22,10 @@ Spec = tuple[Any, ...]
 Payload = tuple[Any, tuple[Spec, ...] | None, tuple[Buffer, ...]]
 # What one call gave: a result and None, or an exception and the text of its traceback.
 Outcome = tuple[Payload, str | None]
+# A task's seconds of computing, the seconds that its worker was starved before it, and maybe the GPU memory held.
+Usage = tuple[float, float, int | None]
+LANES = "upload", "compute", "download"
+UPLOAD, COMPUTE, DOWNLOAD = range(3)
 # The globals of a function that travels by value: the module's name, a number, and its package.
 Space = tuple[str, int, str | None]
 Name = tuple[Space, str]
@@ -146,6 +150,10 @@ class EndService(NamedTuple):
     key: bytes
 
 
+class Trace(NamedTuple):
+    is_on: bool
+
+
 class Stop(NamedTuple):
     pass
 
@@ -171,6 +179,7 @@ class Done(NamedTuple):
     ticket: int
     outcomes: list[Outcome]
     seconds: float
+    usage: Usage
     # The arguments' blocks that the worker has borrowed. A `Release` follows for each.
     borrowed: list[Place]
     # The result is still leaving the GPU, and may be read after the next byte on the landing pipe.
@@ -183,6 +192,13 @@ class Failed(NamedTuple):
 
     ticket: int
     outcome: Outcome
+
+
+class Traced(NamedTuple):
+    ticket: int
+    # Lane, start and end, by the monotonic clock.
+    spans: list[tuple[int, float, float]]
+    is_last: bool
 
 
 class Printed(NamedTuple):
@@ -257,5 +273,5 @@ class Goodbye(NamedTuple):
 Message = (
     Attach | Forget | Release | Clear | Probe | Setup | Define | Run | Initialize | Serve | EndService | Stop
     | Found | Ready | StartFailed | Done | Failed | Printed | Warned | Logged | Notice | Poisoned
-    | Welcome | Request | Answer | Goodbye
+    | Trace | Traced | Welcome | Request | Answer | Goodbye
 )  # fmt: skip

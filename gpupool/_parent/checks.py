@@ -5,7 +5,7 @@ import operator
 from typing import Any
 
 # Stands for infinity, which no system call takes.
-_LONGEST = 1e9
+LONGEST = 1e9
 
 
 def count(name: str, value: Any, least: int = 1) -> int:
@@ -26,7 +26,7 @@ def seconds(name: str, value: Any, choices: str) -> float:
         raise TypeError(f"{name} must be a number of seconds, {choices}, not {value!r}")
     if not float(value) > 0:
         raise ValueError(f"{name} must be {choices}, not {value}")
-    return min(float(value), _LONGEST)
+    return min(float(value), LONGEST)
 
 
 def optional_seconds(name: str, value: Any) -> float | None:

@@ -7,6 +7,7 @@ import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, Future
+from contextlib import AbstractContextManager
 from types import TracebackType
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
     import torch
 
     from gpupool._common.predictor import Predictor
+    from gpupool._parent.stats import Stats
     from gpupool._parent.streams import Stream
 
 _P = ParamSpec("_P")
@@ -86,6 +88,8 @@ class GPUPoolExecutor(Executor):
         chunksize: int = 1,
         buffersize: int | None = None,
         return_exceptions: bool = False,
+        progress: bool = False,
+        checkpoint: str | os.PathLike[str] | None = None,
     ) -> Iterator[_T]:
         """Like the built-in `map`, with the calls spread over the workers.
 
@@ -94,13 +98,42 @@ class GPUPoolExecutor(Executor):
             chunksize: How many items make one task.
             buffersize: Draw at most this many tasks ahead of the reader. By default every item runs.
             return_exceptions: Yield an item's error in its place, and go on.
+            progress: Show a tqdm bar.
+            checkpoint: A file that keeps each result, so that the same call computes only what is missing.
+                Reading one runs pickles: use only files that you trust.
         """
-        from gpupool._parent.mapping import Map
+        return self._map(fn, iterables, True, timeout, chunksize, buffersize, return_exceptions, progress, checkpoint)
 
-        deadline = None if timeout is None else time.monotonic() + timeout
+    def map_unordered(
+        self,
+        fn: Callable[..., _T],
+        *iterables: Iterable[Any],
+        timeout: float | None = None,
+        chunksize: int = 1,
+        buffersize: int | None = None,
+        return_exceptions: bool = False,
+        progress: bool = False,
+        checkpoint: str | os.PathLike[str] | None = None,
+    ) -> Iterator[tuple[int, _T]]:
+        """As `map`, but yields `(index, result)` as tasks finish."""
+        return self._map(fn, iterables, False, timeout, chunksize, buffersize, return_exceptions, progress, checkpoint)
+
+    def _map(
+        self,
+        fn: Callable[..., Any],
+        iterables: tuple[Iterable[Any], ...],
+        ordered: bool,
+        timeout: float | None,
+        chunksize: int,
+        buffersize: int | None,
+        *rest: Any,
+    ) -> Iterator[Any]:
+        from gpupool._parent.maps.reading import Map, MapOptions
+
+        deadline = None if timeout is None else time.monotonic() + min(timeout, checks.LONGEST)
         sizes = checks.count("chunksize", chunksize), checks.optional_count("buffersize", buffersize)
         self._pool.check_open()
-        return Map(self._pool, fn, iterables, *sizes).results(self, deadline, return_exceptions)
+        return Map(self._pool, fn, iterables, MapOptions(ordered, deadline, *sizes, *rest)).results(self)
 
     def stream(self, generator_fn: Callable[..., Iterable[_T]], /, *args: Any, buffersize: int = 2) -> Stream[_T]:
         """Iterate over what `generator_fn(*args)` yields in a worker, which runs at most `buffersize` items ahead.
@@ -136,6 +169,18 @@ class GPUPoolExecutor(Executor):
     def interrupt(self) -> None:
         """Cancel what is waiting and stop what is running. The workers, and what they loaded, stay."""
         self._pool.interrupt()
+
+    def stats(self) -> Stats:
+        """What each worker has done. Printed, it also says what limits the job and what to try."""
+        from gpupool._parent.status import stats
+
+        return stats(self._pool)
+
+    def trace(self, path: str | os.PathLike[str]) -> AbstractContextManager[None]:
+        """Write a timeline of the `with` block to `path`, for Perfetto."""
+        from gpupool._parent.tracing import trace
+
+        return trace(self._pool, path)
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """Take no more work, and end the workers once they have finished."""

@@ -63,7 +63,7 @@ class TaskFuture(Future[_T]):
         return self.cancelled()
 
     def _withdraw(self) -> None:
-        if (task := self.task) is not None and not self._supervisor.dispatcher.withdraw(task):
+        if (task := self.task) is not None and not self._supervisor.stopper.withdraw(task):
             self._when_free(self._mark_running)
 
     def _mark_running(self) -> None:

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import contextvars
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -30,13 +31,25 @@ from gpupool._common.messages import (
 from gpupool._common.windows import Window
 from gpupool._parent.calls import Call
 from gpupool._parent.launcher import Process
+from gpupool._parent.ledger import Ledger
+from gpupool._parent.recorder import Recorder
 from gpupool._parent.task import Resident, Results, Task
 
 
 class Link:
     """Only the supervisor's thread uses it."""
 
-    def __init__(self, process: Process, rank: int, device: str, ring: Callable[[object], object]) -> None:
+    def __init__(
+        self,
+        process: Process,
+        rank: int,
+        device: str,
+        ring: Callable[[object], object],
+        ledger: Ledger,
+        recorder: Recorder,
+    ) -> None:
+        self.ledger, self._recorder = ledger, recorder
+        ledger.launches += 1
         self.process, self.rank, self.device = process, rank, device
         self.channel = process.channel
         # Sent and not reported done, by ticket.
@@ -51,6 +64,7 @@ class Link:
         self.overdue = False
         self.kill_at: float | None = None
         self.check_at: float | None = None
+        self.rest_until: float | None = None
         self.connected = True
         self._landed = 0
         self._results = Borrower(ring)
@@ -59,6 +73,9 @@ class Link:
         self._unissued: list[int] = []
         self._last_call = 0
         self._first_variables: contextvars.Context | None = None
+
+    def doom(self, grace: float) -> None:
+        self.kill_at = min(self.kill_at or float("inf"), time.monotonic() + grace)
 
     # Sending.
 
@@ -173,6 +190,7 @@ class Link:
 
     def results(self, task: Task, outcomes: list[Outcome]) -> Results:
         results: Results = []
+        began = self._recorder.is_on and time.monotonic()
         for payload, traceback in outcomes:
             if payload[1] is None:
                 results.append((payload[0], None))
@@ -194,6 +212,8 @@ class Link:
                 text = f"in worker {self.rank}, on {self.device}:\n{traceback.rstrip()}"
                 object.__setattr__(error, "__cause__", RemoteTraceback(text))
             results.append((None, error))
+        if began:
+            self._recorder.add_own("receive result", began)
         return results
 
     def _load(self, payload: Payload) -> object:

@@ -95,8 +95,23 @@ class Callbacks:
     def __init__(self) -> None:
         self._queue: queue.SimpleQueue[Callable[[], Any] | None] = queue.SimpleQueue()
         self.put = self._queue.put
+        # The thread that puts them.
+        self.feeder: threading.Thread | None = None
+        self._ended = False
+        self._waiters: set[threading.Event] = set()
         self.at_end: Callable[[], object] = lambda: None
         self.thread = threading.Thread(target=self._serve, name="gpupool-callbacks", daemon=True)
+
+    def wait_for_earlier(self, timeout: float) -> None:
+        """Until all that has been put so far has run. Our own threads may not wait for that."""
+        if threading.current_thread() in (self.thread, self.feeder) or self._ended:
+            return
+        reached = threading.Event()
+        self._waiters.add(reached)
+        self.put(reached.set)
+        if not self._ended:
+            reached.wait(timeout)
+        self._waiters.discard(reached)
 
     def _serve(self) -> None:
         while callback := self._queue.get():
@@ -105,6 +120,9 @@ class Callbacks:
             except BaseException:
                 logging.getLogger("concurrent.futures").exception("exception calling a callback")
             del callback  # or its future's result would live until the next one
+        self._ended = True
+        for waiter in self._waiters.copy():
+            waiter.set()
         self.at_end()
 
 

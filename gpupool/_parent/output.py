@@ -4,11 +4,15 @@ import contextlib
 import logging
 import sys
 import warnings
+import weakref
+from collections.abc import Callable
 from typing import Any
 
 from gpupool._common import rebuild
 from gpupool._common.messages import Logged, Printed, Warned
 
+# The open progress bars, each with a context in which they are off the screen.
+bars: "weakref.WeakKeyDictionary[object, Callable[[], Any]]" = weakref.WeakKeyDictionary()
 _PROBE_LEVEL = -0x6770
 _levels: dict[str, int] = {}
 # By file, as each module has one, so that the "default" filter shows a warning once for all workers.
@@ -29,9 +33,12 @@ def log_levels() -> dict[str, int]:
 
 def show(message: Printed | Warned | Logged) -> None:
     """A broken stream or handler loses its line, and nothing else."""
-    with contextlib.suppress(Exception):
+    step_aside = next(iter(list(bars.values())), contextlib.nullcontext)
+    with contextlib.suppress(Exception), step_aside():
         if isinstance(message, Printed):
             _print(sys.stderr if message.is_error else sys.stdout, message.text)
+            if bars:
+                sys.stdout.flush()  # before the bar is drawn again, on the other stream
         elif isinstance(message, Warned):
             _warn(message)
         else:

@@ -4,6 +4,7 @@ import functools
 import os
 import sys
 import threading
+import time
 import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -102,6 +103,7 @@ class Pool:
     def submit(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> TaskFuture[Any]:
         self.check_open()
         future: TaskFuture[Any] = TaskFuture(self.supervisor)
+        began = self.supervisor.recorder.is_on and time.monotonic()
         origin = self.encoder.origin(function)
         try:
             call, item, warn = self.encoder.submission(origin, function, args, kwargs)
@@ -109,6 +111,8 @@ class Pool:
             future.fail(origin.name, error)
         else:
             warn()
+            if began:
+                self.supervisor.recorder.add_own("copy arguments", began)
             task = future.task = Task(call, [item], future, self.retries)
             self.post(task)
         return future
@@ -139,7 +143,7 @@ class Pool:
             )
 
     def cancel(self, chosen: Callable[[Sink], bool], grace: float | None, timeout: float | None = None) -> None:
-        self._mailbox.ask(functools.partial(self._dispatcher.cancel, chosen, grace), timeout)
+        self._mailbox.ask(functools.partial(self.supervisor.stopper.cancel, chosen, grace), timeout)
 
     def interrupt(self) -> None:
         self.check_owner()
@@ -161,7 +165,7 @@ class Pool:
     def terminate(self, kill: bool) -> None:
         self.check_owner()
         self.close()
-        self._mailbox.ask(functools.partial(self._dispatcher.terminate, kill))
+        self._mailbox.ask(functools.partial(self.supervisor.stopper.terminate, kill))
 
     def shutdown(self, wait: bool, cancel_futures: bool) -> None:
         if self.supervisor.pid != forks.pid:

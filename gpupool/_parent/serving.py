@@ -70,7 +70,7 @@ def batched(executor: object, pool: Pool, function: Callable[..., Any], max_size
     service = Service(encoder.call, len(devices), max_size, timeout, pool.encoder.to_device)
     addresses = tuple(door.address for door in service.doors.values())
     directory = Directory(
-        encoder.call.origin.name, service.key, addresses, devices, service.owner.address, pool.retries
+        encoder.call.origin.name, service.key, addresses, devices, service.owner.address, pool.retries, max_size
     )
     predictor.closers[service.key] = functools.partial(
         supervisor.mailbox.ask, functools.partial(supervisor.end_service, service.key)

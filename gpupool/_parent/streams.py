@@ -34,6 +34,7 @@ class _Producer:
         self.closed = threading.Event()
         self.closing_error: BaseException | None = None
         self._dispatcher, self._buffersize, self._id = pool.supervisor.dispatcher, buffersize, new_id()
+        self._withdraw = pool.supervisor.stopper.withdraw
         self._call: Call | None = call
         self._rank: int | None = None
         self._issued = 0
@@ -109,7 +110,7 @@ class _Producer:
             self._ending = reason
             self.reports.put((self._issued, None, reason))
             for step in list(self._steps):
-                self._dispatcher.withdraw(step)
+                self._withdraw(step)
             if self._rank is not None and not self.closed.is_set():
                 self._send(CLOSE, None)
 
@@ -118,7 +119,7 @@ class _Producer:
         self._rank = None
         self.stop(reason)
         for step in list(self._steps):
-            self._dispatcher.withdraw(step)
+            self._withdraw(step)
         self._finish()
 
     def _finish(self) -> None:

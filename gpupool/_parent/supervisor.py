@@ -27,17 +27,22 @@ from gpupool._common.messages import (
     Printed,
     Ready,
     Setup,
+    Trace,
+    Traced,
     Warned,
 )
-from gpupool._parent import notices, output
+from gpupool._parent import deaths, notices, output
 from gpupool._parent.calls import Call, Encoder
 from gpupool._parent.core.model import State
 from gpupool._parent.core.scheduler import Scheduler
 from gpupool._parent.dispatcher import EXIT_GRACE, Dispatcher
 from gpupool._parent.launcher import Launcher
+from gpupool._parent.ledger import Ledger
 from gpupool._parent.link import Link
 from gpupool._parent.mailbox import Callbacks, Mailbox, Stragglers
 from gpupool._parent.notices import Unread
+from gpupool._parent.recorder import Recorder
+from gpupool._parent.stopper import Stopper
 
 if TYPE_CHECKING:
     from gpupool._parent.serving import Service
@@ -68,6 +73,9 @@ class Supervisor:
         self.mailbox, self.callbacks, self.unread = Mailbox(), Callbacks(), Unread()
         self.scheduler = Scheduler(plan.devices, plan.max_tasks_per_child)
         self.dispatcher = Dispatcher(self.scheduler, self, plan.task_timeout)
+        self.stopper = Stopper(self.dispatcher)
+        self.ledgers = [Ledger() for _ in plan.setups]
+        self.recorder, self.tracing = Recorder(), False
         self.stragglers = Stragglers()
         self.ended = threading.Event()
         self.exit_grace = EXIT_GRACE
@@ -78,6 +86,7 @@ class Supervisor:
         self._noticed: set[str] = set()
         self._writing: set[Link] = set()
         self.mailbox.owner = threading.Thread(target=self._main, name="gpupool-supervisor", daemon=True)
+        self.callbacks.feeder = self.mailbox.owner
         self.callbacks.thread.start()
         self.mailbox.owner.start()
 
@@ -124,12 +133,12 @@ class Supervisor:
             if not self.links:
                 return False
             self._dismiss_all()
-        self.dispatcher.watch_batches()
+        self.stopper.watch_batches()
         self.mailbox.asleep = True  # from here on, whoever leaves work for us also rings
         deadline = self._encoder.arena.tidy() or float("inf")
         for link in self.links.values():
             self._flush(link)
-            deadline = min(deadline, link.kill_at or deadline, link.check_at or deadline)
+            deadline = min(deadline, link.kill_at or deadline, link.check_at or deadline, link.rest_until or deadline)
         timeout = 0 if busy or self.mailbox else min(deadline - time.monotonic(), _LONGEST_WAIT)
         if timeout > _NAP_SECONDS and self.dispatcher.is_well_ahead():
             time.sleep(_NAP_SECONDS)
@@ -143,7 +152,7 @@ class Supervisor:
                 handler(link)
         if (now := time.monotonic()) >= deadline:
             for link in self.links.values():
-                self.dispatcher.watch(link, now)
+                self.stopper.watch(link, now)
         return True
 
     def _dismiss_all(self) -> None:
@@ -167,8 +176,12 @@ class Supervisor:
         except (OSError, MemoryError) as error:
             self.dispatcher.on_launch_failure(rank, f"no worker can be started: {summarise(error)}")
             return
-        link = self.links[rank] = Link(process, rank, self._devices[rank], self.mailbox.ring)
+        link = self.links[rank] = Link(
+            process, rank, self._devices[rank], self.mailbox.ring, self.ledgers[rank], self.recorder
+        )
         link.begin(self._setups[rank], self._initializer)
+        if self.tracing:
+            link.channel.put(Trace(True))
         for service in self._services.values():
             service.introduce_to(link)
         self._selector.register(link.channel, _READ, (self._on_channel, link))
@@ -223,6 +236,9 @@ class Supervisor:
                 if key not in self._noticed:
                     self._noticed.add(key)
                     link.variables_of(ticket).run(notices.warn_aside, text)
+            case Traced():
+                task = link.tasks.get(message.ticket)
+                self.recorder.add(link.rank, task.call.origin.name if task else "task", message)
             case Clear():
                 self.broadcast(message, but=link)
             case _:
@@ -256,6 +272,6 @@ class Supervisor:
         self._writing.discard(link)
         del self.links[link.rank]
         try:
-            self.dispatcher.on_death(link)
+            deaths.on_death(self.dispatcher, self.stopper, link)
         finally:
             link.close()

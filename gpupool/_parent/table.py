@@ -13,12 +13,13 @@ class Table(NamedTuple):
     title: str
     header: Sequence[str]
     rows: Sequence[Sequence[object]]
+    footer: str = ""
 
     def as_text(self) -> str:
         rows = [[_printable(cell) for cell in row] for row in (self.header, *self.rows)]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-        return "\n".join([self.title, *lines])
+        return "\n".join(filter(None, [self.title, *lines, self.footer]))
 
     def as_html(self) -> str:
         def row(tag: str, cells: Sequence[object]) -> str:
@@ -26,4 +27,4 @@ class Table(NamedTuple):
 
         body = "".join(row("td", cells) for cells in self.rows)
         head = f"<caption>{html.escape(self.title)}</caption><thead>{row('th', self.header)}</thead>"
-        return f"<table>{head}<tbody>{body}</tbody></table>"
+        return f"<table>{head}<tbody>{body}</tbody></table>" + (self.footer and f"<p>{html.escape(self.footer)}</p>")

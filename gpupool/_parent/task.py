@@ -8,8 +8,9 @@ from gpupool._common.codec import Packed
 from gpupool._parent.calls import Call
 from gpupool._parent.core.model import Job
 
-# For each item: its value and None, or None and its error.
-Results = list[tuple[Any, BaseException | None]]
+# An item's value and None, or None and its error.
+Result = tuple[Any, BaseException | None]
+Results = list[Result]
 
 
 class Stage(enum.Enum):

@@ -1,7 +1,11 @@
 """A GPU: page-locked shared memory, and a stream for each direction beside the task's own."""
 
+import contextlib
 import io
+import time
 import weakref
+from collections.abc import Iterator
+from typing import Any
 
 import torch
 
@@ -9,12 +13,20 @@ from gpupool._common import rebuild
 from gpupool._common.layout import Span
 from gpupool._common.loans import bytes_at
 from gpupool._common.memory import Segment
+from gpupool._common.messages import DOWNLOAD, UPLOAD
 from gpupool._worker.device import Device, Moves
 from gpupool._worker.driver import Bell, PageLocks, SmallCopies
 
 
 def _host_bytes(segment: Segment, offset: int, nbytes: int) -> torch.Tensor:
     return torch.from_numpy(bytes_at(segment.address + offset, nbytes, segment))
+
+
+def _stamp() -> Any:
+    """An event on the current stream."""
+    event: Any = torch.cuda.Event(enable_timing=True)  # type: ignore[no-untyped-call]
+    event.record()
+    return event
 
 
 class _DeviceView:
@@ -38,11 +50,14 @@ class CudaDevice(Device):
         # Live segments stay locked until the caller has forgotten them and no tensor here lies in them.
         self._live: dict[Segment, weakref.WeakSet[_DeviceView]] = {}
         self._forgotten: set[Segment] = set()
+        # Copies whose times on the GPU have yet to be read.
+        self._timed: list[tuple[int, Any, Any]] = []
         # What the copy streams are using. Torch's allocator does not know, so we hold it until they finish.
         self._in_flight: list[object] = []
 
     def free_memory(self) -> int:
-        cached = torch.cuda.memory_reserved() - torch.cuda.memory_allocated()
+        figures = self._allocator()
+        cached: int = figures["reserved_bytes"]["all"]["current"] - figures["allocated_bytes"]["all"]["current"]
         return torch.cuda.mem_get_info()[0] + cached
 
     def lock(self, segment: Segment) -> bool:
@@ -86,7 +101,7 @@ class CudaDevice(Device):
             self._in_flight.append(target)
             # Memory that the allocator hands out may still be in use by kernels already queued.
             self._uploads.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(self._uploads):
+            with self._on(self._uploads, UPLOAD):
                 target.copy_(source, non_blocking=True)
         else:
             target.copy_(source)
@@ -117,16 +132,48 @@ class CudaDevice(Device):
             return False
         torch.cuda.current_stream().synchronize()
         self._in_flight.append((copies, [block for _, block in leaving]))
-        with torch.cuda.stream(self._downloads):
+        with self._on(self._downloads, DOWNLOAD):
             for copy, (span, block) in zip(copies, leaving, strict=True):
                 _host_bytes(block.segment, block.offset, span.nbytes).copy_(copy, non_blocking=True)
         super().download([move for move in moves if not move[0].on_gpu])
         self._bell.ring_after(self._downloads)
         return True
 
+    @contextlib.contextmanager
+    def _on(self, stream: torch.cuda.Stream, lane: int) -> Iterator[None]:
+        before = torch.cuda.current_stream()
+        torch.cuda.set_stream(stream)
+        try:
+            start = None if self.spans is None else _stamp()
+            yield
+            if start is not None:
+                self._timed.append((lane, start, _stamp()))
+        finally:
+            torch.cuda.set_stream(before)
+
+    def wait_for_task(self) -> bool:
+        if self._in_flight:
+            torch.cuda.current_stream().synchronize()
+        return bool(self._in_flight)
+
     def wait_for_kernels(self) -> None:
         torch._C._cuda_synchronize()
         self._in_flight.clear()
+        if self._timed:
+            timed, self._timed = self._timed, []
+            (anchor := _stamp()).synchronize()
+            now = time.monotonic()
+            for lane, start, end in timed if self.spans is not None else ():
+                span = lane, now - start.elapsed_time(anchor) / 1000, now - end.elapsed_time(anchor) / 1000
+                self.spans.append(span)  # type: ignore[union-attr]
+
+    def memory_held(self) -> int | None:
+        return self._allocator()["reserved_bytes"]["all"]["current"]  # type: ignore[no-any-return]
+
+    @staticmethod
+    def _allocator() -> Any:
+        """Nested, since flattening them costs several times as much."""
+        return torch.cuda.memory_stats_as_nested_dict()
 
     def release_cache(self) -> None:
         torch.cuda.empty_cache()

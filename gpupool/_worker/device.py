@@ -1,6 +1,7 @@
 """What the pipeline needs of a device. This one is the CPU, where every copy ends before it returns."""
 
 import io
+import time
 
 import torch
 
@@ -9,6 +10,7 @@ from gpupool._common.arena import Block
 from gpupool._common.layout import Span
 from gpupool._common.loans import bytes_at
 from gpupool._common.memory import Segment
+from gpupool._common.messages import DOWNLOAD
 
 Moves = list[tuple[Span, Block]]
 
@@ -26,6 +28,11 @@ class Device:
 
     def __init__(self, landings: io.FileIO) -> None:
         self._landings = landings
+        # While a trace is on: lane, start and end.
+        self.spans: list[tuple[int, float, float]] | None = None
+
+    def memory_held(self) -> int | None:
+        return None
 
     def free_memory(self) -> int:
         return machine.free_memory()
@@ -67,9 +74,16 @@ class Device:
 
         Returns False, having done nothing, if it cannot.
         """
+        began = time.monotonic()
         self.download(moves)
+        if self.spans is not None:
+            self.spans.append((DOWNLOAD, began, time.monotonic()))
         self._landings.write(b"\0")
         return True
+
+    def wait_for_task(self) -> bool:
+        """If copies are running beside the task, wait for its own stream, to tell their time from its."""
+        return False
 
     def wait_for_kernels(self) -> None:
         """Wait for all work and all copies, on every stream. Raises if the device is beyond use."""

@@ -21,6 +21,7 @@ from gpupool._common.messages import (
     Serve,
     StartFailed,
     Stop,
+    Trace,
 )
 from gpupool._worker import reports
 from gpupool._worker.batches import Batches
@@ -141,6 +142,8 @@ class Worker:
                     self._services.open(message, Batches(message, self._runner, self._pipeline))
                 case EndService(key):
                     self._services.close(key)
+                case Trace(is_on):
+                    self._runner.meter.trace(is_on)
                 case Stop():
                     self._serving = False
 

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import os
 import sys
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -14,13 +13,29 @@ from gpupool._common import forks
 from gpupool._common.errors import GPUPoolError, TransferError, summarise
 from gpupool._common.functions import OwnFunction
 from gpupool._common.layout import WRITE_TO_SNAPSHOT
-from gpupool._common.messages import ADVANCE, JOIN, OPEN, Done, Failed, Notice, Outcome, Payload, Place, Poisoned, Run
+from gpupool._common.messages import (
+    ADVANCE,
+    COMPUTE,
+    DOWNLOAD,
+    JOIN,
+    OPEN,
+    UPLOAD,
+    Done,
+    Failed,
+    Notice,
+    Outcome,
+    Payload,
+    Place,
+    Poisoned,
+    Run,
+)
 from gpupool._common.oom import is_out_of_memory
 from gpupool._common.rebuild import Built, Memory
 from gpupool._worker import groups, reports
 from gpupool._worker.generators import Generators
 from gpupool._worker.imports import Imports, differences
 from gpupool._worker.interrupts import Interrupt, Interrupts
+from gpupool._worker.meter import Meter
 from gpupool._worker.namespace import Namespace, Versions
 from gpupool._worker.outbox import Outbox
 from gpupool._worker.pipeline import Pipeline
@@ -46,6 +61,7 @@ class Runner:
         self._pipeline, self._namespace, self._interrupts = pipeline, namespace, interrupts
         self._surroundings = Surroundings(Imports(on_lost=namespace.unbind))
         self._outbox = outbox
+        self.meter = Meter(pipeline.device, outbox)
         self._pid = forks.pid
         self._out_of_memory = False
         self._generators = Generators()
@@ -64,7 +80,8 @@ class Runner:
         return error
 
     def run(self, run: Run, following: Run | None) -> Done:
-        began = time.perf_counter()
+        meter = self.meter
+        meter.begin(run)
         self._interrupts.begin(run.ticket)
         self.current = run
         self._out_of_memory = False
@@ -78,12 +95,13 @@ class Runner:
                 ahead = following and (following.items[0], following.in_place)
             value, error = self._attempt(run, item, ahead, borrowed if run.in_place else None, index == 0)
             self._surroundings.leave()
-            self._wait_for_kernels(error)
+            self._wait_for_kernels(error, meter)
             if self._wrote_to_snapshot(run) and error is None:
                 error = GPUPoolError(WRITE_TO_SNAPSHOT)
             if index == last:
                 self._interrupts.stop_clock()
             outcomes.append(self._pack_result(value, index == last) if error is None else self._pack_error(error))
+            meter.lap(None if self._pipeline.leaving else DOWNLOAD)
             value = error = None
             if self._out_of_memory:
                 self._pipeline.make_room()
@@ -92,17 +110,18 @@ class Runner:
         if self._group is not None:
             self._leave_group(run, outcomes)
         self.current = None
-        seconds = time.perf_counter() - began
+        seconds, usage = meter.end(run.ticket, is_last=following is None)
         if seconds > _TOO_SHORT_FOR_SIGNALS:
             self._interrupts.listen()
         if self._namespace.notices_write(run):
             self._outbox.put(Notice(run.ticket, f"write {run.function}", _WRITE_WARNING))
-        return Done(run.ticket, outcomes, seconds, borrowed, self._pipeline.leaving, self._out_of_memory)
+        return Done(run.ticket, outcomes, seconds, usage, borrowed, self._pipeline.leaving, self._out_of_memory)
 
     def serve(self, run: Run, call: Callable[[Any], Any]) -> tuple[Any, BaseException | None]:
         """Give `call` the function of `run`, in its surroundings: between tasks, or for the task that is running."""
         value = error = None
         task, board = self.current, self._interrupts.board
+        self.current = run
         with self._surroundings.aside() if task else contextlib.nullcontext():
             try:
                 if task is None:
@@ -117,10 +136,13 @@ class Runner:
                 raise
             except BaseException as raised:
                 error = raised
+            finally:
+                self.current = task
         if task is None:
             self._surroundings.leave()
             self._wait_for_kernels(error)
             board.batches += 1
+            self.meter.other_work()
         else:
             self._pipeline.device.wait_for_kernels()
             self._namespace.prepare(task)
@@ -135,6 +157,8 @@ class Runner:
         try:
             try:
                 memory = self._pipeline.fetch(item, borrowed) if item[2] else []
+                if memory:
+                    self.meter.lap(UPLOAD)
                 if ahead and ahead[0][2]:
                     self._pipeline.stage(*ahead)
                 interrupts.allow()
@@ -144,6 +168,7 @@ class Runner:
                     function = self._act(run.action, function)
                 if first:
                     interrupts.start_clock()
+                self.meter.lap(None)
                 if self._surroundings.inference:
                     with torch.inference_mode():
                         return function(*args, **kwargs), None
@@ -208,9 +233,18 @@ class Runner:
         self._generators.close_all()
         self._wait_for_kernels(None)
 
-    def _wait_for_kernels(self, error: BaseException | None) -> None:
+    def _wait_for_kernels(self, error: BaseException | None, meter: Meter | None = None) -> None:
+        device = self._pipeline.device
         try:
-            self._pipeline.device.wait_for_kernels()
+            if meter is None:
+                device.wait_for_kernels()
+            elif device.wait_for_task():
+                meter.lap(COMPUTE)
+                device.wait_for_kernels()
+                meter.lap(None)
+            else:
+                device.wait_for_kernels()
+                meter.lap(COMPUTE)
         except RuntimeError as fault:
             stack = "" if error is None else reports.format_traceback(error)
             raise DeviceLost(Poisoned(str(fault).partition("\n")[0], stack)) from None

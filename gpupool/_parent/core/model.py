@@ -77,6 +77,9 @@ class Seat:
         # By this worker.
         self.finished = 0
         self.residents = 0
+        # Tasks in a row that ran out of memory here, and whether it is being left alone for that.
+        self.exhaustions = 0
+        self.resting = False
         # It is on a task so long that nothing should wait behind it.
         self.stalled = False
         # The scheduler's count of finished weight when this worker last moved on.

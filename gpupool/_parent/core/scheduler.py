@@ -28,6 +28,12 @@ from gpupool._parent.core.model import (
 MOST_FAILED_STARTS = 3
 IDLE_DEATHS_UNTIL_DORMANT = 3
 MOST_IDLE_DEATHS = 20
+EXHAUSTIONS_UNTIL_REST = 2
+LONGEST_REST = 1024.0
+
+
+def _is_healthy(seat: Seat) -> bool:
+    return seat.state is not State.OUT and seat.exhaustions < EXHAUSTIONS_UNTIL_REST
 
 
 class Scheduler:
@@ -128,6 +134,23 @@ class Scheduler:
         seat.become(State.READY)
         seat.failed_starts = 0
 
+    def exhausted(self, rank: int, out_of_memory: bool) -> float | None:
+        """Report each task's end. Returns the seconds for which the seat now rests, until `rested`.
+
+        A GPU that somebody else has filled fails tasks faster than the others can finish them.
+        """
+        seat = self.seats[rank]
+        if seat.resting:
+            return None
+        seat.exhaustions = seat.exhaustions + 1 if out_of_memory else 0
+        if seat.exhaustions < EXHAUSTIONS_UNTIL_REST or not any(map(_is_healthy, self.seats)):
+            return None
+        seat.resting = True
+        return min(LONGEST_REST, 2.0 ** min(20, seat.exhaustions - EXHAUSTIONS_UNTIL_REST))
+
+    def rested(self, rank: int) -> None:
+        self.seats[rank].resting = False
+
     def stalled(self, rank: int) -> None:
         """Send the worker nothing more until it finishes something."""
         self.seats[rank].stalled = bool(self.seats[rank].queue)
@@ -196,7 +219,7 @@ class Scheduler:
     def _deal(self) -> list[Instruction]:
         sends: list[Instruction] = []
         for job in sorted(self._choosy, key=lambda job: job.order):
-            if seat := self._lightest(self._suitable(job, self.seats)):
+            if seat := self._lightest(self._suitable(job, self.seats), pinned=job.rank is not None):
                 self._choosy.remove(job)
                 sends.append(self._send(seat, job))
         while self._backlog and (seat := self._lightest(self.seats)):
@@ -206,22 +229,27 @@ class Scheduler:
     def _suitable(self, job: Job, seats: list[Seat]) -> list[Seat]:
         if job.rank is not None:
             return [seat for seat in seats if seat.rank == job.rank]
-        if job.avoid is not None and any(s.device != job.avoid and s.state is not State.OUT for s in self.seats):
+        if job.avoid is not None and any(s.device != job.avoid and _is_healthy(s) for s in self.seats):
             return [seat for seat in seats if seat.device != job.avoid]
         return seats
 
-    def _lightest(self, seats: list[Seat]) -> Seat | None:
+    def _lightest(self, seats: list[Seat], pinned: bool = False) -> Seat | None:
         best = None
         for seat in seats:
             if (
                 seat.load < CAPACITY
                 and seat.state is State.READY
                 and not seat.stalled
+                and (pinned or seat.exhaustions < EXHAUSTIONS_UNTIL_REST or self._may_try_again(seat))
                 and (seat.finished + len(seat.queue) < self._lifetime or seat.residents)
                 and (best is None or (seat.load, seat.last_dealt) < (best.load, best.last_dealt))
             ):
                 best = seat
         return best
+
+    def _may_try_again(self, seat: Seat) -> bool:
+        """One task at a time, so that a rest that ended too soon costs one."""
+        return not seat.queue and not (seat.resting and any(map(_is_healthy, self.seats)))
 
     def _send(self, seat: Seat, job: Job) -> Send:
         if not seat.queue:

@@ -2,8 +2,8 @@
 
 import itertools
 import operator
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence, Sized
+from typing import Any, TypeGuard
 
 import numpy as np
 import torch
@@ -30,6 +30,13 @@ def _finish_side_streams() -> None:
                 stream.synchronize()
 
 
+def _has_length(iterable: Any) -> TypeGuard[Sized]:
+    try:
+        return len(iterable) >= 0
+    except Exception:  # a `DataLoader` has the method, and may not have the answer
+        return False
+
+
 class Items:
     def __init__(self, iterables: Sequence[Iterable[Any]]) -> None:
         # By position.
@@ -48,6 +55,9 @@ class Items:
         if all(sequence is not None for sequence in sequences):
             self.count = min([*limits, *map(len, sequences)], default=None)
             _finish_side_streams()
+        sizes = [len(column) for column in columns if _has_length(column)]
+        # What a progress bar shows until the items have run out.
+        self.likely_count = min([*limits, *sizes], default=None)
         rows: Iterator[Arguments] = itertools.repeat(())
         if columns:
             rows = zip(*(c if s is None else _rows(s) for c, s in zip(columns, sequences, strict=True)), strict=False)

@@ -1,0 +1,47 @@
+"""What a worker's death costs: the task that it had started, and nothing that was only sent to it."""
+
+from gpupool._common.messages import Poisoned, StartFailed
+from gpupool._parent import failures
+from gpupool._parent.dispatcher import Cause, Dispatcher
+from gpupool._parent.link import Link
+from gpupool._parent.stopper import Stopper
+
+
+def on_death(dispatcher: Dispatcher, stopper: Stopper, link: Link) -> None:
+    """Everything that the worker wrote has been read, and it is no longer among the links."""
+    process, words = link.process, link.last_words
+    stack = failures.stack_from(process.board.take_dumps())
+    started = {ticket: task for ticket, task in link.tasks.items() if ticket <= process.board.started}
+    for task in link.tasks.values():
+        task.whereabouts = None
+    if words is not None:
+        cause = Cause(words.summary, words.traceback)
+    elif process.pid is None:
+        cause = Cause("the fork server died before it could start a worker", process.server_words)
+    else:
+        cause = Cause(f"its worker {failures.ending_in_words(process.exitcode)}, time after time", stack)
+    dispatcher.causes[link.rank] = cause
+    instructions = dispatcher.scheduler.died(
+        link.rank, started.values(), final=isinstance(words, StartFailed), served=process.board.batches > 0
+    )
+    dispatcher.scheduler.rested(link.rank)
+    lost = [(0, task) for task, _ in link.leaving if task is not None]
+    for ticket, task in [*lost, *started.items()]:
+        error: BaseException
+        if dispatcher.terminated:
+            error = failures.terminated(task, link.device)
+        elif link.overdue and ticket == link.stopping:
+            error = dispatcher.timed_out(link, task, stack)
+        elif isinstance(words, Poisoned) and ticket:
+            error = failures.poisoned(task, link.device, words)
+        else:
+            error = failures.crashed(task, link.device, process.exitcode, stack, leaving=not ticket)
+        if task.sink in link.residents:  # it must not ask the next worker to close it
+            task.sink.evict(error)
+        link.ledger.record_loss(counted=not ticket)
+        dispatcher.fail_or_retry(link, task, error)
+    for resident, name in link.residents.items():
+        resident.evict(failures.lost_stream(name, link.device, process.exitcode))
+    if dispatcher.terminated:
+        stopper.cancel(lambda sink: True)
+    dispatcher.carry_out(instructions)

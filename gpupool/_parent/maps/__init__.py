@@ -1,0 +1,1 @@
+"""`map` and `map_unordered`: their items, tasks and results, with progress and checkpoints."""

@@ -1,0 +1,75 @@
+"""Where a map's tasks end. They have no futures: one queue carries their results, which costs a tenth as much."""
+
+import functools
+import queue
+from concurrent.futures import CancelledError
+
+from gpupool._parent import failures, notebook
+from gpupool._parent.maps.checkpoint import Checkpoint
+from gpupool._parent.maps.progress import Bar
+from gpupool._parent.pool import Pool
+from gpupool._parent.task import Result, Results, Task
+
+
+class Outbox:
+    """A report is a task's index with its results, or with an error that ends the map."""
+
+    def __init__(self, pool: Pool, name: str, bar: Bar | None, checkpoint: Checkpoint | None) -> None:
+        self.reports: queue.SimpleQueue[tuple[int, Results | BaseException]] = queue.SimpleQueue()
+        # By task and position in it: items that are not in the task, because they are stored or would not pickle.
+        self.known: dict[int, dict[int, Result]] = {}
+        self.cell = notebook.cell
+        self.bar, self.checkpoint = bar, checkpoint
+        self._unread, self._name = pool.supervisor.unread, name
+        self._failed: dict[int, object] = {}
+        self._closed = False
+
+    def settle(self, task: Task, results: Results) -> None:
+        assert task.index is not None
+        self.report(task.index, results)
+
+    def report(self, index: int, results: Results) -> None:
+        if self.known:
+            for position, result in self.known.pop(index, {}).items():
+                results.insert(position, result)
+        if self.checkpoint is None:
+            self._publish(index, results)
+        else:
+            self.checkpoint.store(index, results, then=functools.partial(self._publish, index))
+
+    def _publish(self, index: int, results: Results | BaseException) -> None:
+        if self._closed:
+            return
+        errors = [results] if isinstance(results, BaseException) else [e for _, e in results if e is not None]
+        if errors and not failures.was_asked_for(errors[0]):
+            self._unread.add(self._failed.setdefault(index, object()), self._name, errors[0])
+        if self.bar is not None and not isinstance(results, BaseException):
+            self.bar.advance(len(results), len(errors))
+        self.reports.put((index, results))
+
+    def retried(self) -> None:
+        if self.bar is not None:
+            self.bar.count_retry()
+
+    def withdrawn(self, task: Task) -> None:
+        assert task.index is not None
+        self.end_at(task.index, CancelledError())
+
+    def end_at(self, index: int, error: BaseException) -> None:
+        self.reports.put((index, error))
+        if self.bar is not None:
+            self.bar.close()
+
+    def mark_read(self, index: int) -> None:
+        if self._failed:
+            self._unread.read(self._failed.pop(index, None))
+
+    def close(self) -> None:
+        """The reader has finished or left, by an error that it has seen or by choice."""
+        self._closed = True
+        for index in list(self._failed):
+            self.mark_read(index)
+        if self.bar is not None:
+            self.bar.close()
+        if self.checkpoint is not None:
+            self.checkpoint.close()

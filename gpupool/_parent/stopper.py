@@ -1,0 +1,109 @@
+"""Cancelling tasks that wait and stopping those that run, on request or for time."""
+
+import time
+from collections.abc import Callable
+from concurrent.futures import CancelledError
+from typing import cast
+
+from gpupool._parent import failures
+from gpupool._parent.dispatcher import EXIT_GRACE, Dispatcher
+from gpupool._parent.link import Link
+from gpupool._parent.task import Sink, Stage, Task
+
+# Seconds that an overdue task gets to stop, before its worker is killed.
+_OVERDUE_GRACE = 0.5
+
+
+class Stopper:
+    def __init__(self, dispatcher: Dispatcher) -> None:
+        self._dispatcher = dispatcher
+
+    def withdraw(self, task: Task) -> bool:
+        """Cancel `task` unless it has started."""
+        if task.stage is Stage.SCHEDULED and not task.is_running():
+            for link in self._dispatcher.links.values():
+                if task.whereabouts and task.whereabouts[0] is link.process.board:
+                    self._dispatcher.recall(link)
+            if task.whereabouts is None:
+                self._dispatcher.scheduler.withdraw({task})
+                task.cancel()
+        elif task.stage is Stage.QUEUED:
+            task.cancel()
+        return task.stage is Stage.CANCELLED
+
+    def cancel(self, chosen: Callable[[Sink], bool], grace: float | None = None) -> None:
+        """Cancel the chosen tasks that have not started. With a `grace`, stop those that have."""
+        for link in self._dispatcher.links.values():
+            if any(chosen(task.sink) for task in link.tasks.values()):
+                self._dispatcher.recall(link)
+        stop = grace is not None or self._dispatcher.terminated
+        waiting = cast(list[Task], self._dispatcher.scheduler.waiting())
+        waiting = [task for task in waiting if chosen(task.sink) and (stop or not task.attempts)]
+        self._dispatcher.scheduler.withdraw(set(waiting))
+        for task in waiting:
+            if task.attempts:
+                task.fail(failures.interrupted(task, task.avoid or ""))
+            task.cancel()
+        for work in [*self._dispatcher.queue, *self._dispatcher.at_once]:
+            if chosen(work.sink):
+                work.cancel()
+        for link in self._dispatcher.links.values() if grace is not None else ():
+            # Only the last task claimed can still be running. The results of the others are on their way.
+            for ticket, task in list(link.tasks.items())[-1:]:
+                if chosen(task.sink):
+                    self._stop(link, ticket, grace or 0.0)
+                    task.fail(failures.interrupted(task, link.device))
+        for resident in filter(chosen, self._dispatcher.residents()):
+            resident.stop(CancelledError())
+
+    def _stop(self, link: Link, ticket: int, grace: float) -> None:
+        if link.stopping != ticket:
+            link.stopping = link.process.board.stop = ticket
+            link.overdue = False
+            link.process.interrupt()
+        self._dispatcher.scheduler.stalled(link.rank)
+        link.doom(grace)
+
+    def terminate(self, kill: bool) -> None:
+        self._dispatcher.closing = self._dispatcher.terminated = True
+        self.cancel(lambda sink: True)
+        for link in self._dispatcher.links.values():
+            self._dispatcher.scheduler.ending(link.rank)
+            link.doom(EXIT_GRACE)
+            if kill:
+                link.process.kill()
+            else:
+                link.process.terminate()
+
+    def watch_batches(self) -> None:
+        """Batches start without our knowledge, so with a time limit their workers are looked at that often."""
+        if self._dispatcher.timeout and self._dispatcher.scheduler.has_clients:
+            for link in self._dispatcher.links.values():
+                link.check_at = link.check_at or time.monotonic() + self._dispatcher.timeout
+
+    def watch(self, link: Link, now: float) -> None:
+        """One of the link's deadlines may have passed."""
+        if link.kill_at is not None and link.kill_at <= now:
+            link.kill_at = None
+            self._dispatcher.on_disconnect(link)
+        if link.rest_until is not None and link.rest_until <= now:
+            link.rest_until = None
+            self._dispatcher.scheduler.rested(link.rank)
+        if link.check_at is None or link.check_at > now:
+            return
+        assert self._dispatcher.timeout is not None
+        board = link.process.board
+        ticket, since = board.started, board.since  # in this order, `since` is never older than the ticket
+        if board.batches % 2 and now >= board.since + self._dispatcher.timeout:
+            link.check_at = None
+            self._dispatcher.on_disconnect(link)  # a batch has no one task to blame, so its worker goes
+        elif ticket not in link.tasks or link.stopping:
+            link.check_at = now + self._dispatcher.timeout if link.tasks else None
+        elif now < since + self._dispatcher.timeout:
+            link.check_at = min(now, since) + self._dispatcher.timeout
+        else:
+            self._dispatcher.recall(link)
+            if next(reversed(link.tasks)) == ticket:
+                self._stop(link, ticket, _OVERDUE_GRACE)
+                link.overdue = True
+            link.check_at = now + self._dispatcher.timeout

@@ -1,0 +1,234 @@
+"""A joblib backend, which importing this module registers.
+
+    import gpupool.joblib
+
+    with joblib.parallel_config(backend="gpupool"):
+        scores = cross_val_score(estimator, X, y)
+
+The other keywords of `parallel_config` are those of `GPUPoolBackend`.
+"""
+
+import contextvars
+import functools
+import inspect
+import os
+import queue
+import threading
+import weakref
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
+from typing import Any
+
+import joblib  # type: ignore[import-untyped]
+import torch
+from joblib.parallel import (  # type: ignore[import-untyped]
+    AutoBatchingMixin,
+    FallbackToBackend,
+    ParallelBackendBase,
+    SequentialBackend,
+)
+
+from gpupool._common.identity import current_worker
+from gpupool._parent import discovery, naming
+from gpupool._parent.devices import place_workers
+from gpupool._parent.executor import GPUPoolExecutor
+from gpupool._parent.launcher import Launcher
+from gpupool._parent.pool import INTERRUPT_GRACE
+
+__all__ = ["GPUPoolBackend"]
+
+_OPTIONS = tuple(inspect.signature(GPUPoolExecutor).parameters)
+# A finalizer may abort a call on a thread that holds a lock which the supervisor needs.
+_CANCEL_PATIENCE = 1.0
+
+
+class GPUPoolBackend(ParallelBackendBase):  # type: ignore[misc]
+    """Runs joblib's tasks in a pool, which lasts until its `parallel_config` block and `Parallel` objects are gone.
+
+    By default there is one worker for each GPU, and `n_jobs=n` gives n workers, dealt round the GPUs. Even
+    `n_jobs=1` runs in a worker. Inside a worker, nested calls run in sequence, on that worker's GPU.
+
+    Args:
+        executor: A pool of your own to use, as it is. It stays open, and `n_jobs` does not matter.
+        **options: Those of `GPUPoolExecutor`. `max_workers` and `workers_per_device` override `n_jobs`.
+            `to_device` is False unless given, because code written for joblib, such as scikit-learn's
+            scorers, expects its arguments as they were passed.
+    """
+
+    default_n_jobs = -1
+    supports_retrieve_callback = True
+    apply_async = None  # abstract before joblib 1.5, and never called: see `configure`
+
+    def __init__(
+        self, nesting_level: int | None = None, *, executor: GPUPoolExecutor | None = None, **options: Any
+    ) -> None:
+        super().__init__(nesting_level=nesting_level)
+        if unknown := [name for name in options if name not in _OPTIONS]:
+            raise TypeError(f"the gpupool backend has no option {unknown[0]!r}. It has executor, {', '.join(_OPTIONS)}")
+        if executor is not None and not isinstance(executor, GPUPoolExecutor):
+            raise TypeError(f"executor must be a GPUPoolExecutor, not {executor!r}")
+        if executor is not None and options:
+            raise ValueError(f"an executor has its options already: give {', '.join(options)} to it, not to joblib")
+        self._given, self._options = executor, options
+        self._own: GPUPoolExecutor | None = None
+        self._lock = threading.Lock()
+
+    @functools.cached_property
+    def _full_size(self) -> int:
+        if self._given is not None:
+            return _size(self._given)
+        devices, workers, per_device = map(self._options.get, ("devices", "max_workers", "workers_per_device"))
+        find_gpus = functools.cache(lambda: discovery.find_gpus(Launcher(os.environ)))
+        return len(place_workers(devices, workers, per_device, find_gpus))
+
+    @property
+    def _is_sized(self) -> bool:
+        sizes = self._given, self._options.get("max_workers"), self._options.get("workers_per_device")
+        return any(size is not None for size in sizes)
+
+    def effective_n_jobs(self, n_jobs: int | None) -> int:
+        if n_jobs == 0:
+            raise ValueError("n_jobs == 0 in Parallel has no meaning")
+        if current_worker() is not None:
+            return 1
+        if n_jobs is None or self._is_sized:
+            return self._full_size
+        return n_jobs if n_jobs > 0 else max(1, self._full_size + 1 + n_jobs)
+
+    def configure(self, n_jobs: int | None = -1, parallel: Any = None, **keywords: Any) -> int:
+        """All the `Parallel` objects of a block share this backend. Each gets one of its own, to abort alone."""
+        if current_worker() is not None:
+            raise FallbackToBackend(SequentialBackend(nesting_level=self.nesting_level))
+        source = self
+        if options := {name: keywords[name] for name in ("executor", *_OPTIONS) if name in keywords}:
+            source = GPUPoolBackend(**{"executor": self._given, **self._options, **options})
+        raise FallbackToBackend(GPUPoolCalls(source._executor(n_jobs), self.nesting_level or 0))
+
+    def _executor(self, n_jobs: int | None) -> GPUPoolExecutor:
+        count = self.effective_n_jobs(n_jobs)
+        if self._given is not None:
+            return self._given
+        with self._lock:
+            # Only the latest is kept: an idle worker holds GPU memory.
+            if self._own is None or _size(self._own) != count:
+                size = {} if self._is_sized else {"max_workers": count}
+                options: dict[str, Any] = {"to_device": False, **self._options, **size}
+                self._own = GPUPoolExecutor(**options)
+            return self._own
+
+
+def _size(executor: GPUPoolExecutor) -> int:
+    return len(executor._pool.supervisor.scheduler.seats)
+
+
+class _Batch:
+    """Runs in a worker. It takes the name of the user's function, which errors and timelines then show."""
+
+    def __init__(self, name: str, nesting_level: int) -> None:
+        self.__qualname__, self._nesting_level = name, nesting_level
+
+    def __call__(self, calls: Iterable[Callable[[], Any]]) -> list[Any]:
+        with joblib.parallel_config(backend=SequentialBackend(nesting_level=self._nesting_level)):
+            return [call() for call in calls]
+
+
+class _Relay:
+    """The thread on which one call's callbacks draw from the user's iterator and submit.
+
+    On the pool's own, an iterator that reads another `Parallel` would wait for a callback queued behind it.
+    It takes over the modes that torch keeps for each thread, so that late tasks run as the first ones did.
+    """
+
+    def __init__(self) -> None:
+        self._queue: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
+        self._inference, self._grad = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
+        self._autocast_cache = torch.is_autocast_cache_enabled()
+        self._autocast = [
+            (kind, torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)) for kind in ("cuda", "cpu")
+        ]
+        # A notebook finds the cell to print in through a context variable.
+        run = contextvars.copy_context().run
+        threading.Thread(target=run, args=(self._serve,), name="gpupool-joblib", daemon=True).start()
+
+    def forward(self, callback: Callable[[Future[Any]], object], future: Future[Any]) -> None:
+        if not future.cancelled():
+            future.exception()  # joblib raises the first failure, and the rest need no warning at shutdown
+        self._queue.put(functools.partial(callback, future))
+
+    def close(self) -> None:
+        self._queue.put(None)
+
+    def _serve(self) -> None:
+        with torch.inference_mode(self._inference), torch.set_grad_enabled(self._grad):
+            # Not `torch.autocast`, which would initialise CUDA.
+            torch.set_autocast_cache_enabled(self._autocast_cache)
+            for kind, enabled, dtype in self._autocast:
+                torch.set_autocast_enabled(kind, enabled)
+                torch.set_autocast_dtype(kind, dtype)
+            while callback := self._queue.get():
+                callback()
+                del callback  # or its results would live until the next one
+
+
+class GPUPoolCalls(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc]
+    """The backend of one `Parallel` object. A verbose one prints this name."""
+
+    supports_retrieve_callback = True
+
+    def __init__(self, executor: GPUPoolExecutor, nesting_level: int) -> None:
+        super().__init__(nesting_level=nesting_level)
+        self._executor = executor
+        self._futures: weakref.WeakSet[Future[Any]] = weakref.WeakSet()
+        # Orders each submission before or after an abort.
+        self._lock = threading.RLock()
+        self._aborted = False
+
+    def effective_n_jobs(self, n_jobs: int | None) -> int:
+        """Told of one worker, joblib would run the tasks in the caller."""
+        return max(2, _size(self._executor))
+
+    def configure(self, n_jobs: int | None = -1, parallel: Any = None, **keywords: Any) -> int:
+        self.parallel = weakref.proxy(parallel)  # a cycle would keep the workers until the next collection
+        return self.effective_n_jobs(n_jobs)
+
+    def get_nested_backend(self) -> tuple[Any, None]:
+        return SequentialBackend(nesting_level=self.nesting_level + 1), None
+
+    def start_call(self) -> None:
+        self._aborted, self._relay = False, _Relay()
+        # A finalizer, because joblib skips `stop_call` when it is given something that is no iterable.
+        self._close_relay = weakref.finalize(self, self._relay.close)
+        self._close_relay.atexit = False
+
+    def stop_call(self) -> None:
+        self._close_relay()
+        self.reset_batch_stats()
+
+    def submit(self, func: Any, callback: Callable[[Future[Any]], object]) -> Future[Any]:
+        future: Future[Any] = Future()
+        try:
+            # As partials in a list, where `to_device` finds the arguments and the module behind a method.
+            calls = [functools.partial(function, *args, **kwargs) for function, args, kwargs in func.items]
+            with self._lock:
+                if not self._aborted:
+                    future = self._executor.submit(_Batch(naming.describe(calls[0]), self.nesting_level + 1), calls)
+                    self._futures.add(future)
+        except Exception as error:  # raised on the relay, it would leave the caller waiting for ever
+            future.set_exception(error)
+        future.add_done_callback(functools.partial(self._relay.forward, callback))
+        return future
+
+    apply_async = submit  # its name before joblib 1.5
+
+    def retrieve_result_callback(self, out: Future[Any]) -> Any:
+        return out.result()
+
+    def abort_everything(self, ensure_ready: bool = True) -> None:
+        """Stop this object's tasks. The workers, and other work on them, go on."""
+        with self._lock:
+            self._aborted = True
+            futures: set[object] = set(self._futures)
+        self._executor._pool.cancel(futures.__contains__, INTERRUPT_GRACE, _CANCEL_PATIENCE)
+
+
+joblib.register_parallel_backend("gpupool", GPUPoolBackend)
