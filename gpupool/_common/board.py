@@ -18,7 +18,7 @@ class Board(ctypes.Structure):
         ("started", ctypes.c_int64),
         ("since", ctypes.c_double),
         ("stop", ctypes.c_int64),
-        ("busy", ctypes.c_int64),
+        ("busy_since", ctypes.c_double),
         ("batches", ctypes.c_int64),
     )
     # By the worker: the last ticket that it started, and when that task's clock began.
@@ -26,8 +26,8 @@ class Board(ctypes.Structure):
     since: float
     # By the caller: tasks up to this ticket are to stop.
     stop: int
-    # By the worker: whether it is running a task, and a count that is odd while it runs a batch.
-    busy: int
+    # By the worker: when its running task began or else 0, and a count that is odd while it runs a batch.
+    busy_since: float
     batches: int
     segment: Segment
 

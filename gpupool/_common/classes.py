@@ -26,6 +26,10 @@ def lookup(token: str) -> type | None:
     return _by_token.get(token)
 
 
+def known() -> list[type]:
+    return list(_by_token.values())
+
+
 def find(token: str) -> type:
     if (cls := lookup(token)) is None:
         raise TransferError("the class of this value no longer exists in the caller")

@@ -21,7 +21,7 @@ from gpupool._common.board import Board
 from gpupool._common.channel import Channel
 from gpupool._common.errors import GPUPoolError, RemoteTraceback, TransferError, WorkerCrashedError, culprit
 from gpupool._common.loans import Borrower
-from gpupool._common.messages import Answer, Attach, Forget, Goodbye, Release, Request, Welcome
+from gpupool._common.messages import Answer, Attach, Forget, Goodbye, Release, Request, Trying, Welcome
 
 READ_SIZE = 128 << 10
 _SECONDS_TO_REDIAL = 0.05
@@ -39,10 +39,9 @@ class Directory(NamedTuple):
     retries: int
     max_size: int
 
-    def closed_error(self) -> RuntimeError:
-        return RuntimeError(
-            f"batched({self.name}) is closed: by close(), or because its pool or that pool's process ended"
-        )
+
+def closed_error(name: str) -> RuntimeError:
+    return RuntimeError(f"batched({name}) is closed: by close(), or because its pool or that pool's process ended")
 
 
 def open_answer(answer: Answer, source: Borrower, where: str) -> tuple[Any, BaseException | None]:
@@ -76,17 +75,18 @@ class _Line:
         self.calls: dict[int, _Call] = {}
         self.last_used = random.random()
         self.said_goodbye = False
+        self.trying = 0
 
 
 class Client:
     def __init__(self, directory: Directory, own_rank: int | None, on_end: Callable[[], object]) -> None:
-        """`own_rank` is a worker that this process is, or is a fork of, and so cannot wait for."""
+        """`own_rank` is the worker that this process is, which it does not wait for."""
         self._directory, self._on_end = directory, on_end
         self._to_dial = {rank for rank in range(len(directory.addresses)) if rank != own_rank}
         if not self._to_dial:
             raise GPUPoolError(
-                f"batched({directory.name}) cannot be called from a fork or a leftover thread of its only worker, "
-                "which would have to answer itself. Call it from the task, or give the pool another worker."
+                f"batched({directory.name}) cannot be called from a leftover thread of its only worker, "
+                "which would have to answer itself. Call it while the task runs."
             )
         self._lock = threading.Lock()
         self._lines: list[_Line] = []
@@ -109,7 +109,7 @@ class Client:
         call = _Call(Request(self._serial(), form, bool(kwargs), row.leaves), row, self._directory.retries)
         with self._lock:
             if self._closed:
-                raise self._directory.closed_error()
+                raise closed_error(self._directory.name)
             self._waiting.append(call)
             self._route()
             if len(self._waiting) == 1:
@@ -128,14 +128,16 @@ class Client:
             self._rope.send(b"\0")
 
     def _choose(self) -> _Line | None:
-        """The worker with the least of ours, and not one that is running a task if that can be helped."""
-        best, least, incomplete = None, (2, 0, 0.0), False
+        """The free worker with the least of ours. If all are running tasks, the one whose task is youngest."""
+        best, least, incomplete = None, (float("inf"), 0, 0.0), False
         for line in self._lines:
             if line.board is None:
                 incomplete = True
-            elif (load := (line.board.busy, len(line.calls), line.last_used)) < least:
+                continue
+            busy_since = line.board.busy_since
+            if (load := (busy_since and 1 / busy_since, len(line.calls), line.last_used)) < least:
                 best, least = line, load
-        if incomplete and (least[0] or (least[1] and time.monotonic() < self._settled_at)):
+        if incomplete and (least[0] or least[1]) and time.monotonic() < self._settled_at:
             return None  # another is about to be ready
         # What does not fit waits here, for whichever worker is the first to have room.
         return best if least[1] < _BATCHES_AHEAD * self._directory.max_size else None
@@ -247,6 +249,8 @@ class Client:
                     line.answers.attach(message)
                 case Forget(id):
                     line.answers.forget(id)
+                case Trying(id):
+                    line.trying = id
                 case Goodbye():
                     line.said_goodbye, line.board = True, None
 
@@ -256,7 +260,10 @@ class Client:
             self._to_dial.add(line.rank)
         name, device = self._directory.name, self._directory.devices[line.rank]
         for call in line.calls.values():
-            call.retries -= not line.said_goodbye
+            may_have_run = not line.said_goodbye and (call.request.id == line.trying or not call.request.is_suspect)
+            if may_have_run:
+                call.retries -= 1
+                call.request = call.request._replace(is_suspect=True)
             if call.retries >= 0:
                 self._waiting.append(call)
             else:
@@ -281,4 +288,4 @@ class Client:
                 sock.close()
             self._arena = Arena()
         for call in calls:
-            call.future.set_exception(self._directory.closed_error())
+            call.future.set_exception(closed_error(self._directory.name))

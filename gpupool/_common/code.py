@@ -46,11 +46,20 @@ def is_users(module_name: object) -> bool:
     return not (isinstance(module, types.ModuleType) and is_library(module))
 
 
+def by_its_name(obj: Any) -> Any:
+    """What `obj`'s module holds under `obj`'s qualified name, or None."""
+    found: Any = sys.modules.get(getattr(obj, "__module__", None) or "")
+    for name in getattr(obj, "__qualname__", "").split("."):
+        found = getattr(found, name, None)
+    return found
+
+
 class Names(NamedTuple):
     globals: tuple[str, ...]
     assigned: frozenset[str]
     # Attributes too.
     everything: frozenset[str]
+    imports: tuple[str, ...]
 
 
 _names: "weakref.WeakKeyDictionary[types.CodeType, Names]" = weakref.WeakKeyDictionary()
@@ -65,11 +74,12 @@ def _nested(code: types.CodeType) -> Iterator[types.CodeType]:
 
 def names_in(code: types.CodeType) -> Names:
     if (names := _names.get(code)) is None:
-        steps = [step for inner in _nested(code) for step in dis.get_instructions(inner) if step.opname in _USES]
+        steps = [step for inner in _nested(code) for step in dis.get_instructions(inner)]
         names = _names[code] = Names(
-            tuple(dict.fromkeys(step.argval for step in steps)),
+            tuple(dict.fromkeys(step.argval for step in steps if step.opname in _USES)),
             frozenset(step.argval for step in steps if step.opname in _STORES),
             frozenset(name for inner in _nested(code) for name in inner.co_names),
+            tuple(dict.fromkeys(step.argval for step in steps if step.opname == "IMPORT_NAME")),
         )
     return names
 
@@ -77,7 +87,7 @@ def names_in(code: types.CodeType) -> Names:
 def read_by(function: types.FunctionType) -> Iterator[tuple[dict[str, Any], str]]:
     """Each global that `function` uses, and each attribute of a module of the user's that it may."""
     names, namespace = names_in(function.__code__), function.__globals__
-    modules: list[types.ModuleType] = []
+    modules = [sys.modules[name] for name in names.imports if name in sys.modules]
     for name in names.globals:
         if name in namespace:
             yield namespace, name

@@ -1,5 +1,7 @@
 """The content of a tensor or array as plain facts and bytes, whatever its layout and device."""
 
+import io
+import zipfile
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -58,14 +60,25 @@ def describe(value: object) -> Described | None:
         if not tensors.is_strided(plain):
             return Described(tuple(tensors.reduce_unstrided(plain)[:3]))
         grad = value.grad if value.is_leaf else None
-        state = str(plain.dtype), tuple(plain.shape), plain.is_conj(), plain.is_neg(), grad, vars(value)
+        state: tuple[Any, ...] = (
+            str(plain.dtype),
+            tuple(plain.shape),
+            plain.is_conj(),
+            plain.is_neg(),
+            grad,
+            vars(value),
+        )
+        state += (value.requires_grad and value.is_leaf,)
         return Described(state, _bytes_of(plain.cpu()))
 
 
 def _describe_code(value: Any) -> Described | None:
     """What refuses to pickle."""
-    if isinstance(value, torch.jit.ScriptFunction):
-        return Described((value.code,))
-    if isinstance(value, torch.jit.ScriptModule):
-        return Described(([getattr(module, "code", "") for module in value.modules()], dict(value.state_dict())))
+    if isinstance(value, torch.jit.ScriptFunction | torch.jit.ScriptModule):
+        # The archive has the constants and attributes too. Its id is random, and its debug files have line numbers.
+        with zipfile.ZipFile(io.BytesIO(value.save_to_buffer(_extra_files={}))) as archive:
+            names = [
+                name for name in sorted(archive.namelist()) if "debug" not in name and "serialization_id" not in name
+            ]
+            return Described(([archive.read(name) for name in names],))
     return Described((vars(value),)) if torch.nn.utils.parametrize.is_parametrized(value) else None

@@ -16,6 +16,7 @@ from typing import Any
 
 from gpupool._common import code
 
+_CACHES = ("_lru_cache_wrapper", "Loader")
 _SCALARS = (type(None), bool, float, complex, type(Ellipsis), type(NotImplemented))
 # What the interpreter and the standard library leave on a class, which says nothing that the rest does not.
 _CLASS_NOISE = {
@@ -31,8 +32,11 @@ class Digester:
 
     def __init__(self) -> None:
         self._hash = hashlib.sha256()
-        # By `id`: containers that we are inside, and code that has been met. Both can hold themselves.
-        self._open: dict[int, int] = {}
+        # By `id`, and held so that no number is reused: with the order of its visit, and its digest once that stands.
+        self._compounds: dict[int, tuple[object, int, bytes | None]] = {}
+        self._oldest_reached = 0
+        # The user's modules whose code or globals have counted.
+        self.modules: set[object] = set()
         self._met: dict[int, tuple[int, object]] = {}
 
     def of(self, value: object) -> bytes:
@@ -59,14 +63,37 @@ class Digester:
             self.write(kind.__name__, value)
         elif isinstance(value, type | types.FunctionType):
             self.add_code(value)
-        elif id(value) in self._open:
-            self.write(f"cycle {self._open[id(value)]}")
         else:
-            self._open[id(value)] = len(self._open)
-            try:
-                self._add_compound(value)
-            finally:
-                del self._open[id(value)]
+            self.write("compound", self._digest_once(value))
+
+    def _digest_once(self, value: object) -> bytes:
+        """Each object is walked once. One that is part of a cycle is afterwards known by the order of its visit."""
+        if (known := self._compounds.get(id(value))) is not None:
+            _, order, result = known
+            if result is None:
+                self._oldest_reached = min(self._oldest_reached, order)
+            return result or f"visit {order}".encode()
+        order, outer_oldest, outer_hash = len(self._compounds), self._oldest_reached, self._hash
+        self._compounds[id(value)] = value, order, None
+        self._hash, self._oldest_reached = hashlib.sha256(), order + 1
+        try:
+            self._add_compound(value)
+            result = self._hash.digest()
+        finally:
+            self._hash = outer_hash
+        if self._oldest_reached >= order:
+            self._compounds[id(value)] = value, order, result
+        self._oldest_reached = min(outer_oldest, self._oldest_reached)
+        return result
+
+    def _apart(self, value: object) -> bytes:
+        """A set's member, with no trace of the members that happened to come before it."""
+        met, count = self._met.copy(), len(self._compounds)
+        result = self.of(value)
+        self._met = met
+        while len(self._compounds) > count:
+            self._compounds.popitem()
+        return result
 
     def add_all(self, tag: str, values: Iterable[object]) -> None:
         self.write(tag)
@@ -81,7 +108,7 @@ class Digester:
         elif kind is dict or kind is types.MappingProxyType:
             self.add_all("dict", list(value.items()))
         elif isinstance(value, set | frozenset):
-            self.add_all("set", [kind, *sorted(map(self.of, value))])
+            self.add_all("set", [kind, *sorted(map(self._apart, value))])
         elif isinstance(value, types.ModuleType):
             self.add_all("module", [value.__name__])
         elif isinstance(value, pathlib.PurePath):  # its pickle differs between versions of Python
@@ -97,7 +124,7 @@ class Digester:
             self.add_all(kind.__name__, code.functions_in(getattr(value, "func", value)))
         elif kind is types.MemberDescriptorType or kind is types.GetSetDescriptorType:
             self.add_all("descriptor", [value.__name__])
-        elif callable(value) and "__wrapped__" in getattr(value, "__dict__", ()):
+        elif kind.__name__ in _CACHES and hasattr(value, "__wrapped__"):
             self.add_all("wrapper", [kind, value.__wrapped__])
         elif not self._add_array(value):
             self._add_reduced(value)
@@ -113,11 +140,11 @@ class Digester:
                 members = [item for item in sorted(vars(value).items(), key=_first) if item[0] not in _CLASS_NOISE]
                 self.add_all("class", [value.__bases__, members])
         elif code.is_users(value.__globals__.get("__name__")):
-            self.add_all("function", [value.__code__, value.__defaults__, value.__kwdefaults__])
-            self.add_all("closure", map(code.cell_contents, value.__closure__ or ()))
-            self.add_all("globals", [(name, namespace[name]) for namespace, name in code.read_by(value)])
-        else:
-            self.add_all("library function", code.functions_in(vars(value).get("__wrapped__")))
+            read = list(code.read_by(value))
+            self.modules.update([value.__globals__.get("__name__"), *(space.get("__name__") for space, _ in read)])
+            self.add_all("function", [value.__code__, _state_of(value), [(name, space[name]) for space, name in read]])
+        elif code.by_its_name(value) is not value:  # made at run time: by `vmap`, a decorator, a factory
+            self.add_all("library function", [value.__code__.co_name, _state_of(value)])
 
     def _add_array(self, value: Any) -> bool:
         if "numpy" not in sys.modules:
@@ -148,8 +175,20 @@ class Digester:
         self.add_all("opaque", [type(value), id(value)])
 
 
+def _state_of(function: types.FunctionType) -> tuple[Any, ...]:
+    closure = [code.cell_contents(cell) for cell in function.__closure__ or ()]
+    return function.__defaults__, function.__kwdefaults__, closure, dict(vars(function))
+
+
 def _first(item: tuple[str, object]) -> str:
     return item[0]
+
+
+class CodeDigester(Digester):
+    """For telling whether code has been edited. A new lock or file in the place of the old is no edit."""
+
+    def add_opaque(self, value: object, error: Exception) -> None:
+        self.add(type(value))
 
 
 def digest(value: object) -> bytes:

@@ -7,6 +7,7 @@ Until then only fixed-size raw bytes are read, and nothing is unpickled.
 
 import hmac
 import secrets
+import select
 import socket
 
 from gpupool._common import forks
@@ -44,6 +45,12 @@ def connect(address: bytes) -> socket.socket:
         sock.close()
         raise
     return sock
+
+
+def is_shut(listener: socket.socket) -> bool:
+    poller = select.poll()
+    poller.register(listener, select.POLLHUP)
+    return bool(poller.poll(0))
 
 
 def accept(listener: socket.socket) -> socket.socket:

@@ -3,6 +3,7 @@
 import builtins
 import contextlib
 import dataclasses
+import enum
 import functools
 import importlib
 import linecache
@@ -19,6 +20,8 @@ from gpupool._common.messages import Name, Space
 # A space's number, where it is not the `id` of the caller's dict.
 MAIN, LIBRARY = 0, -1
 
+# By class: the names that the caller last gave it.
+_members: dict[type, set[str]] = {}
 _spaces: dict[Space, dict[str, Any]] = {}
 
 
@@ -73,6 +76,9 @@ def fill_cell(cell: types.CellType, contents: tuple[Any]) -> None:
 
 def blank_class(token: str, make: Callable[..., type], arguments: tuple[Any, ...]) -> type:
     if (known := classes.lookup(token)) is not None:
+        if not issubclass(known, enum.Enum) and (bases := types.resolve_bases(arguments[2])) != known.__bases__:
+            with contextlib.suppress(TypeError):  # the module of a base has been reloaded
+                known.__bases__ = bases
         return known
     # What the script's own hooks did when the class was made is already in its members and the globals.
     hooks = {base: vars(base)["__init_subclass__"] for base in classes.received if "__init_subclass__" in vars(base)}
@@ -90,6 +96,10 @@ def blank_class(token: str, make: Callable[..., type], arguments: tuple[Any, ...
 def fill_class(cls: Any, state: tuple[Callable[[type, Any], None], Any, dict[str, dict[str, Any]]]) -> None:
     """The last of the state is what an enum's `__init__` gave each member."""
     fill, members, details = state
+    for name in _members.get(cls, set()) - members[0].keys():
+        with contextlib.suppress(AttributeError):
+            delattr(cls, name)
+    _members[cls] = set(members[0])
     fill(cls, members)
     for name, attributes in details.items():
         vars(cls[name]).update(attributes)

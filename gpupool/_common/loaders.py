@@ -16,7 +16,7 @@ from collections.abc import Callable
 from typing import Any, Generic, ParamSpec, TypeVar
 
 from gpupool._common import code, identity
-from gpupool._common.digests import digest
+from gpupool._common.digests import CodeDigester, digest
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
@@ -42,8 +42,8 @@ class _Shelf:
 _shelves: dict[bytes, _Shelf] = {}
 # Told the key of each loader that is cleared, to pass it on to other processes.
 listeners: list[Callable[[bytes], None]] = []
-# A worker counts the modules that it reloads.
-reloads = 0
+# A worker lists each module that it reloads.
+reloaded: list[str] = []
 
 
 def drop(key: bytes) -> None:
@@ -62,6 +62,8 @@ os.register_at_fork(after_in_child=_unlock_shelves)
 def _key_of(function: Callable[..., Any]) -> bytes:
     """What a loader keeps through an edit, and what tells it from others of its name."""
     inner = inspect.unwrap(function)
+    if isinstance(inner, type):
+        return digest((inner.__module__, inner.__qualname__))
     if not isinstance(inner, types.FunctionType):
         return digest(function)
     closure = [code.cell_contents(cell) for cell in inner.__closure__ or ()]
@@ -83,7 +85,10 @@ class Loader(Generic[_P, _T]):
     def __init__(self, function: Callable[_P, _T], key: bytes, version: bytes | None = None) -> None:
         """`version` is the digest that the caller took, for a loader that travelled by value."""
         functools.update_wrapper(self, function, updated=())
-        self._key, self._given, self._version, self._reloads = key, version, b"", -1
+        self._key, self._given, self._version = key, version, b""
+        # The modules that the version depends on, and how much of `reloaded` it has been checked against.
+        self._modules: set[object] = set()
+        self._reloads = 0
         self._signature: inspect.Signature | None = None
         with contextlib.suppress(ValueError, TypeError):
             self._signature = inspect.signature(function)
@@ -100,7 +105,7 @@ class Loader(Generic[_P, _T]):
             with _outside_inference_mode():
                 value = shelf.values[arguments] = self.__wrapped__(*args, **kwargs)
             if self._given is None:
-                shelf.versions.add(digest(self.__wrapped__))
+                shelf.versions.add(self._take_digest())
             return value
 
     def clear(self) -> None:
@@ -120,9 +125,18 @@ class Loader(Generic[_P, _T]):
 
     def _current_version(self) -> bytes:
         """In a worker, code changes only by a reload, and globals that tasks change are no edit."""
-        if self._given is None and (self._reloads != reloads or identity.current_worker() is None):
-            self._version, self._reloads = digest(self.__wrapped__), reloads
+        if self._given is None:
+            is_stale = not self._version or not self._modules.isdisjoint(reloaded[self._reloads :])
+            if is_stale or identity.current_worker() is None:
+                self._version = self._take_digest()
+            self._reloads = len(reloaded)
         return self._given or self._version
+
+    def _take_digest(self) -> bytes:
+        digester = CodeDigester()
+        version = digester.of(self.__wrapped__)
+        self._modules |= digester.modules
+        return version
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)

@@ -254,6 +254,14 @@ class Request(NamedTuple):
     # Whether the form is of (args, kwargs), and not of args alone.
     has_keywords: bool
     leaves: list[Any]
+    # It was in flight when a worker died. It runs by itself, so that if it was the cause, it fails by itself.
+    is_suspect: bool = False
+
+
+class Trying(NamedTuple):
+    """A suspect request is about to run."""
+
+    id: int
 
 
 class Answer(NamedTuple):
@@ -273,5 +281,5 @@ class Goodbye(NamedTuple):
 Message = (
     Attach | Forget | Release | Clear | Probe | Setup | Define | Run | Initialize | Serve | EndService | Stop
     | Found | Ready | StartFailed | Done | Failed | Printed | Warned | Logged | Notice | Poisoned
-    | Trace | Traced | Welcome | Request | Answer | Goodbye
+    | Trace | Traced | Welcome | Request | Trying | Answer | Goodbye
 )  # fmt: skip

@@ -7,7 +7,7 @@ from concurrent.futures import Future
 from typing import Any
 
 from gpupool._common import forks
-from gpupool._common.client import Client, Directory
+from gpupool._common.client import Client, Directory, closed_error
 
 # In a worker, by key: its own rank in that service, and how a task there calls it without a socket.
 local: dict[bytes, tuple[int, Callable[[tuple[Any, ...], dict[str, Any]], "Future[Any] | None"]]] = {}
@@ -49,7 +49,7 @@ class Predictor:
         """The arguments are copied before this returns."""
         key = self._directory.key
         if self._closed:
-            raise self._directory.closed_error()
+            raise closed_error(self._directory.name)
         if not args and not kwargs:
             raise TypeError(f"a call of batched({self._directory.name}) needs an argument to stack")
         own_rank = None

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from gpupool._common import files, machine, rebuild, tensors
+from gpupool._common import contents, files, machine, rebuild, tensors
 from gpupool._common.codec import ATOMS
 from gpupool._common.layout import Leaf, holds_only_bytes, lay_out
 from gpupool._common.memory import Segment, round_up
@@ -46,6 +46,12 @@ def _is_on_file(obj: object) -> bool:
     return isinstance(obj, np.ndarray) and files.handle_of(obj, 0) is not None
 
 
+def _is_in_shared_memory(obj: Any) -> bool:
+    if isinstance(obj, torch.jit.ScriptModule):
+        return all(map(_is_in_shared_memory, tensors.weights_of(obj).values()))
+    return _can_share(obj) and (0 in obj.shape or contents.describe_shared(obj) is not None)
+
+
 def _copy_in(leaves: list[Leaf], kind: str) -> list[Leaf]:
     specs, spans = lay_out(leaves, sends=None)
     offsets, size = [], 0
@@ -81,8 +87,6 @@ def share(obj: _T, writable: bool) -> _T:
             f"there is nothing to share in this {type(obj).__name__}: share takes dense tensors, NumPy arrays "
             "of numbers, modules, and containers of them"
         )
-    if writable and (odd := [one for one in data if isinstance(one, torch.Tensor) and not _can_share(one)]):
-        raise TypeError(f"only dense tensors can be live memory, not this {odd[0].layout} {type(odd[0]).__name__}")
     with torch.inference_mode(False), torch._C.DisableTorchFunctionSubclass():
         copies = _copy_in(leaves, LIVE if writable else SNAPSHOT) if leaves else []
         for leaf, shared in zip(leaves, copies, strict=True):
@@ -94,5 +98,13 @@ def share(obj: _T, writable: bool) -> _T:
             vars(memo[id(leaf)]).update(copy.deepcopy(vars(leaf), memo))
     for module in scripted:
         memo[id(module)] = copy.deepcopy(module)
-        tensors.set_weights(memo[id(module)], {name: memo[id(w)] for name, w in tensors.weights_of(module).items()})
-    return copy.deepcopy(obj, memo)
+        tensors.set_weights(
+            memo[id(module)], {name: memo.get(id(w), w) for name, w in tensors.weights_of(module).items()}
+        )
+    result = copy.deepcopy(obj, memo)
+    if writable and (left_out := [one for one in _data_in(result) if not _is_in_shared_memory(one)]):
+        raise TypeError(
+            f"a {type(left_out[0]).__name__} in this {type(obj).__name__} cannot be live memory. Only dense tensors "
+            "and plain arrays of numbers can, and only where their holder's deep copy keeps them as they are"
+        )
+    return result

@@ -4,6 +4,7 @@ A row is a form and its leaves. Rows of one form can be stacked: the form holds 
 """
 
 import collections
+import functools
 import math
 import sys
 from collections.abc import Callable, Mapping, Sequence
@@ -13,7 +14,7 @@ import cloudpickle
 import numpy as np
 import torch
 
-from gpupool._common import classes, codec, rebuild, tensors
+from gpupool._common import classes, codec, functions, rebuild, tensors
 from gpupool._common.arena import Arena, Block
 from gpupool._common.errors import GPUPoolError
 from gpupool._common.layout import LARGE, Span, lay_out
@@ -85,23 +86,35 @@ def _dense(value: Any) -> tuple[Form, Callable[[], Span]] | None:
     return None
 
 
-def _tuple_kind(value: tuple[Any, ...]) -> tuple[str, tuple[str, ...], str] | None:
+_TupleKind = tuple[str, str, tuple[str, ...]] | None
+
+
+def _tuple_kind(value: tuple[Any, ...]) -> _TupleKind:
+    """The same in every process, so that all their requests have one form."""
     kind = type(value)
-    fields = getattr(kind, "_fields", None)
-    return None if fields is None else (kind.__name__, tuple(fields), classes.token_of(kind))
+    fields = getattr(kind, "_fields", None) or getattr(kind, "__match_args__", None)
+    if not fields:
+        return None
+    classes.token_of(kind)  # so that an answer can find it here
+    return (kind.__module__.replace("__mp_main__", "__main__"), kind.__qualname__, tuple(fields))
 
 
-_lookalikes: dict[object, Any] = {}
+@functools.cache
+def _lookalike(name: str, fields: tuple[str, ...]) -> Any:
+    return collections.namedtuple(name.rpartition(".")[2], fields, rename=True)
 
 
-def _make_tuple(kind: tuple[str, tuple[str, ...], str] | None, items: list[Any]) -> tuple[Any, ...]:
+def _make_tuple(kind: _TupleKind, items: list[Any]) -> Any:
     if kind is None:
         return tuple(items)
-    cls: Any = classes.lookup(kind[2]) or _lookalikes.get(kind[:2])
-    if cls is None:
-        cls = _lookalikes[kind[:2]] = collections.namedtuple(kind[0], kind[1], rename=True)
-    result: tuple[Any, ...] = tuple.__new__(cls, items)
-    return result
+    module, name, fields = kind
+    try:
+        candidates = [functions.by_name(module, name)]
+    except (ImportError, AttributeError):
+        candidates = [cls for cls in reversed(classes.known()) if (cls.__module__, cls.__qualname__) == kind[:2]]
+    fitting = (cls for cls in candidates if getattr(cls, "__match_args__", None) == fields)
+    cls = next(fitting, None) or _lookalike(name, fields)
+    return tuple.__new__(cls, items) if hasattr(cls, "_fields") else cls(items)
 
 
 class Row:

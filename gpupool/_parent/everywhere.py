@@ -17,7 +17,7 @@ from gpupool._parent.pool import INTERRUPT_GRACE, Pool
 from gpupool._parent.task import Results, Task
 
 # What a rank says when another has died. That death takes longer to be reported, and is the real error.
-_ECHO = re.compile(r"Connection (closed|reset) by|gloo/transport|NCCL|ncclRemoteError")
+_ECHO = re.compile(r"Connection (closed|reset) by|gloo/transport|ncclRemoteError|NCCL communicator was aborted")
 _SECONDS_FOR_THE_CAUSE = 5.0
 
 
@@ -36,19 +36,22 @@ class _Ranks:
         values: list[Any] = [None] * count
         echo: BaseException | None = None
         deadline = 0.0
-        for _ in range(count):
-            try:
+        try:
+            for _ in range(count):
                 timeout = None if echo is None else max(0.0, deadline - time.monotonic())
-                rank, values[rank], error = self.reports.get(timeout=timeout)
-            except queue.Empty:
-                break
-            if error is not None and not (in_group and _is_echo(error)):
-                raise error
-            if error is not None and echo is None:
-                echo, deadline = error, time.monotonic() + _SECONDS_FOR_THE_CAUSE
-        if echo is not None:
-            raise echo
-        return values
+                try:
+                    rank, values[rank], error = self.reports.get(timeout=timeout)
+                except queue.Empty:
+                    break
+                if error is not None and not (in_group and _is_echo(error)):
+                    raise error
+                if error is not None and echo is None:
+                    echo, deadline = error, time.monotonic() + _SECONDS_FOR_THE_CAUSE
+            if echo is not None:
+                raise echo
+            return values
+        finally:
+            error = echo = None  # or the traceback would hold its own exception, and through that the pool
 
 
 def _is_echo(error: BaseException) -> bool:

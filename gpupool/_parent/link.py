@@ -65,6 +65,7 @@ class Link:
         self.kill_at: float | None = None
         self.check_at: float | None = None
         self.rest_until: float | None = None
+        self.step_due: float | None = None
         self.connected = True
         self._landed = 0
         self._results = Borrower(ring)
@@ -73,6 +74,10 @@ class Link:
         self._unissued: list[int] = []
         self._last_call = 0
         self._first_variables: contextvars.Context | None = None
+
+    def next_deadline(self) -> float:
+        never = float("inf")
+        return min(self.kill_at or never, self.check_at or never, self.rest_until or never, self.step_due or never)
 
     def doom(self, grace: float) -> None:
         self.kill_at = min(self.kill_at or float("inf"), time.monotonic() + grace)

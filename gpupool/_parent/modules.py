@@ -49,6 +49,7 @@ class Modules:
         self._watched: dict[str, _Watched] = {}
         self._sorted: set[str] = set()
         self._newest, self._next_look, self._cell = (0, ""), 0.0, 0
+        self._began = time.time_ns()
         self._serial = itertools.count(1).__next__
         # For each module that has been reloaded, a number that grows with every reload of any.
         self.generations: dict[str, int] = {}
@@ -89,6 +90,9 @@ class Modules:
         for name in set(list(sys.modules)) - self._sorted:  # noqa: C414 - a copy, while other threads import
             self._sorted.add(name)
             self._watch(name)
+            # A task may have imported an older version of it before the caller ever did.
+            if (new := self._watched.get(name)) and new.stamp and new.stamp[0] > self._began:
+                self.generations = {**self.generations, name: self._serial()}
 
     def _watch(self, name: str) -> None:
         module = sys.modules.get(name)

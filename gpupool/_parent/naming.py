@@ -6,7 +6,7 @@ import sys
 import types
 from typing import Any
 
-from gpupool._common.code import is_library
+from gpupool._common.code import by_its_name, is_library
 from gpupool._common.functions import LIBRARY, MAIN
 from gpupool._common.messages import Space
 
@@ -45,13 +45,7 @@ def is_importable(name: str | None) -> bool:
 
 def under_its_name(obj: Any) -> Any:
     """What a worker would get by importing `obj`'s module and looking up its name, or None."""
-    module = getattr(obj, "__module__", None)
-    if not is_importable(module):
-        return None
-    found: Any = sys.modules[module or ""]
-    for name in getattr(obj, "__qualname__", "").split("."):
-        found = getattr(found, name, None)
-    return found
+    return by_its_name(obj) if is_importable(getattr(obj, "__module__", None)) else None
 
 
 def space_of(namespace: dict[str, Any]) -> Space:

@@ -12,6 +12,7 @@ cell = 0
 # Called after each cell with its number, and whether it was interrupted.
 listeners: list[Callable[[int, bool], None]] = []
 _OUTPUT_NAME = re.compile(r"_{1,3}|_\d+")
+_ITERATORS = ("generator", "Stream")
 _hooked: Any = None
 
 
@@ -40,14 +41,23 @@ def _after_cell(result: Any) -> None:
 
 
 def is_only_old_output(reference: Callable[[], object]) -> bool:
-    """Whether nothing refers to the object but IPython's record of what cells displayed."""
-    obj, names = reference(), []
-    for name, value in _hooked.user_ns.items():  # a comprehension's closure would be one more holder
-        if value is obj:
-            names.append(name)
-    if obj is None or not names or not all(map(_OUTPUT_NAME.fullmatch, names)):
-        return False
+    """Whether nothing keeps the object but IPython's record of what cells displayed: it, or a map or stream of it."""
     display = _hooked.displayhook
     records = [_hooked.user_ns, _hooked.user_ns_hidden, _hooked.user_ns.get("_oh"), vars(builtins), vars(display)]
     known = {*map(id, records), id(display)}
-    return all(id(holder) in known or type(holder).__name__ == "ExecutionResult" for holder in gc.get_referrers(obj))
+    variables = {id(value) for name, value in list(_hooked.user_ns.items()) if not _OUTPUT_NAME.fullmatch(name)}
+    pending = [reference()]
+    known.add(id(pending))
+    while pending:
+        if pending[-1] is None or id(pending[-1]) in variables:
+            return False
+        holders = gc.get_referrers(pending.pop())
+        known.add(id(holders))
+        while holders:
+            if type(holders[-1]).__name__ in _ITERATORS:
+                pending.append(holders.pop())
+            elif id(holders[-1]) in known or type(holders[-1]).__name__ == "ExecutionResult":
+                holders.pop()
+            else:
+                return False
+    return True

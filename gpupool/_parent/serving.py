@@ -42,7 +42,7 @@ class Service:
         self.key = secrets.token_bytes(doors.SIZE)
         self._call, self._settings = call, (max_size, timeout, to_device)
         self.doors = {rank: _Door() for rank in range(workers)}
-        self.owner = _Door()
+        self.owner: _Door | None = _Door()
 
     def introduce_to(self, link: Link) -> None:
         door = self.doors[link.rank]
@@ -54,11 +54,16 @@ class Service:
         if door := self.doors.pop(rank, None):
             door.shut()
 
+    def close_to_others(self) -> None:
+        """The pool's own tasks, which shutdown waits for, may go on calling."""
+        self.owner = None
+
     def end(self) -> None:
         predictor.closers.pop(self.key, None)
         for rank in list(self.doors):
             self.withdraw_from(rank)
-        del self.owner, self._call
+        self.close_to_others()
+        del self._call
 
 
 def batched(executor: object, pool: Pool, function: Callable[..., Any], max_size: int, timeout: float) -> Predictor:
@@ -69,6 +74,7 @@ def batched(executor: object, pool: Pool, function: Callable[..., Any], max_size
     devices = tuple(seat.device for seat in supervisor.scheduler.seats)
     service = Service(encoder.call, len(devices), max_size, timeout, pool.encoder.to_device)
     addresses = tuple(door.address for door in service.doors.values())
+    assert service.owner is not None
     directory = Directory(
         encoder.call.origin.name, service.key, addresses, devices, service.owner.address, pool.retries, max_size
     )

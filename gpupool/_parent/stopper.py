@@ -5,6 +5,7 @@ from collections.abc import Callable
 from concurrent.futures import CancelledError
 from typing import cast
 
+from gpupool._common.messages import ADVANCE
 from gpupool._parent import failures
 from gpupool._parent.dispatcher import EXIT_GRACE, Dispatcher
 from gpupool._parent.link import Link
@@ -12,6 +13,8 @@ from gpupool._parent.task import Sink, Stage, Task
 
 # Seconds that an overdue task gets to stop, before its worker is killed.
 _OVERDUE_GRACE = 0.5
+# How long closing a stream lets a step that is running finish by itself.
+STEP_PATIENCE = 1.0
 
 
 class Stopper:
@@ -75,6 +78,12 @@ class Stopper:
             else:
                 link.process.terminate()
 
+    def watch_streams(self) -> None:
+        """At shutdown nobody will read a stream's next item, so its making is not waited for long."""
+        for link in self._dispatcher.links.values() if self._dispatcher.closing else ():
+            if link.residents and link.step_due is None:
+                link.step_due = time.monotonic() + STEP_PATIENCE
+
     def watch_batches(self) -> None:
         """Batches start without our knowledge, so with a time limit their workers are looked at that often."""
         if self._dispatcher.timeout and self._dispatcher.scheduler.has_clients:
@@ -86,6 +95,11 @@ class Stopper:
         if link.kill_at is not None and link.kill_at <= now:
             link.kill_at = None
             self._dispatcher.on_disconnect(link)
+        if link.step_due is not None and link.step_due <= now:
+            link.step_due = None
+            task = link.tasks.get(link.process.board.started)
+            if task is not None and task.action is not None and task.action[0] == ADVANCE:
+                self.cancel(lambda sink: sink is task.sink, _OVERDUE_GRACE)
         if link.rest_until is not None and link.rest_until <= now:
             link.rest_until = None
             self._dispatcher.scheduler.rested(link.rank)

@@ -17,11 +17,10 @@ from gpupool._common.messages import ADVANCE, CLOSE, OPEN
 from gpupool._parent import notebook
 from gpupool._parent.calls import Call
 from gpupool._parent.pool import INTERRUPT_GRACE, Pool
+from gpupool._parent.stopper import STEP_PATIENCE
 from gpupool._parent.task import Results, Task
 
 _T = TypeVar("_T")
-# How long `close` lets a step that is running finish by itself.
-_STEP_PATIENCE = 1.0
 
 
 class _Producer:
@@ -192,7 +191,7 @@ class Stream(Iterator[_T]):
         self._pool.check_owner()
         producer = self._producer
         self._stop()
-        if not producer.closed.wait(_STEP_PATIENCE):
+        if not producer.closed.wait(STEP_PATIENCE):
             if producer.is_producing():
                 self._interrupt()
             producer.closed.wait()

@@ -134,11 +134,15 @@ class Supervisor:
                 return False
             self._dismiss_all()
         self.stopper.watch_batches()
+        if self.dispatcher.closing:
+            self.stopper.watch_streams()
+            for service in self._services.values():
+                service.close_to_others()
         self.mailbox.asleep = True  # from here on, whoever leaves work for us also rings
         deadline = self._encoder.arena.tidy() or float("inf")
         for link in self.links.values():
             self._flush(link)
-            deadline = min(deadline, link.kill_at or deadline, link.check_at or deadline, link.rest_until or deadline)
+            deadline = min(deadline, link.next_deadline())
         timeout = 0 if busy or self.mailbox else min(deadline - time.monotonic(), _LONGEST_WAIT)
         if timeout > _NAP_SECONDS and self.dispatcher.is_well_ahead():
             time.sleep(_NAP_SECONDS)

@@ -104,7 +104,15 @@ class Capture:
         for category in (DeprecationWarning, PendingDeprecationWarning):
             with contextlib.suppress(ValueError):
                 warnings.filters.remove(("ignore", None, category, None, 0))  # type: ignore[attr-defined]
-        logging.root.addHandler(_Handler(self._log))
+        self._handler = _Handler(self._log)
+        self.keep()
+
+    def keep(self) -> None:
+        """What the initializer has set stays. What a task sets is undone, or it would silence all later ones."""
+        self._kept = sys.stdout, sys.stderr, warnings.showwarning
+        self._filters = list(warnings.filters)
+        self._general_filters = [rule for rule in self._filters if not (rule[1] or rule[3])]
+        logging.root.addHandler(self._handler)
 
     def send(self, message: Message) -> None:
         with self._interrupts.held_off():  # half a message would end the channel
@@ -115,6 +123,15 @@ class Capture:
         for lines in self._lines:
             if lines.partial:
                 lines.end_lines()
+        sys.stdout, sys.stderr, warnings.showwarning = self._kept
+        if self._handler not in logging.root.handlers:
+            logging.root.addHandler(self._handler)
+        if warnings.filters != self._filters:
+            # A filter for one message or module is what a library adds as it is imported.
+            self._filters = [rule for rule in warnings.filters if rule[1] or rule[3]]
+            self._filters += [rule for rule in self._general_filters if rule not in self._filters]
+            warnings.filters[:] = self._filters  # type: ignore[index]
+            self._warned = True
         if self._warned:  # let the next task give the same warning
             self._warned = False
             warnings._filters_mutated()  # type: ignore[attr-defined]

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -19,6 +20,7 @@ class _Paused:
         self._modes, self._folder = modes.read(), "/"
         with contextlib.suppress(OSError):
             self._folder = os.getcwd()
+        self._output = sys.stdout, sys.stderr
         self._stream = torch.cuda.current_stream() if torch.cuda.is_initialized() else None  # type: ignore[no-untyped-call]
         if self._stream is not None:
             torch.cuda.set_stream(torch.cuda.default_stream())
@@ -34,6 +36,7 @@ class _Paused:
             torch.cuda.set_stream(self._stream)
         with contextlib.suppress(OSError):
             os.chdir(self._folder)
+        sys.stdout, sys.stderr = self._output
         modes.write(self._modes)
 
 

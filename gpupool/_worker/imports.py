@@ -26,7 +26,7 @@ class Imports:
                     self._reload(name, module)
 
     def _reload(self, name: str, module: types.ModuleType) -> None:
-        loaders.reloads += 1
+        loaders.reloaded.append(name)
         try:
             importlib.reload(module)
         except BaseException as error:

@@ -70,11 +70,12 @@ class Worker:
             raise EOFError from None  # no exit handler can use the device now
 
     def _serve_then_execute(self) -> None:
-        self._board.busy = True  # first, so that clients choose another worker for all that we do not see below
+        # First, so that clients choose another worker for all that we do not see below.
+        self._board.busy_since = time.monotonic()
         self._services.clear_the_way()
         if run := self._claim():
             self._execute(run)
-        self._board.busy = False
+        self._board.busy_since = 0.0
 
     def _execute(self, run: Run) -> None:
         self._send(self._runner.run(run, self._inbox[0] if self._inbox else None))
@@ -149,6 +150,7 @@ class Worker:
 
     def _initialize(self, run: Run | None) -> None:
         error = self._runner.initialize(run) if run else None
+        self._capture.keep()
         if error is None:
             self._send(Ready())
         else:

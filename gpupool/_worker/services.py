@@ -16,9 +16,10 @@ from gpupool._common import doors, forks, identity, predictor, stacking
 from gpupool._common.arena import Arena, Block
 from gpupool._common.board import Board
 from gpupool._common.channel import Channel
-from gpupool._common.client import READ_SIZE, open_answer
+from gpupool._common.client import READ_SIZE, closed_error, open_answer
+from gpupool._common.errors import GPUPoolError
 from gpupool._common.loans import Borrower
-from gpupool._common.messages import Answer, Attach, Forget, Goodbye, Place, Release, Request, Serve, Welcome
+from gpupool._common.messages import Answer, Attach, Forget, Goodbye, Place, Release, Request, Serve, Trying, Welcome
 from gpupool._worker.batches import Asked, Batches
 
 _READ, _WRITE = selectors.EVENT_READ, selectors.EVENT_WRITE
@@ -60,6 +61,7 @@ class Services:
         self._open: dict[bytes, _Service] = {}
         self._guests: set[_Guest] = set()
         self._strangers: dict[doors.Handshake, _Service] = {}
+        self._suspects: list[tuple[_Guest, Asked]] = []
         self._unflushed: set[_Guest] = set()
         self._selector = selectors.PollSelector()
         self._selector.register(channel, _READ)
@@ -73,7 +75,7 @@ class Services:
         self._selector.register(service.listener, _READ, service)
         worker = identity.current_worker()
         assert worker is not None
-        predictor.local[serve.key] = worker.rank, lambda args, kwargs: self._call_here(batches, args, kwargs)
+        predictor.local[serve.key] = worker.rank, lambda args, kwargs: self._call_here(service, args, kwargs)
 
     def close(self, key: bytes) -> None:
         """Clients are told, so that they know that what is unanswered never ran."""
@@ -159,7 +161,10 @@ class Services:
             for message in guest.channel.receive(wait=False):
                 if type(message) is Request:
                     asked = Asked(message, guest.requests, guest.arena, guest.reply)
-                    guest.service.waiting.setdefault(message[1:3], (time.monotonic(), []))[1].append(asked)
+                    if message.is_suspect:
+                        self._suspects.append((guest, asked))
+                    else:
+                        guest.service.waiting.setdefault(message[1:3], (time.monotonic(), []))[1].append(asked)
                 elif type(message) is Release:
                     del guest.lent[message.place]
                 elif type(message) is Attach:
@@ -186,6 +191,13 @@ class Services:
                     self._flush()
                 if not asked:
                     del service.waiting[form]
+        suspects, self._suspects = self._suspects, []
+        for guest, one in suspects:
+            guest.channel.put(Trying(one.request.id))
+            self._unflushed.add(guest)
+            self._flush()
+            guest.service.batches.answer([one])
+            self._unflushed.add(guest)
         self._flush()
 
     def _flush(self) -> None:
@@ -199,9 +211,16 @@ class Services:
                 self._selector.modify(guest.sock, _WRITE if guest.channel.has_unsent else _READ, guest)
         self._unflushed.clear()
 
-    def _call_here(self, batches: Batches, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Future[Any] | None":
+    def _call_here(self, service: _Service, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Future[Any] | None":
         """A task of this pool has the worker already, so its call is a batch of one, at once."""
-        if forks.pid != self._pid or not self._is_in_task():
+        if forks.pid != self._pid:
+            raise GPUPoolError(
+                f"batched({service.serve.name}) cannot be called from a fork of one of its own workers, such as a "
+                "DataLoader's: every worker might be waiting for such a fork. Call it from the task, or use two pools."
+            )
+        if doors.is_shut(service.listener):  # we read of it only between tasks
+            raise closed_error(service.serve.name)
+        if not self._is_in_task():
             return None
         future: Future[Any] = Future()
         arena, memory = Arena(), Borrower()
@@ -215,5 +234,5 @@ class Services:
         form = request.add((args, kwargs) if kwargs else args)
         memory.adopt(block.segment for block in request.blocks)
         with self._task_lock:
-            batches.answer([Asked(Request(0, form, bool(kwargs), request.leaves), memory, arena, reply)])
+            service.batches.answer([Asked(Request(0, form, bool(kwargs), request.leaves), memory, arena, reply)])
         return future

@@ -4,7 +4,6 @@ import functools
 import io
 import os
 import pickle
-import sys
 import threading
 import types
 from collections.abc import Callable
@@ -14,8 +13,9 @@ import cloudpickle
 import torch
 
 from gpupool._common import forks
+from gpupool._common.code import by_its_name, is_users
 from gpupool._common.codec import is_plain
-from gpupool._common.digests import Digester
+from gpupool._common.digests import CodeDigester, Digester
 from gpupool._common.errors import CheckpointError, TransferError, culprit, summarise
 from gpupool._parent import naming, notices
 from gpupool._parent.mailbox import Callbacks
@@ -33,7 +33,9 @@ class _Input(Digester):
 
     def add_code(self, value: type | types.FunctionType) -> None:
         if isinstance(value, type):  # editing a method of the items' class leaves them the same items
-            self.add_all("class", [value.__module__, value.__qualname__])
+            own = vars(value).items() if is_users(value.__module__) else ()
+            data = sorted(item for item in own if not item[0].startswith("__") and is_plain(item[1]))
+            self.add_all("class", [value.__module__, value.__qualname__, data])
         else:
             super().add_code(value)
 
@@ -41,22 +43,15 @@ class _Input(Digester):
         raise TransferError(f"cannot pickle an argument of type {type(value).__qualname__} ({summarise(error)})")
 
 
-class _Source(Digester):
+class _Source(CodeDigester):
     shared_by_place = False
-
-    def add_opaque(self, value: object, error: Exception) -> None:
-        self.add(type(value))
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, obj: Any) -> Any:
         """A script's own classes go by name, so that the next run gets instances of its own."""
-        if isinstance(obj, type | types.FunctionType) and obj.__module__ == "__main__":
-            found: object = sys.modules["__main__"]
-            for name in obj.__qualname__.split("."):
-                found = getattr(found, name, None)
-            if found is obj:
-                return NotImplemented
+        if isinstance(obj, type | types.FunctionType) and obj.__module__ == "__main__" and by_its_name(obj) is obj:
+            return NotImplemented
         return super().reducer_override(obj)
 
 
@@ -90,7 +85,8 @@ class Checkpoint:
         self._writer, self._pid = writer, forks.pid
         self._is_made_by_writer = threading.current_thread() is writer.thread
         self._keys: dict[int, dict[int, Key]] = {}
-        self._warned = self._closing = False
+        self._warned = self._closing = self._is_read = False
+        self._lock = threading.RLock()
         self._store = Store(os.path.abspath(path))
         try:
             self._check_function(function)
@@ -162,6 +158,8 @@ class Checkpoint:
     def fill_in(self, results: Results) -> None:
         for position, (value, _) in enumerate(results):
             if type(value) is Stored:
+                if not self._store.is_open:
+                    self._store = Store(self._store.path)
                 data = io.BytesIO(self._store.read(value.key))
                 try:
                     results[position] = torch.load(data, "cpu", pickle, weights_only=False), None
@@ -170,6 +168,16 @@ class Checkpoint:
                         f"a result in the checkpoint {self._store.path} cannot be loaded: {culprit(error)}. "
                         "Define or import what it needs, or delete the file to start over"
                     ) from error
+
+    def begin_reading(self) -> None:
+        with self._lock:
+            self._is_read = True
+
+    def all_written(self) -> None:
+        """A map that nobody reads must not keep the file from the next run."""
+        with self._lock:
+            if not self._is_read:
+                self._store.close()
 
     def close(self) -> None:
         """After the writes that are waiting, and before a rerun could find the file locked."""

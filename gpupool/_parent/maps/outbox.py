@@ -2,6 +2,7 @@
 
 import functools
 import queue
+import threading
 from concurrent.futures import CancelledError
 
 from gpupool._parent import failures, notebook
@@ -23,6 +24,7 @@ class Outbox:
         self._unread, self._name = pool.supervisor.unread, name
         self._failed: dict[int, object] = {}
         self._closed = False
+        self._reported, self._total, self._lock = 0, -1, threading.RLock()
 
     def settle(self, task: Task, results: Results) -> None:
         assert task.index is not None
@@ -46,6 +48,21 @@ class Outbox:
         if self.bar is not None and not isinstance(results, BaseException):
             self.bar.advance(len(results), len(errors))
         self.reports.put((index, results))
+        self._count_report()
+
+    def expect(self, tasks: int, items: int) -> None:
+        """All the tasks have been made."""
+        self._total = tasks
+        if self.bar is not None:
+            self.bar.set_total(items)
+        self._count_report(0)
+
+    def _count_report(self, count: int = 1) -> None:
+        if self.checkpoint is not None:
+            with self._lock:
+                self._reported += count
+                if self._reported == self._total:
+                    self.checkpoint.all_written()
 
     def retried(self) -> None:
         if self.bar is not None:
@@ -57,6 +74,7 @@ class Outbox:
 
     def end_at(self, index: int, error: BaseException) -> None:
         self.reports.put((index, error))
+        self._count_report()
         if self.bar is not None:
             self.bar.close()
 

@@ -61,6 +61,8 @@ class Map:
         ordered, _, chunksize, buffersize, return_exceptions, _, _ = self._options
         read, tasks, checkpoint = 0, self._tasks, self._outbox.checkpoint
         try:
+            if checkpoint is not None:
+                checkpoint.begin_reading()
             while True:
                 if buffersize is not None and not tasks.is_over:
                     self._draw_one()

@@ -91,5 +91,4 @@ class Tasks:
         """Let go of the items, and of the function, which workers free once its last task has ended."""
         self.total, self.is_over = self.made, True
         self._chunks, self._encoder = iter(()), None
-        if self.sink.bar is not None:
-            self.sink.bar.set_total(self._drawn)
+        self.sink.expect(self.made, self._drawn)
