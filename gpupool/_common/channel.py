@@ -137,6 +137,8 @@ class Channel:
             raise EOFError
         if rights or flags & _TRUNCATED:
             self._fds.append(array.array("i", rights[0][2])[0] if rights and rights[0][2] else -1)
+        if not self._unread and _LENGTH.size + _LENGTH.unpack_from(self._scratch)[0] == count <= self._largest:
+            return self._open(self._scratch[_LENGTH.size : count], [])  # exactly one frame, as is usual
         self._unread += self._scratch[:count]
         return self._parse()
 
@@ -154,6 +156,13 @@ class Channel:
         self._batch = []
         self._unsent.append((memoryview(_LENGTH.pack(len(data)) + data), segment))
 
+    def _open(self, frame: memoryview, messages: list[Message]) -> list[Message]:
+        for fields in pickle.loads(frame):
+            kind = _TYPES[fields[0]]
+            message = tuple.__new__(kind, fields[1:])
+            messages.append(message._replace(fd=self._fds.popleft()) if kind in _WITH_DESCRIPTOR else message)
+        return messages
+
     def _parse(self) -> list[Message]:
         messages: list[Message] = []
         position, size = 0, len(self._unread)
@@ -164,10 +173,7 @@ class Channel:
                     raise EOFError(f"a frame of {end - start:,} bytes")
                 if end > size:
                     break
-                for fields in pickle.loads(view[start:end]):
-                    kind = _TYPES[fields[0]]
-                    message = tuple.__new__(kind, fields[1:])
-                    messages.append(message._replace(fd=self._fds.popleft()) if kind in _WITH_DESCRIPTOR else message)
+                self._open(view[start:end], messages)
                 position = end
         del self._unread[:position]
         return messages

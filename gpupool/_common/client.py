@@ -7,6 +7,7 @@ import collections
 import contextlib
 import itertools
 import random
+import select
 import selectors
 import socket
 import threading
@@ -21,11 +22,12 @@ from gpupool._common.board import Board
 from gpupool._common.channel import Channel
 from gpupool._common.errors import GPUPoolError, RemoteTraceback, TransferError, WorkerCrashedError, culprit
 from gpupool._common.loans import Borrower
-from gpupool._common.messages import Answer, Attach, Forget, Goodbye, Release, Request, Trying, Welcome
+from gpupool._common.messages import Answer, Attach, Forget, Goodbye, Message, Release, Request, Trying, Welcome
 
 READ_SIZE = 128 << 10
 _SECONDS_TO_REDIAL = 0.05
 _BATCHES_AHEAD = 2
+_LEADER_PATIENCE_MS = 1000
 
 
 class Directory(NamedTuple):
@@ -76,6 +78,24 @@ class _Line:
         self.last_used = random.random()
         self.said_goodbye = False
         self.trying = 0
+        # Who reads it: the client's thread, or a caller that is waiting anyway, which saves a hand-off.
+        self.is_watched, self.is_led, self.suits_leader = True, False, False
+        self.poller = select.poll()
+        self.poller.register(self.sock, select.POLLIN)
+
+    def break_off(self) -> None:
+        """After Ctrl-C, which may have come in the middle of a message; and to wake a leader."""
+        self.board = None
+        with contextlib.suppress(OSError):
+            self.sock.shutdown(socket.SHUT_RDWR)
+
+
+_Finished = list[tuple[_Call, Any, BaseException | None]]
+
+
+def _settle(finished: _Finished) -> None:
+    for call, value, error in finished:
+        call.future.set_result(value) if error is None else call.future.set_exception(error)
 
 
 class Client:
@@ -103,18 +123,52 @@ class Client:
 
     # Any thread.
 
-    def submit(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Future[Any]":
+    def submit(self, args: tuple[Any, ...], kwargs: dict[str, Any], will_wait: bool) -> "Future[Any]":
         row = stacking.Row(self._arena)
         form = row.add((args, kwargs) if kwargs else args)
         call = _Call(Request(self._serial(), form, bool(kwargs), row.leaves), row, self._directory.retries)
         with self._lock:
             if self._closed:
                 raise closed_error(self._directory.name)
-            self._waiting.append(call)
-            self._route()
-            if len(self._waiting) == 1:
-                self._wake()
+            line = None if self._waiting or not will_wait else self._choose()
+            if line is not None and not line.calls and not line.is_led:
+                line.is_led = not line.is_watched
+                self._send(line, call)
+                line.suits_leader = True
+                line = line if line.is_led else None
+            else:
+                line = None
+                self._waiting.append(call)
+                self._route()
+                if len(self._waiting) == 1:
+                    self._wake()
+        if line is not None:
+            self._lead(line, call)
         return call.future
+
+    def _lead(self, line: _Line, call: _Call) -> None:
+        """Read the line until `call` is answered. Anything out of the ordinary is left to the client's thread."""
+        finished: _Finished = []
+        try:
+            while line.board is not None and line.channel is not None and not line.channel.has_unsent:
+                line.poller.poll(_LEADER_PATIENCE_MS)
+                with self._lock:
+                    try:
+                        messages = line.channel.receive(wait=False)
+                        self._handle(line, messages, finished)
+                    except (OSError, EOFError):
+                        line.board = None
+                    except BaseException:
+                        line.break_off()
+                        raise
+                if finished or call.request.id not in line.calls:
+                    break
+        finally:
+            with self._lock:
+                line.is_led = False
+                if line.calls or line.board is None or self._waiting or (line.channel and line.channel.has_unsent):
+                    self._wake()
+            _settle(finished)
 
     def close(self) -> None:
         with self._lock:
@@ -157,10 +211,13 @@ class Client:
         except OSError:
             line.board = None  # it had gone before it could see the call
             self._waiting.appendleft(line.calls.pop(call.request.id))
-        except BaseException:  # Ctrl-C, maybe in the middle of a message
-            line.sock.shutdown(socket.SHUT_RDWR)
+        except BaseException:
+            line.break_off()
+            line.is_led = False
+            self._wake()
             raise
-        if line.channel.has_unsent:
+        line.suits_leader = False
+        if line.channel.has_unsent or line.board is None or not (line.is_watched or line.is_led):
             self._wake()
 
     # Its own thread.
@@ -187,7 +244,7 @@ class Client:
                 self._flush(line)
         trim_at = self._arena.tidy()
         timeout = _SECONDS_TO_REDIAL if self._to_dial or self._waiting else trim_at and trim_at - time.monotonic()
-        finished: list[tuple[_Call, Any, BaseException | None]] = []
+        finished: _Finished = []
         events = self._selector.select(timeout)
         try:
             with self._lock:
@@ -200,8 +257,7 @@ class Client:
                         self._read(key.data, finished)
                 self._route()
         finally:
-            for call, value, error in finished:
-                call.future.set_result(value) if error is None else call.future.set_exception(error)
+            _settle(finished)
         return True
 
     def _dial(self) -> None:
@@ -223,10 +279,15 @@ class Client:
             if line.channel.has_unsent:
                 with contextlib.suppress(OSError):
                     line.channel.flush(wait=False)
-            events = selectors.EVENT_READ | selectors.EVENT_WRITE * line.channel.has_unsent
-            self._selector.modify(line.sock, events, line)
+            is_quiet = line.suits_leader and line.board is not None and not (line.calls or line.channel.has_unsent)
+            if line.is_watched:
+                self._selector.unregister(line.sock)
+            line.is_watched = not (line.is_led or is_quiet)
+            if line.is_watched:
+                events = selectors.EVENT_READ | selectors.EVENT_WRITE * line.channel.has_unsent
+                self._selector.register(line.sock, events, line)
 
-    def _read(self, line: _Line, finished: list[tuple[_Call, Any, BaseException | None]]) -> None:
+    def _read(self, line: _Line, finished: _Finished) -> None:
         try:
             if line.channel is None:
                 if line.handshake.advance():
@@ -236,6 +297,10 @@ class Client:
         except (OSError, EOFError) as error:
             self._hang_up(line, finished, redial=not isinstance(error, PermissionError))
             return
+        self._handle(line, messages, finished)
+
+    def _handle(self, line: _Line, messages: list[Message], finished: _Finished) -> None:
+        assert line.channel is not None
         for message in messages:
             match message:
                 case Answer():
@@ -254,7 +319,7 @@ class Client:
                 case Goodbye():
                     line.said_goodbye, line.board = True, None
 
-    def _hang_up(self, line: _Line, finished: list[tuple[_Call, Any, BaseException | None]], redial: bool) -> None:
+    def _hang_up(self, line: _Line, finished: _Finished, redial: bool) -> None:
         self._drop(line)
         if redial:
             self._to_dial.add(line.rank)
@@ -273,7 +338,9 @@ class Client:
 
     def _drop(self, line: _Line) -> None:
         self._lines.remove(line)
-        self._selector.unregister(line.sock)
+        if line.is_watched:
+            self._selector.unregister(line.sock)
+        line.break_off()
         (line.channel or line.sock).close()
 
     def _end(self, owner: socket.socket | None) -> None:

@@ -8,7 +8,10 @@ import os
 import weakref
 
 PAGE = mmap.PAGESIZE
-_MADV_POPULATE_WRITE = 23
+# Builds of Python for old systems, such as conda's, lack these names and `os.memfd_create`.
+_MADV_REMOVE, _MADV_POPULATE_WRITE = 9, 23
+_MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
+_F_ADD_SEALS, _F_SEAL_SHRINK = 1033, 2
 _MAP_NORESERVE = 0x4000
 _MAP_FAILED = ctypes.c_void_p(-1).value
 
@@ -30,6 +33,13 @@ def round_up(nbytes: int, unit: int = PAGE) -> int:
 
 def same_bytes(one: int, other: int, nbytes: int) -> bool:
     return bool(_libc.memcmp(one, other, nbytes) == 0)
+
+
+def nameless_file(label: str) -> int:
+    fd: int = _libc.memfd_create(label.encode(), _MFD_CLOEXEC | _MFD_ALLOW_SEALING)
+    if fd < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return fd
 
 
 def file_behind(address: int) -> str | None:
@@ -71,10 +81,10 @@ class Segment(Mapping):
 
     @classmethod
     def create(cls, size: int) -> "Segment":
-        fd = os.memfd_create("gpupool", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        fd = nameless_file("gpupool")
         try:
             os.ftruncate(fd, size)
-            fcntl.fcntl(fd, fcntl.F_ADD_SEALS, fcntl.F_SEAL_SHRINK)
+            fcntl.fcntl(fd, _F_ADD_SEALS, _F_SEAL_SHRINK)
         except OSError:
             os.close(fd)
             raise
@@ -86,4 +96,4 @@ class Segment(Mapping):
 
     def discard(self, offset: int, nbytes: int) -> None:
         """Give pages back to the system now, in every process that maps them."""
-        _libc.madvise(self.address + offset, nbytes, mmap.MADV_REMOVE)
+        _libc.madvise(self.address + offset, nbytes, _MADV_REMOVE)

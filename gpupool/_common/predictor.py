@@ -37,7 +37,7 @@ class Predictor:
         client = _clients.get(self._directory.key)
         if client is not None and client.thread is threading.current_thread():
             raise RuntimeError("a done-callback of a batched call cannot wait for another call: use .submit in it")
-        future = self.submit(*args, **kwargs)
+        future = self._send(args, kwargs, will_wait=True)
         try:
             if (error := future.exception()) is not None:
                 raise error
@@ -47,6 +47,9 @@ class Predictor:
 
     def submit(self, *args: Any, **kwargs: Any) -> "Future[Any]":
         """The arguments are copied before this returns."""
+        return self._send(args, kwargs, will_wait=False)
+
+    def _send(self, args: tuple[Any, ...], kwargs: dict[str, Any], will_wait: bool) -> "Future[Any]":
         key = self._directory.key
         if self._closed:
             raise closed_error(self._directory.name)
@@ -62,7 +65,7 @@ class Predictor:
                 if (client := _clients.get(key)) is None:
                     client = _clients[key] = Client(self._directory, own_rank, lambda: _clients.pop(key, None))
                     client.thread.start()
-        return client.submit(args, kwargs)
+        return client.submit(args, kwargs, will_wait)
 
     def close(self) -> None:
         """In the process that owns the pool, end the service for everyone. Elsewhere, end this process's use."""

@@ -19,10 +19,13 @@ from gpupool._common.arena import Arena, Block
 from gpupool._common.errors import GPUPoolError
 from gpupool._common.layout import LARGE, Span, lay_out
 from gpupool._common.loans import Borrower
-from gpupool._common.messages import Payload, Place
+from gpupool._common.messages import Payload
 
 Form = tuple[Any, ...]
+# Takes bytes on the host, which nothing else uses, to the device.
+Upload = Callable[[bytes | torch.UntypedStorage], torch.UntypedStorage]
 TENSOR, ARRAY, NUMBER, OTHER, TUPLE, DICT = range(6)
+_ARRAYS = (np.ndarray, torch.Tensor)
 MOST_BYTES = 1 << 30
 _NUMBER_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
 
@@ -65,6 +68,11 @@ def _check_size(nbytes: int, what: str) -> None:
             f"{what} has {nbytes:,} bytes, and the most for one call of a batched function is "
             f"{MOST_BYTES:,} (1 GiB). Use submit for a value of this size."
         )
+
+
+def _is_small_array(value: Any, limit: int) -> bool:
+    """The commonest row, which needs none of torch."""
+    return type(value) is np.ndarray and value.nbytes < limit and value.dtype.kind in "biufc"
 
 
 def _dense(value: Any) -> tuple[Form, Callable[[], Span]] | None:
@@ -130,6 +138,10 @@ class Row:
     def add(self, value: Any) -> Form:
         if type(value) is tuple or (isinstance(value, tuple) and hasattr(value, "_fields")):
             return TUPLE, _tuple_kind(value), *map(self.add, value)
+        if _is_small_array(value, LARGE):
+            self._nbytes += value.nbytes
+            self.leaves.append(value.tobytes())
+            return ARRAY, value.dtype.str, value.shape
         if dense := _dense(value):
             self._count(value.nbytes)
             self.add_bytes(dense[1]())
@@ -156,28 +168,34 @@ class Row:
         _check_size(self._nbytes, "the request")
 
 
-def _dtype(form: Form) -> Any:
-    return getattr(torch, form[1]) if form[0] == TENSOR else np.dtype(form[1])
+@functools.lru_cache(maxsize=1024)
+def _layout(form: Form) -> tuple[Any, int]:
+    """A dense form's dtype, and the bytes of one row."""
+    dtype = getattr(torch, form[1]) if form[0] == TENSOR else np.dtype(form[1])
+    return dtype, dtype.itemsize * math.prod(form[2])
 
 
-def _gather(form: Form, pieces: Sequence[bytes | Place], sources: Sequence[Borrower]) -> torch.UntypedStorage:
-    size = _dtype(form).itemsize * math.prod(form[2])
+def _gather(
+    form: Form, pieces: Sequence[Any], sources: Sequence[Borrower], shape: tuple[int, ...], upload: Upload | None
+) -> Any:
+    dtype, size = _layout(form)
+    if size < LARGE and form[0] == ARRAY:
+        return np.frombuffer(bytearray().join(pieces), dtype).reshape(shape)
     if size < LARGE:
-        data = b"".join(pieces)  # type: ignore[arg-type]
-        if len(data) != size * len(pieces):
-            raise ValueError("a request's bytes do not fit its shape")
-        return rebuild.own_copy(data)
-    storage = rebuild.own_memory(size * len(pieces))
-    for index, (place, source) in enumerate(zip(pieces, sources, strict=True)):
-        assert not isinstance(place, bytes)
-        source.copy_out(place, size, storage.data_ptr() + index * size, storage)
-    return storage
+        data = b"".join(pieces)
+        storage = rebuild.own_copy(data) if upload is None else upload(data)
+    else:
+        storage = rebuild.own_memory(size * len(pieces))
+        for index, (place, source) in enumerate(zip(pieces, sources, strict=True)):
+            source.copy_out(place, size, storage.data_ptr() + index * size, storage)
+        if form[0] == ARRAY:
+            return rebuild.array_from((0, 0, shape, None), [storage], dtype, writable=True)
+        storage = storage if upload is None else upload(storage)
+    return _tensor_over(storage, dtype, shape)
 
 
-def _as_dense(form: Form, storage: torch.UntypedStorage, shape: tuple[int, ...]) -> Any:
-    if form[0] == TENSOR:
-        return torch.empty(0, dtype=_dtype(form), device=storage.device).set_(storage).view(shape)
-    return rebuild.array_from((0, 0, shape, None), [storage], _dtype(form), writable=True)
+def _tensor_over(storage: torch.UntypedStorage, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
+    return torch.empty(0, dtype=dtype, device=storage.device).set_(storage).view(shape)
 
 
 def _assemble(form: Form, leaf: Callable[[Form], Any]) -> Any:
@@ -188,12 +206,7 @@ def _assemble(form: Form, leaf: Callable[[Form], Any]) -> Any:
     return leaf(form)
 
 
-def stack(
-    form: Form,
-    rows: Sequence[list[Any]],
-    sources: Sequence[Borrower],
-    upload: Callable[[torch.UntypedStorage], torch.UntypedStorage],
-) -> Any:
+def stack(form: Form, rows: Sequence[list[Any]], sources: Sequence[Borrower], upload: Upload | None) -> Any:
     columns = zip(*rows, strict=True)
 
     def leaf(form: Form) -> Any:
@@ -202,9 +215,8 @@ def stack(
             return [load(payload) for payload in column]
         if form[0] == NUMBER:
             values = torch.tensor(column, dtype=_NUMBER_DTYPES[type(column[0])], device=rebuild.CPU)
-            return _as_dense((TENSOR, str(values.dtype)[6:]), upload(values.untyped_storage()), (len(rows),))
-        storage = _gather(form, column, sources)
-        return _as_dense(form, upload(storage) if form[0] == TENSOR else storage, (len(rows), *form[2]))
+            return values if upload is None else _tensor_over(upload(values.untyped_storage()), values.dtype, (-1,))
+        return _gather(form, column, sources, (len(rows), *form[2]), upload)
 
     return _assemble(form, leaf)
 
@@ -216,7 +228,7 @@ def unpack(form: Form, leaves: list[Any], source: Borrower) -> Any:
     def leaf(form: Form) -> Any:
         if form[0] == OTHER:
             return load(next(remaining))
-        value = _as_dense(form, _gather(form, [next(remaining)], [source]), form[2])
+        value = _gather(form, [next(remaining)], [source], form[2], None)
         return value[()] if form[0] == ARRAY and not form[2] else value
 
     return _assemble(form, leaf)
@@ -226,29 +238,37 @@ class WrongRows(GPUPoolError):
     """It is the function's fault, and no request's."""
 
 
+def _deal(data: bytes, rows: Sequence[Row]) -> None:
+    size = len(data) // len(rows)
+    for index, row in enumerate(rows):
+        row.leaves.append(data[index * size : (index + 1) * size])
+
+
 def split(value: Any, rows: Sequence[Row], read: Callable[[Span], bytes], name: str) -> Form:
     """Deal a batch's output into `rows`. Returns the form that they share."""
     if isinstance(value, tuple):
         return TUPLE, _tuple_kind(value), *(split(inner, rows, read, name) for inner in value)
-    if isinstance(value, Mapping) and codec.is_plain(keys := tuple(value)):
+    if not isinstance(value, _ARRAYS) and isinstance(value, Mapping) and codec.is_plain(keys := tuple(value)):
         return DICT, keys, *(split(inner, rows, read, name) for inner in value.values())
-    is_sequence = isinstance(value, list) or (isinstance(value, torch.Tensor | np.ndarray) and value.ndim > 0)
+    is_sequence = isinstance(value, list) or (isinstance(value, _ARRAYS) and value.ndim > 0)
     if not is_sequence or len(value) != len(rows):
         got = f"{len(value)} rows" if is_sequence else f"a {type(value).__name__}, which has no rows,"
         raise WrongRows(
             f"{name} returned {got} for a batch of {len(rows)}. A batched function returns a tensor, array or "
             "list with one row for each request, or a tuple or dict of those."
         )
+    if _is_small_array(value, LARGE * len(rows)):
+        _deal(value.tobytes(), rows)
+        return ARRAY, value.dtype.str, value.shape[1:]
     if (dense := _dense(value)) is None:
         for row, item in zip(rows, value, strict=True):
             row.leaves.append(dump(item, "the answer"))
         return (OTHER,)
     (kind, dtype, shape), whole = dense[0], dense[1]()
     size = whole.nbytes // len(rows)
-    data = read(whole) if size < LARGE else None
-    for index, row in enumerate(rows):
-        if data is None:
+    if size < LARGE:
+        _deal(read(whole), rows)
+    else:
+        for index, row in enumerate(rows):
             row.add_bytes(Span(whole.owner, whole.address + index * size, size, False))
-        else:
-            row.leaves.append(data[index * size : (index + 1) * size])
     return kind, dtype, shape[1:]

@@ -12,6 +12,7 @@ from collections.abc import Mapping
 
 from gpupool._common import forks
 from gpupool._common.launch import Descriptors
+from gpupool._common.memory import nameless_file
 
 _PROGRAM = "import sys; sys.path[:] = sys.argv[2:]; from gpupool._worker.server import main; main(int(sys.argv[1]))"
 # Variables that Python, torch or their libraries read when they load, so that a fork cannot change them.
@@ -35,7 +36,7 @@ class ForkServer:
         self.lost = False
         self._control, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         forks.private(self._control).setblocking(True)
-        self._log = forks.private(io.FileIO(os.memfd_create("fork server log")))
+        self._log = forks.private(io.FileIO(nameless_file("fork server log")))
         weakref.finalize(self, self._control.close)
         weakref.finalize(self, self._log.close)
         flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]

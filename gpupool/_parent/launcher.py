@@ -14,7 +14,9 @@ from gpupool._common.channel import Channel
 from gpupool._common.launch import STATUS, Descriptors
 from gpupool._parent.forkserver import ForkServer, server_for
 
-_tgkill = getattr(ctypes.CDLL(None), "tgkill", None)  # since glibc 2.30
+_libc = ctypes.CDLL(None)
+_PIDFD_OPEN = 434  # on every architecture; conda's Python has no `os.pidfd_open`
+_tgkill = getattr(_libc, "tgkill", None)  # since glibc 2.30
 
 
 def _pipe(reader: contextlib.ExitStack, writer: contextlib.ExitStack) -> tuple[io.FileIO, io.FileIO]:
@@ -87,11 +89,10 @@ class Process:
         if self.pid is None:
             self.server_words = server.last_words()
             return True
-        try:
-            self.sentinel = self._open.enter_context(forks.private(io.FileIO(os.pidfd_open(self.pid))))
-        except (OSError, AttributeError):  # it has ended too, or this kernel cannot watch it
+        if (fd := _libc.syscall(_PIDFD_OPEN, self.pid, 0)) < 0:  # it has ended too, or this kernel cannot watch it
             self.kill()
             return True
+        self.sentinel = self._open.enter_context(forks.private(io.FileIO(fd)))
         return False
 
     def interrupt(self) -> None:

@@ -1,6 +1,7 @@
 """A pool as the caller's threads see it: starting it, handing it work, and ending it."""
 
 import functools
+import gc
 import os
 import sys
 import threading
@@ -203,8 +204,9 @@ def _after_cell(cell: int, interrupted: bool) -> None:
     pools = list(_live)
     for pool in pools if interrupted else ():
         pool.cancel(lambda sink: sink.cell == cell, INTERRUPT_GRACE)
-    if any(pool.cell == cell for pool in pools):
-        # The cell may have been run before, and have displayed the pool that it has now replaced.
+    if any(pool.cell == cell for pool in pools) and any(pool.cell < cell for pool in pools):
+        # The cell may have been run before. An error's traceback, or its output, may still hold the pool it made then.
+        gc.collect()
         for pool in pools:
             if pool.cell < cell and not pool.closed and notebook.is_only_old_output(pool.executor):
                 pool.close()

@@ -52,7 +52,7 @@ class Batches:
 
         def call(function: Callable[..., Any]) -> Any:
             leaves, sources = [one.request.leaves for one in batch], [one.source for one in batch]
-            stacked = stacking.stack(first.form, leaves, sources, self._upload)
+            stacked = stacking.stack(first.form, leaves, sources, self._upload if self._to_device else None)
             return function(*stacked[0], **stacked[1]) if first.has_keywords else function(*stacked)
 
         value, error = self._runner.serve(self._run, call)
@@ -64,11 +64,12 @@ class Batches:
         except Exception as failure:
             return failure
         for one, row in zip(batch, rows, strict=True):
-            one.reply(Answer(one.request.id, form, row.leaves, [block.place for block in row.blocks], None), row)
+            places = [block.place for block in row.blocks] if row.blocks else []
+            one.reply(Answer(one.request.id, form, row.leaves, places, None), row)
         return None
 
-    def _upload(self, storage: torch.UntypedStorage) -> torch.UntypedStorage:
-        return self._device.upload_own(storage) if self._to_device else storage
+    def _upload(self, data: bytes | torch.UntypedStorage) -> torch.UntypedStorage:
+        return self._device.upload_small(data) if isinstance(data, bytes) else self._device.upload_own(data)
 
     def _read(self, span: Span) -> bytes:
         return self._device.download_small([span])[0]

@@ -143,6 +143,7 @@ class Worker:
                     self._services.open(message, Batches(message, self._runner, self._pipeline))
                 case EndService(key):
                     self._services.close(key)
+                    self._runner.stop_serving()
                 case Trace(is_on):
                     self._runner.meter.trace(is_on)
                 case Stop():

@@ -66,6 +66,8 @@ class Runner:
         self._out_of_memory = False
         self._generators = Generators()
         self.current: Run | None = None
+        # The batched function whose surroundings are still in place, since nothing else has run.
+        self._serving: tuple[Run, Any] | None = None
         # For the running task: the shared tensors among its arguments, and how to leave its process group.
         self._snapshots: Versions | None = None
         self._group: contextlib.ExitStack | None = None
@@ -83,7 +85,7 @@ class Runner:
         meter = self.meter
         meter.begin(run)
         self._interrupts.begin(run.ticket)
-        self.current = run
+        self.current, self._serving = run, None
         self._out_of_memory = False
         outcomes: list[Outcome] = []
         borrowed: list[Place] = []
@@ -119,36 +121,52 @@ class Runner:
 
     def serve(self, run: Run, call: Callable[[Any], Any]) -> tuple[Any, BaseException | None]:
         """Give `call` the function of `run`, in its surroundings: between tasks, or for the task that is running."""
-        value = error = None
-        task, board = self.current, self._interrupts.board
-        self.current = run
-        with self._surroundings.aside() if task else contextlib.nullcontext():
-            try:
-                if task is None:
-                    self._interrupts.stop_clock()
-                    board.batches += 1
-                function = self._load(run, _NO_ITEM, [])[0]
-                if task is None:
-                    self._interrupts.start_clock()
-                with torch.inference_mode() if self._surroundings.inference else contextlib.nullcontext():
-                    value = call(function)
-            except Interrupt:
-                raise
-            except BaseException as raised:
-                error = raised
-            finally:
-                self.current = task
-        if task is None:
+        if (task := self.current) is None:
+            board = self._interrupts.board
+            self._interrupts.stop_clock()
+            board.batches += 1
+            value, error = self._call_for_clients(run, call, self._interrupts.start_clock)
             self._surroundings.leave()
             self._wait_for_kernels(error)
             board.batches += 1
             self.meter.other_work()
         else:
+            self._serving = None
+            try:
+                with self._surroundings.aside():
+                    value, error = self._call_for_clients(run, call, lambda: None)
+            finally:
+                self._serving = None
             self._pipeline.device.wait_for_kernels()
             self._namespace.prepare(task)
-        if self._namespace.wrote_to_snapshot(run) and error is None:
-            return None, GPUPoolError(WRITE_TO_SNAPSHOT)
+        if self._namespace.wrote_to_snapshot(run):
+            self._serving = None
+            return None, error or GPUPoolError(WRITE_TO_SNAPSHOT)
         return value, error
+
+    def _call_for_clients(
+        self, run: Run, call: Callable[[Any], Any], start_clock: Callable[[], None]
+    ) -> tuple[Any, BaseException | None]:
+        task, self.current = self.current, run
+        try:
+            if self._serving is None or self._serving[0] is not run:
+                self._serving = run, self._load(run, _NO_ITEM, [])[0]
+            function = self._serving[1]
+            start_clock()
+            if self._surroundings.inference:
+                with torch.inference_mode():
+                    return call(function), None
+            return call(function), None
+        except Interrupt:
+            raise
+        except BaseException as error:
+            self._serving = None
+            return None, error
+        finally:
+            self.current = task
+
+    def stop_serving(self) -> None:
+        self._serving = None
 
     def _attempt(
         self, run: Run, item: Payload, ahead: tuple[Payload, bool] | None, borrowed: list[Place] | None, first: bool

@@ -36,13 +36,14 @@ class _Guest:
         self.sock, self.service = sock, service
         self.channel = Channel(sock, read_size=READ_SIZE, largest=_LARGEST_FRAME)
         self.requests, self.arena = Borrower(), Arena()
+        self.is_behind = self.has_lent = False
         self.lent: dict[Place, Block] = {}
         self.channel.put_with_descriptor(Welcome(-1), board.segment)
 
     def reply(self, answer: Answer, row: stacking.Row) -> None:
         for block in row.blocks:
             self.channel.attach(block.segment)
-            self.lent[block.place] = block
+            self.lent[block.place], self.has_lent = block, True
         self.channel.put(answer)
 
 
@@ -99,8 +100,10 @@ class Services:
     def turn(self, until: float | None) -> bool:
         """Wait for clients or the caller, and run what is due. Returns whether the caller has written."""
         for guest in self._guests:
-            if trim_at := guest.arena.tidy():
+            if guest.has_lent and (trim_at := guest.arena.tidy()):
                 until = min(trim_at, until or trim_at)
+                if guest.channel.has_unsent:
+                    self._unflushed.add(guest)
         for service in self._open.values():
             for since, _ in service.waiting.values():
                 until = min(due := since + service.serve.timeout, until or due)
@@ -118,9 +121,10 @@ class Services:
         for key, mask in self._selector.select(timeout):
             source = key.data
             if type(source) is _Guest:
-                self._unflushed.add(source)
                 if mask & _READ:
                     self._listen_to(source)
+                if mask & _WRITE or source.channel.has_unsent:
+                    self._unflushed.add(source)
             elif type(source) is _Service:
                 self._admit(source)
             elif source is None:
@@ -208,7 +212,9 @@ class Services:
                 self._drop(guest)
             else:
                 # One that does not read its answers is not listened to until it does.
-                self._selector.modify(guest.sock, _WRITE if guest.channel.has_unsent else _READ, guest)
+                if guest.channel.has_unsent != guest.is_behind:
+                    guest.is_behind = not guest.is_behind
+                    self._selector.modify(guest.sock, _WRITE if guest.is_behind else _READ, guest)
         self._unflushed.clear()
 
     def _call_here(self, service: _Service, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Future[Any] | None":
