@@ -213,3 +213,17 @@ def test_a_full_disk_is_an_error_and_what_was_stored_stays(tmp_path):
         assert second[:5] == first and [i for i, _ in second] == list(range(300))
     """
     assert str(tmp_path / "run") in run_script(tmp_path, source).stdout
+
+
+def test_another_lambda_is_another_function(solo, tmp_path):
+    assert list(solo.map(lambda x: x + 1, [1], checkpoint=tmp_path / "file")) == [2]
+    with pytest.raises(GPUPoolError, match="another function"):
+        solo.map(lambda x: x * 10, [1], checkpoint=tmp_path / "file")
+
+
+def test_a_map_that_nobody_read_frees_its_file_and_can_still_be_read(new_pool, tmp_path):
+    assert list(new_pool().map(abs, [-1], checkpoint=tmp_path / "file")) == [1]
+    with new_pool() as executor:
+        unread = executor.map(abs, [-1, -2], checkpoint=tmp_path / "file")
+    assert list(new_pool().map(abs, [-2], checkpoint=tmp_path / "file")) == [2]
+    assert list(unread) == [1, 2]

@@ -108,3 +108,19 @@ def test_a_write_to_an_argument_that_is_also_a_global_ends_with_its_task(solo, c
     for _ in range(2):
         assert solo.submit(cell.bump, cell.x).result() == 1
         assert solo.submit(cell.read).result() == (0, "cpu")
+
+
+def test_an_attribute_deleted_from_a_class_is_gone(solo, cell):
+    cell("class C: x = 1\ndef task(): return hasattr(C, 'x')")
+    assert solo.submit(cell.task).result()
+    del cell.C.x
+    assert not solo.submit(cell.task).result()
+
+
+def test_a_loader_follows_a_module_that_it_imports_itself(solo, cell, new_module):
+    module = new_module("def value(): return 1")
+    module.load()
+    cell(f"from gpupool import per_worker\n@per_worker\ndef load():\n import {module.name} as m; return m.value()")
+    assert solo.submit(cell.load).result() == 1
+    module.reload("def value(): return 2")
+    assert solo.submit(cell.load).result() == 2

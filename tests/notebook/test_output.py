@@ -126,3 +126,20 @@ def test_a_log_record_keeps_its_traceback_and_extras_even_with_arguments_that_do
     (record,) = caplog.records
     assert (record.funcName, record.step) == ("task", 7)
     assert "holding <unlocked" in caplog.text and "KeyError: 'missing'" in caplog.text
+
+
+def test_a_task_cannot_silence_the_next(solo, capsys, caplog):
+    def silence():
+        sys.stdout = None
+        logging.root.handlers.clear()
+        warnings.simplefilter("ignore")
+
+    def speak():
+        print("printed")
+        logging.getLogger("project").warning("logged")
+        warnings.warn("warned", stacklevel=1)
+
+    solo.submit(silence).result()
+    with pytest.warns(UserWarning, match="warned"):
+        solo.submit(speak).result()
+    assert (capsys.readouterr().out, caplog.messages) == ("printed\n", ["logged"])
