@@ -23,11 +23,13 @@ from gpupool._common.channel import Channel
 from gpupool._common.errors import GPUPoolError, RemoteTraceback, TransferError, WorkerCrashedError, culprit
 from gpupool._common.loans import Borrower
 from gpupool._common.messages import Answer, Attach, Forget, Goodbye, Message, Release, Request, Trying, Welcome
+from gpupool._common.spinning import spin
 
 READ_SIZE = 128 << 10
 _SECONDS_TO_REDIAL = 0.05
 _BATCHES_AHEAD = 2
 _LEADER_PATIENCE_MS = 1000
+_PROMPT_SECONDS = 0.003
 
 
 class Directory(NamedTuple):
@@ -80,6 +82,8 @@ class _Line:
         self.trying = 0
         # Who reads it: the client's thread, or a caller that is waiting anyway, which saves a hand-off.
         self.is_watched, self.is_led, self.suits_leader = True, False, False
+        # Whether its last answer came soon enough to be worth staying awake for.
+        self.is_prompt = False
         self.poller = select.poll()
         self.poller.register(self.sock, select.POLLIN)
 
@@ -151,7 +155,10 @@ class Client:
         finished: _Finished = []
         try:
             while line.board is not None and line.channel is not None and not line.channel.has_unsent:
-                line.poller.poll(_LEADER_PATIENCE_MS)
+                began = time.monotonic()
+                if not (line.is_prompt and spin(line.poller.poll, _PROMPT_SECONDS)):
+                    line.poller.poll(_LEADER_PATIENCE_MS)
+                line.is_prompt = time.monotonic() - began < _PROMPT_SECONDS
                 with self._lock:
                     try:
                         messages = line.channel.receive(wait=False)

@@ -4,7 +4,7 @@ import functools
 import io
 import types
 from collections.abc import Callable, Container, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import cloudpickle
 import numpy as np
@@ -104,18 +104,6 @@ def _describe(obj: object) -> str:
 _REBUILDERS = frozenset({rebuild.tensor, rebuild.array, rebuild.known_class})
 
 
-class Lone(NamedTuple):
-    """The draft of one bare tensor. That is the commonest value, and its pickle is always the same."""
-
-    data: bytes
-    leaves: list[Leaf]
-    moving: Container[int]
-
-
-LONE_RESULT = Draft(torch.empty(0, device="cpu"), "").data
-LONE_ARGUMENT = Draft((torch.empty(0, device="cpu"),), "").data
-
-
 class Packed:
     """A payload, and the blocks that it points into. They are reserved for as long as this lives."""
 
@@ -150,7 +138,7 @@ def _write_each(moves: list[tuple[Span, Block]]) -> None:
 
 
 def pack(
-    draft: Draft | Lone,
+    draft: Draft,
     arena: Arena,
     read: Callable[[list[Span]], list[bytes]] = _read_each,
     write: Callable[[list[tuple[Span, Block]]], None] = _write_each,

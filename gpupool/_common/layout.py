@@ -27,7 +27,7 @@ LARGE = 64 << 10
 # A view is packed when it spans this many times its own bytes.
 _MOST_WASTE = 4
 _MOST_PAIRS_TO_PROVE = 8
-_DTYPE_NAMES = {value: str(value)[6:] for value in vars(torch).values() if isinstance(value, torch.dtype)}
+DTYPE_NAMES = {value: str(value)[6:] for value in vars(torch).values() if isinstance(value, torch.dtype)}
 
 
 WRITE_TO_SNAPSHOT = (
@@ -153,7 +153,7 @@ class _Extent:
         if not isinstance(leaf, torch.Tensor):
             return buffer, offset, self.shape, tuple(strides)
         steps = tuple(stride // size for stride in strides)
-        return buffer, offset // size, self.shape, steps, _DTYPE_NAMES[leaf.dtype], leaf.is_conj(), leaf.is_neg()
+        return buffer, offset // size, self.shape, steps, DTYPE_NAMES[leaf.dtype], leaf.is_conj(), leaf.is_neg()
 
 
 def _is_wasteful(group: list[_Extent]) -> bool:
@@ -256,7 +256,7 @@ def lay_out(
     with torch._C.DisableTorchFunctionSubclass():
         only = leaves[0]
         if len(leaves) == 1 and type(only) is torch.Tensor and only.is_contiguous() and only.data_ptr():
-            spec = 0, 0, tuple(only.shape), only.stride(), _DTYPE_NAMES[only.dtype], only.is_conj(), only.is_neg()
+            spec = 0, 0, tuple(only.shape), only.stride(), DTYPE_NAMES[only.dtype], only.is_conj(), only.is_neg()
             span = Span(only, only.data_ptr(), only.nbytes, only.is_cuda or id(only) in moving)
             if sends is not None:
                 span.find_handle(leaves, sends)

@@ -19,6 +19,7 @@ Buffer = tuple[bytes | Place | Handle, int, bool]
 Spec = tuple[Any, ...]
 # A pickle, the tensors and arrays that it refers to by number, and their buffers.
 # Where the specs are None, the first field is no pickle but the value itself, which is immutable.
+# One small tensor has a shorter form: see `lone`.
 Payload = tuple[Any, tuple[Spec, ...] | None, tuple[Buffer, ...]]
 # What one call gave: a result and None, or an exception and the text of its traceback.
 Outcome = tuple[Payload, str | None]

@@ -1,6 +1,7 @@
 """Torch's modes: the switches that a call carries from the caller to the worker."""
 
 import functools
+import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -22,6 +23,7 @@ def _bound(read: Callable[..., Any], write: Callable[..., object], *key: str) ->
 def _older(read: Callable[[], Any], write: Callable[[Any], object]) -> _Switch:
     """An older precision switch refuses to be read once the finer ones contradict it."""
 
+    @functools.wraps(read)
     def tolerant_read() -> Any:
         try:
             return read()
@@ -60,12 +62,16 @@ _SWITCHES = [
     _older(_C._get_cudnn_allow_tf32, _C._set_cudnn_allow_tf32),
     *[_bound(_C._get_fp32_precision_getter, _C._set_fp32_precision_setter, *key) for key in _FINER_PRECISIONS],
 ]
-_READERS = [switch.read for switch in _SWITCHES]
+_QUICK_READERS = [getattr(switch.read, "__wrapped__", switch.read) for switch in _SWITCHES]
+_call = getattr(operator, "call", lambda function: function())
 INFERENCE = 0
 
 
 def read() -> Modes:
-    return tuple([reader() for reader in _READERS])
+    try:
+        return tuple(map(_call, _QUICK_READERS))
+    except RuntimeError:
+        return tuple([switch.read() for switch in _SWITCHES])
 
 
 def write(modes: Modes) -> None:

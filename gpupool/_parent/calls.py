@@ -6,13 +6,12 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from gpupool._common import codec
+from gpupool._common import codec, lone
 from gpupool._common.arena import Arena
 from gpupool._common.codec import Packed
 from gpupool._common.functions import OwnFunction, WithConstants
 from gpupool._common.landing import Landing
 from gpupool._common.memory import new_id
-from gpupool._common.tensors import is_bare
 from gpupool._parent import context, modules, naming, notices
 from gpupool._parent.catalog import Catalog, Scope
 from gpupool._parent.core.model import Pace
@@ -161,9 +160,8 @@ class MapEncoder:
     def item(self, args: tuple[Any, ...]) -> Packed:
         if codec.is_plain(args):
             return codec.pack_plain(args)
-        if len(args) == 1 and is_bare(args[0]):
-            moving = (id(args[0]),) if self._encoder.to_device else ()
-            return codec.pack(codec.Lone(codec.LONE_ARGUMENT, [args[0]], moving), self._encoder.arena)
+        if len(args) == 1 and (payload := lone.pack(args[0], self._encoder.to_device)):
+            return Packed(payload, payload[2][0][1])
         what = f"an argument of {self._origin.name}"
         draft = self._encoder.draft(args, what, None, args)
         if self._weights and not self._weights.isdisjoint(map(id, draft.leaves)):

@@ -11,7 +11,7 @@ from typing import NamedTuple, Protocol, cast
 from gpupool._common.errors import BrokenPoolError
 from gpupool._common.messages import Done, Failed, Stop
 from gpupool._parent import failures, notices
-from gpupool._parent.core.model import GiveUp, Instruction, Launch, Recall, Retire, Send, State
+from gpupool._parent.core.model import CAPACITY, GiveUp, Instruction, Launch, Recall, Retire, Send, State
 from gpupool._parent.core.scheduler import EXHAUSTIONS_UNTIL_REST, Scheduler
 from gpupool._parent.link import Link
 from gpupool._parent.task import Feed, Resident, Stage, Task
@@ -56,7 +56,7 @@ class Dispatcher:
 
     def is_well_ahead(self) -> bool:
         """Whether every worker has a long queue, which only quick tasks make."""
-        return all(len(link.tasks) >= _LONG_QUEUE for link in self.links.values())
+        return all(len(seat.queue) >= _LONG_QUEUE and seat.load >= CAPACITY // 2 for seat in self.scheduler.seats)
 
     def broken_error(self) -> BrokenPoolError:
         assert self.broken is not None

@@ -26,7 +26,9 @@ _ADVICE: dict[int | None, str] = {
 
 def stack_from(dump: str) -> str:
     """A dump of `faulthandler`'s as an ordinary traceback, from the first frame that is the user's."""
-    frames = _FRAME.findall(dump.rpartition("(most recent call first)")[2])
+    # The last dump counts. From Python 3.14, a C stack follows it under a like heading.
+    dumps = [_FRAME.findall(part) for part in dump.split("(most recent call first)")]
+    frames = next(filter(None, reversed(dumps)), [])
     if frames and frames[0][0].startswith(PACKAGE) and frames[0][2] == "wait_for_kernels":
         return "  The function had returned, and the worker was waiting for the kernels that it launched.\n"
     entry = next(

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from gpupool._common import handles, rebuild, tickets
+from gpupool._common import handles, lone, rebuild, tickets
 from gpupool._common.arena import Block
 from gpupool._common.codec import Packed
 from gpupool._common.errors import RemoteTraceback, TransferError, culprit
@@ -222,6 +222,8 @@ class Link:
         return results
 
     def _load(self, payload: Payload) -> object:
+        if payload[0] == lone.MARK:
+            return lone.load(payload)
         memory: list[rebuild.Memory] = []
         windows: dict[int, Window] = {}
         try:

@@ -49,7 +49,7 @@ if TYPE_CHECKING:
 
 _READ, _WRITE = selectors.EVENT_READ, selectors.EVENT_WRITE
 # Waking us costs a worker more than a small task does, so a stream of small results is read in batches.
-_NAP_SECONDS = 0.0003
+_NAP_SECONDS = 0.001
 _LONGEST_WAIT = 86_400.0  # poll counts milliseconds in 32 bits
 
 

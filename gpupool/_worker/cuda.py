@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 
-from gpupool._common import rebuild
+from gpupool._common import lone, rebuild
 from gpupool._common.layout import Span
 from gpupool._common.loans import bytes_at
 from gpupool._common.memory import Segment
-from gpupool._common.messages import DOWNLOAD, UPLOAD
+from gpupool._common.messages import DOWNLOAD, UPLOAD, Payload
 from gpupool._worker.device import Device, Moves
 from gpupool._worker.driver import Bell, PageLocks, SmallCopies
 
@@ -88,6 +88,19 @@ class CudaDevice(Device):
             storage.copy_(rebuild.own_copy(data))
         return storage
 
+    def load_lone(self, payload: Payload) -> torch.Tensor:
+        data, nbytes, on_device = payload[2][0]
+        if not on_device:
+            return lone.load(payload)
+        tensor = lone.blank(payload, self.torch_device)
+        assert isinstance(data, bytes)
+        if not self._small.upload(tensor.data_ptr(), data, nbytes):
+            tensor.untyped_storage().copy_(rebuild.own_copy(data))
+        return tensor
+
+    def read_small(self, address: int, nbytes: int) -> bytes | None:
+        return self._small.read(address, nbytes)
+
     def upload_own(self, storage: torch.UntypedStorage) -> torch.UntypedStorage:
         target = rebuild.own_memory(nbytes := storage.nbytes(), self.torch_device)
         if nbytes and not self._small.upload(target.data_ptr(), storage.data_ptr(), nbytes):
@@ -157,7 +170,8 @@ class CudaDevice(Device):
         return bool(self._in_flight)
 
     def wait_for_kernels(self) -> None:
-        torch._C._cuda_synchronize()
+        if not self._small.synchronize():
+            torch._C._cuda_synchronize()  # it puts the error into words
         self._in_flight.clear()
         if self._timed:
             timed, self._timed = self._timed, []

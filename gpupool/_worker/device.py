@@ -5,12 +5,12 @@ import time
 
 import torch
 
-from gpupool._common import copying, machine, rebuild
+from gpupool._common import copying, lone, machine, rebuild
 from gpupool._common.arena import Block
 from gpupool._common.layout import Span
 from gpupool._common.loans import bytes_at
 from gpupool._common.memory import Segment
-from gpupool._common.messages import DOWNLOAD
+from gpupool._common.messages import DOWNLOAD, Payload
 
 Moves = list[tuple[Span, Block]]
 
@@ -50,6 +50,13 @@ class Device:
     def upload(self, segment: Segment, offset: int, nbytes: int, ahead: bool) -> torch.UntypedStorage:
         """An upload `ahead` is complete only after the next `wait_for_kernels`."""
         return private_copy(segment, offset, nbytes)
+
+    def load_lone(self, payload: Payload) -> torch.Tensor:
+        return lone.load(payload)
+
+    def read_small(self, address: int, nbytes: int) -> bytes | None:
+        """From the device's own memory. None if torch has to do it."""
+        return None
 
     def upload_own(self, storage: torch.UntypedStorage) -> torch.UntypedStorage:
         """`storage` is ours, on the host, and nothing else uses it."""

@@ -27,6 +27,7 @@ def _driver() -> ctypes.CDLL | None:
     driver.cuMemcpyHtoDAsync_v2.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_void_p]
     driver.cuMemcpyDtoHAsync_v2.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t, ctypes.c_void_p]
     driver.cuMemHostGetDevicePointer_v2.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint]
+    driver.cuMemcpyDtoH_v2.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t]
     driver.cuStreamSynchronize.argtypes = [ctypes.c_void_p]
     return driver
 
@@ -46,8 +47,22 @@ class SmallCopies:
         stream = torch._C._cuda_getCurrentRawStream(0)
         return self._driver is not None and self._driver.cuMemcpyHtoDAsync_v2(address, data, nbytes, stream) == 0
 
+    def synchronize(self) -> bool:
+        """Whether the whole device is now idle and well."""
+        return self._driver is not None and self._driver.cuCtxSynchronize() == 0
+
+    def read(self, address: int, nbytes: int) -> bytes | None:
+        """The device must be idle."""
+        if self._driver is None or not self._address or nbytes > _SCRATCH:
+            return None
+        if self._driver.cuMemcpyDtoH_v2(self._address, address, nbytes):
+            return None
+        return ctypes.string_at(self._address, nbytes)
+
     def download(self, spans: list[Span]) -> list[bytes] | None:
         """The device must be idle. Returns None if torch has to do it."""
+        if len(spans) == 1:
+            return None if (data := self.read(spans[0].address, spans[0].nbytes)) is None else [data]
         driver, stream = self._driver, torch._C._cuda_getCurrentRawStream(0)
         if driver is None or not self._address or sum(span.nbytes for span in spans) > _SCRATCH:
             return None

@@ -26,13 +26,16 @@ class Outbox:
             if self._writing:  # a finalizer has printed, in the middle of the loop below
                 return
             self._writing = True
+            waiting, channel = self._waiting, self._channel
             try:
-                while self.has_unsent:
-                    while self._waiting:
-                        if isinstance(item := self._waiting.popleft(), Segment):
-                            self._channel.attach(item)
+                while True:
+                    while waiting:
+                        if type(item := waiting.popleft()) is Segment:
+                            channel.attach(item)
                         else:
-                            self._channel.put(item)
-                    self._channel.flush(wait=True)
+                            channel.put(item)  # type: ignore[arg-type]
+                    channel.flush(wait=True)
+                    if not waiting:
+                        return
             finally:
                 self._writing = False

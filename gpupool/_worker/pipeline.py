@@ -13,13 +13,12 @@ from typing import Any
 
 import torch
 
-from gpupool._common import codec, windows
+from gpupool._common import codec, lone, windows
 from gpupool._common.arena import Arena, Block
 from gpupool._common.layout import Sends
 from gpupool._common.memory import Segment
 from gpupool._common.messages import Payload, Place
 from gpupool._common.rebuild import Memory
-from gpupool._common.tensors import is_bare
 from gpupool._worker.device import Device, Moves
 from gpupool._worker.inputs import Inputs
 from gpupool._worker.outbox import Outbox
@@ -88,7 +87,9 @@ class Pipeline:
         self.leaving = False
         if codec.is_plain(value):
             return value, None, ()
-        draft = codec.Lone(codec.LONE_RESULT, [value], ()) if is_bare(value) else codec.Draft(value, what)
+        if payload := lone.pack(value, False, self.device.read_small):
+            return payload
+        draft = codec.Draft(value, what)
         # The caller opens a handle when it reads the result, which must be before we forget the segment.
         self._may_leave = may_leave and not windows.any_made_here()
         packed = codec.pack(draft, self._results, self.device.download_small, self._download, Sends.OWN_HANDLES)

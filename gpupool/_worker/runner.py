@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from gpupool._common import forks
+from gpupool._common import forks, lone
 from gpupool._common.errors import GPUPoolError, TransferError, summarise
 from gpupool._common.functions import OwnFunction
 from gpupool._common.layout import WRITE_TO_SNAPSHOT
@@ -174,14 +174,18 @@ class Runner:
         interrupts = self._interrupts
         try:
             try:
-                memory = self._pipeline.fetch(item, borrowed) if item[2] else []
-                if memory:
+                memory: list[Memory] = []
+                if item[2]:
+                    if item[0] == lone.MARK:
+                        item = (self._pipeline.device.load_lone(item),), None, ()
+                    else:
+                        memory = self._pipeline.fetch(item, borrowed)
                     self.meter.lap(UPLOAD)
-                if ahead and ahead[0][2]:
+                if ahead and ahead[0][2] and ahead[0][0] != lone.MARK:
                     self._pipeline.stage(*ahead)
                 interrupts.allow()
                 function, args, kwargs = self._load(run, item, memory)
-                del memory  # so that the task can free an argument that it has finished with
+                del memory, item  # so that the task can free an argument that it has finished with
                 if run.action is not None:
                     function = self._act(run.action, function)
                 if first:

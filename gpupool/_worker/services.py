@@ -20,10 +20,12 @@ from gpupool._common.client import READ_SIZE, closed_error, open_answer
 from gpupool._common.errors import GPUPoolError
 from gpupool._common.loans import Borrower
 from gpupool._common.messages import Answer, Attach, Forget, Goodbye, Place, Release, Request, Serve, Trying, Welcome
+from gpupool._common.spinning import spin
 from gpupool._worker.batches import Asked, Batches
 
 _READ, _WRITE = selectors.EVENT_READ, selectors.EVENT_WRITE
 _LONGEST_WAIT = 86_400.0
+_SECONDS_AWAKE = 0.0003
 _MOST_STRANGERS = 128
 # A request's bytes, and room for the pickle around them.
 _LARGEST_FRAME = stacking.MOST_BYTES + (16 << 20)
@@ -62,6 +64,7 @@ class Services:
         self._open: dict[bytes, _Service] = {}
         self._guests: set[_Guest] = set()
         self._strangers: dict[doors.Handshake, _Service] = {}
+        self._has_answered = False
         self._suspects: list[tuple[_Guest, Asked]] = []
         self._unflushed: set[_Guest] = set()
         self._selector = selectors.PollSelector()
@@ -118,7 +121,10 @@ class Services:
 
     def _read(self, timeout: float | None) -> bool:
         from_caller = False
-        for key, mask in self._selector.select(timeout):
+        # Clients that have just been answered are about to ask again.
+        events = spin(self._selector.select, _SECONDS_AWAKE) if self._has_answered and timeout != 0 else []
+        self._has_answered = False
+        for key, mask in events or self._selector.select(timeout):
             source = key.data
             if type(source) is _Guest:
                 if mask & _READ:
@@ -191,6 +197,7 @@ class Services:
                 while len(asked) >= most or (asked and is_due):
                     batch, asked[:most] = asked[:most], []
                     service.batches.answer(batch)
+                    self._has_answered = True
                     self._unflushed.update(one.reply.__self__ for one in batch)  # type: ignore[attr-defined]
                     self._flush()
                 if not asked:

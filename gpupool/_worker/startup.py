@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import functools
 import io
+import multiprocessing
 import os
 import socket
 import sys
@@ -87,6 +88,8 @@ def _make_own(setup: Setup) -> None:
     time.tzset()
     torch.seed()
     np.random.seed()
+    # Python 3.14 would start a task's `DataLoader` workers afresh, where no class from a script or cell exists.
+    multiprocessing.context._default_context._default_context = multiprocessing.get_context("fork")  # type: ignore[attr-defined]
     if setup.threads is not None:
         os.environ["OMP_NUM_THREADS"] = str(setup.threads)  # for libraries and processes yet to start
         torch.set_num_threads(setup.threads)

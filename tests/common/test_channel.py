@@ -7,7 +7,7 @@ import socket
 import pytest
 
 from gpupool._common.channel import Channel
-from gpupool._common.memory import PAGE, Segment
+from gpupool._common.memory import PAGE, Segment, nameless_file
 from gpupool._common.messages import Attach, Clear, Forget, Ready, Stop
 from tests.support import leaks
 
@@ -74,7 +74,7 @@ def test_the_peer_is_told_to_forget_a_segment_that_has_died(ends):
 
 def test_closing_drops_the_descriptor_of_a_message_that_never_ended(ends):
     near, far = ends
-    with open(os.memfd_create("in flight")) as file:
+    with open(nameless_file("in flight")) as file:
         socket.send_fds(near._sock, [b"\1"], [file.fileno()])
     assert far.receive(wait=True) == []
     assert any("in flight" in name for name in leaks.descriptors())

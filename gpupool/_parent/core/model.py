@@ -26,13 +26,15 @@ class Pace:
 class Job:
     """The scheduler's view of a task."""
 
-    __slots__ = ("avoid", "nbytes", "order", "pace", "rank", "resides", "retries")
+    __slots__ = ("avoid", "avoid_rank", "nbytes", "order", "pace", "rank", "resides", "retries")
 
     def __init__(self, pace: Pace, nbytes: int, retries: int) -> None:
         self.pace, self.nbytes, self.retries = pace, nbytes, retries
         self.order = 0
         # The device that it last failed on.
         self.avoid: str | None = None
+        # The rank where it last ran out of memory.
+        self.avoid_rank: int | None = None
         # The one rank that may run it.
         self.rank: int | None = None
         # It leaves something in its worker, which may not be retired until the scheduler hears `left`.

@@ -117,6 +117,7 @@ class Scheduler:
             return False
         job.retries -= 1
         job.avoid = self.seats[rank].device
+        job.avoid_rank = rank if self.seats[rank].exhaustions else None
         self._put_back([job])
         return True
 
@@ -231,6 +232,8 @@ class Scheduler:
             return [seat for seat in seats if seat.rank == job.rank]
         if job.avoid is not None and any(s.device != job.avoid and _is_healthy(s) for s in self.seats):
             return [seat for seat in seats if seat.device != job.avoid]
+        if job.avoid_rank is not None and any(s.rank != job.avoid_rank and _is_healthy(s) for s in self.seats):
+            return [seat for seat in seats if seat.rank != job.avoid_rank]
         return seats
 
     def _lightest(self, seats: list[Seat], pinned: bool = False) -> Seat | None:

@@ -128,7 +128,7 @@ def a_fork_that_lives_on_keeps_no_pool_alive():
 
 @check
 def a_data_loader_with_workers_can_feed_a_map():
-    loader = torch.utils.data.DataLoader(range(12), batch_size=3, num_workers=2)
+    loader = torch.utils.data.DataLoader(range(12), batch_size=3, num_workers=2, multiprocessing_context="fork")
     assert [total.item() for total in executor.map(torch.sum, loader, buffersize=2)] == [3, 12, 21, 30]
     assert_undisturbed()
 
