@@ -99,9 +99,18 @@ class Channel:
             id = self._gone.popleft()
             del self._known[id]
             self.put(Forget(id))
-        if self._batch:
-            self._seal(None)
         flags = _NOSIGNAL if wait else _NOSIGNAL | _DONTWAIT
+        if self._batch and self._unsent:
+            self._seal(None)
+        elif self._batch:  # the usual case, in which nothing needs to be queued
+            frame = self._frame()
+            try:
+                count = self._sock.send(frame, flags)
+            except BlockingIOError:
+                count = 0
+            if count == len(frame):
+                return
+            self._unsent.append((memoryview(frame)[count:], None))
         while self._unsent:
             data, segment = self._unsent[0]
             try:
@@ -151,10 +160,13 @@ class Channel:
             if (fd := self._fds.pop()) >= 0:
                 os.close(fd)
 
-    def _seal(self, segment: HasDescriptor | None) -> None:
+    def _frame(self) -> bytes:
         data = pickle.dumps(self._batch, pickle.HIGHEST_PROTOCOL)
         self._batch = []
-        self._unsent.append((memoryview(_LENGTH.pack(len(data)) + data), segment))
+        return _LENGTH.pack(len(data)) + data
+
+    def _seal(self, holder: HasDescriptor | None) -> None:
+        self._unsent.append((memoryview(self._frame()), holder))
 
     def _open(self, frame: memoryview, messages: list[Message]) -> list[Message]:
         for fields in pickle.loads(frame):

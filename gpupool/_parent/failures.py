@@ -28,7 +28,7 @@ def stack_from(dump: str) -> str:
     """A dump of `faulthandler`'s as an ordinary traceback, from the first frame that is the user's."""
     # The last dump counts. From Python 3.14, a C stack follows it under a like heading.
     dumps = [_FRAME.findall(part) for part in dump.split("(most recent call first)")]
-    frames = next(filter(None, reversed(dumps)), [])
+    frames: list[tuple[str, str, str]] = next(filter(None, reversed(dumps)), [])
     if frames and frames[0][0].startswith(PACKAGE) and frames[0][2] == "wait_for_kernels":
         return "  The function had returned, and the worker was waiting for the kernels that it launched.\n"
     entry = next(

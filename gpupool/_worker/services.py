@@ -26,6 +26,7 @@ from gpupool._worker.batches import Asked, Batches
 _READ, _WRITE = selectors.EVENT_READ, selectors.EVENT_WRITE
 _LONGEST_WAIT = 86_400.0
 _SECONDS_AWAKE = 0.0003
+_MOST_EXTRA_LOOKS = 8
 _MOST_STRANGERS = 128
 # A request's bytes, and room for the pickle around them.
 _LARGEST_FRAME = stacking.MOST_BYTES + (16 << 20)
@@ -64,7 +65,7 @@ class Services:
         self._open: dict[bytes, _Service] = {}
         self._guests: set[_Guest] = set()
         self._strangers: dict[doors.Handshake, _Service] = {}
-        self._has_answered = False
+        self._has_answered = self._has_heard = False
         self._suspects: list[tuple[_Guest, Asked]] = []
         self._unflushed: set[_Guest] = set()
         self._selector = selectors.PollSelector()
@@ -111,6 +112,12 @@ class Services:
             for since, _ in service.waiting.values():
                 until = min(due := since + service.serve.timeout, until or due)
         from_caller = self._read(None if until is None else min(until - time.monotonic(), _LONGEST_WAIT))
+        # Reading takes time, in which more arrive. Left for later, they would split the clients into two
+        # groups that take turns, and each group would pay for a forward pass.
+        for _ in range(_MOST_EXTRA_LOOKS):
+            if not self._has_heard or from_caller:
+                break
+            from_caller = self._read(0)
         self._run_due(time.monotonic())
         return from_caller
 
@@ -123,7 +130,7 @@ class Services:
         from_caller = False
         # Clients that have just been answered are about to ask again.
         events = spin(self._selector.select, _SECONDS_AWAKE) if self._has_answered and timeout != 0 else []
-        self._has_answered = False
+        self._has_answered = self._has_heard = False
         for key, mask in events or self._selector.select(timeout):
             source = key.data
             if type(source) is _Guest:
@@ -170,6 +177,7 @@ class Services:
         try:
             for message in guest.channel.receive(wait=False):
                 if type(message) is Request:
+                    self._has_heard = True
                     asked = Asked(message, guest.requests, guest.arena, guest.reply)
                     if message.is_suspect:
                         self._suspects.append((guest, asked))
