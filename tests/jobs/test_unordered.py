@@ -20,7 +20,8 @@ def test_a_slow_item_holds_up_no_other(pool, gate):
 
 def test_nor_does_it_use_up_the_buffer(pool, gate):
     results = pool.map_unordered(lambda i: gate.hold(i) if i == 0 else i, itertools.count(), buffersize=3, timeout=30)
-    assert sorted(itertools.islice(results, 20)) == [(i, i) for i in range(1, 21)]
+    first = dict(itertools.islice(results, 20))  # which twenty is not promised
+    assert len(first) == 20 and 0 not in first and list(first) == list(first.values())
     gate.open()
     results.close()
 
