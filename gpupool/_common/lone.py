@@ -13,7 +13,7 @@ from gpupool._common.rebuild import CPU
 from gpupool._common.tensors import is_bare
 
 # Stands where a payload has its pickle. As a map's item, the tensor is the one argument.
-MARK = 0
+MARK = None
 _DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
 
 

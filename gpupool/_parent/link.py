@@ -222,7 +222,7 @@ class Link:
         return results
 
     def _load(self, payload: Payload) -> object:
-        if payload[0] == lone.MARK:
+        if payload[0] is lone.MARK:
             return lone.load(payload)
         memory: list[rebuild.Memory] = []
         windows: dict[int, Window] = {}

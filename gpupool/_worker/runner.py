@@ -176,12 +176,12 @@ class Runner:
             try:
                 memory: list[Memory] = []
                 if item[2]:
-                    if item[0] == lone.MARK:
+                    if item[0] is lone.MARK:
                         item = (self._pipeline.device.load_lone(item),), None, ()
                     else:
                         memory = self._pipeline.fetch(item, borrowed)
                     self.meter.lap(UPLOAD)
-                if ahead and ahead[0][2] and ahead[0][0] != lone.MARK:
+                if ahead and ahead[0][2] and ahead[0][0] is not lone.MARK:
                     self._pipeline.stage(*ahead)
                 interrupts.allow()
                 function, args, kwargs = self._load(run, item, memory)
