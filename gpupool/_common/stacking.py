@@ -17,7 +17,7 @@ import torch
 from gpupool._common import classes, codec, functions, rebuild, tensors
 from gpupool._common.arena import Arena, Block
 from gpupool._common.errors import GPUPoolError
-from gpupool._common.layout import LARGE, Span, lay_out
+from gpupool._common.layout import DTYPE_NAMES, LARGE, Span, lay_out
 from gpupool._common.loans import Borrower
 from gpupool._common.messages import Payload
 
@@ -83,7 +83,7 @@ def _dense(value: Any) -> tuple[Form, Callable[[], Span]] | None:
             flat = value.resolve_conj().resolve_neg().contiguous()
             return Span(flat, flat.data_ptr(), flat.nbytes, False)
 
-        return (TENSOR, str(value.dtype)[6:], tuple(value.shape)), of_tensor
+        return (TENSOR, DTYPE_NAMES[value.dtype], tuple(value.shape)), of_tensor
     if (type(value) in (np.ndarray, np.memmap) or isinstance(value, np.generic)) and value.dtype.kind in "biufc":
 
         def of_array() -> Span:

@@ -57,6 +57,11 @@ def _details(task: Task, stack: str) -> str:
     return tries + (f"\nIts last stack (most recent call last):\n{stack.rstrip()}" if stack else "")
 
 
+def _set_cause(error: GPUPoolError, traceback: str) -> None:
+    if traceback:
+        error.__cause__ = RemoteTraceback(f"\n{traceback.rstrip()}")
+
+
 def crashed(task: Task, device: str, exitcode: int | None, stack: str, leaving: bool) -> WorkerCrashedError:
     name = task.call.origin.name
     when = f"while the result of {name} was leaving the GPU" if leaving else f"while running {name}"
@@ -101,8 +106,7 @@ def interrupted(task: Task, device: str) -> TaskInterruptedError:
 
 def broken(reason: str, traceback: str) -> BrokenPoolError:
     error = BrokenPoolError(f"The pool has no worker left: {reason}. Make a new pool once that is mended.")
-    if traceback:
-        error.__cause__ = RemoteTraceback(f"\n{traceback.rstrip()}")
+    _set_cause(error, traceback)
     return error
 
 
@@ -118,8 +122,7 @@ def lost_stream(function: str, device: str, exitcode: int | None) -> WorkerCrash
 
 def out_of_service(rank: int, device: str, reason: str, traceback: str) -> GPUPoolError:
     error = GPUPoolError(f"run_all needs every worker, and rank {rank}, on {device}, is out of service: {reason}")
-    if traceback:
-        error.__cause__ = RemoteTraceback(f"\n{traceback.rstrip()}")
+    _set_cause(error, traceback)
     return error
 
 
