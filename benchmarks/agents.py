@@ -21,9 +21,9 @@ from typing import Any
 import numpy as np
 import torch
 import torch.multiprocessing
-from race import positive
+from checking import WrongResultError
+from options import positive
 from report import describe_machine, figure, table
-from timing import WrongResultError
 from torch import nn
 
 from gpupool import GPUPoolExecutor, current_worker

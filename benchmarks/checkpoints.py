@@ -12,17 +12,12 @@ from functools import partial
 from pathlib import Path
 
 import torch
-from race import positive
+from options import count, positive
 
 from gpupool import GPUPoolExecutor
 
 # The float32 elements of each argument and each result.
 SIZES = {"4 KB": 1 << 10, "1 MB": 1 << 18}
-
-
-def count(text: str) -> int:
-    positive(text)
-    return int(text)
 
 
 def task(seconds: float, x: torch.Tensor) -> torch.Tensor:

@@ -3,7 +3,6 @@
 import collections
 import concurrent.futures
 import functools
-import itertools
 import multiprocessing
 import os
 import secrets
@@ -16,14 +15,16 @@ from typing import Any
 import isolation
 import torch
 import torch.multiprocessing
-from jobs import JOBS, Job, wake
+from expert import Pipeline
+from jobs import Job
 from timing import Run
+from values import convert, rounds, size_of
 
 IN_FLIGHT = 4
+KEPT_TASKS = {"full": 64, "reduced": 32, "quick": 8}
 
-
-def rounds(inputs: list[Any], count: int) -> list[Any]:
-    return list(itertools.islice(itertools.cycle(inputs), count))
+Task = Callable[[Any], Any]
+Send = Callable[[Iterable[Any]], Iterable[Any]]
 
 
 def windowed(start: Callable[[Any], Callable[[], Any]], items: Iterable[Any]) -> Iterator[Any]:
@@ -37,41 +38,67 @@ def windowed(start: Callable[[Any], Callable[[], Any]], items: Iterable[Any]) ->
         yield waiting.popleft()()
 
 
-def by_hand(name: str, device: str, item: Any) -> Any:
-    """A task with the moves that gpupool makes for its user. An array comes back as an array."""
-    task = JOBS[name].task
-    if isinstance(item, int):
-        return task(item)
-    if isinstance(item, torch.Tensor):
-        return task(item.to(device)).cpu()
-    return task(torch.from_numpy(item).to(device)).cpu().numpy()
+def by_hand(task: Task, device: str, item: Any) -> Any:
+    """A task with the moves that gpupool makes for its user."""
+    return convert(task(convert(item, lambda x: x.to(device))), torch.Tensor.cpu)
 
 
-def through_arrays(send: Callable[[Iterable[Any]], Iterable[Any]], inputs: list[torch.Tensor]) -> Run:
-    arrays = [x.numpy() for x in inputs]
-    return lambda count: map(torch.from_numpy, send(rounds(arrays, count)))
+def by_hand_on_arrays(task: Task, device: str, item: Any) -> Any:
+    return convert(task(convert(item, lambda x: torch.from_numpy(x).to(device))), lambda x: x.cpu().numpy())
+
+
+def as_arrays(inputs: list[Any]) -> list[Any]:
+    return [convert(item, torch.Tensor.numpy) for item in inputs]
+
+
+def as_tensors(items: Iterable[Any]) -> Iterator[Any]:
+    return (convert(item, torch.from_numpy) for item in items)
+
+
+def through_arrays(send: Send, inputs: list[Any]) -> Run:
+    arrays = as_arrays(inputs)
+    return lambda count: as_tensors(send(rounds(arrays, count)))
+
+
+def shared_slices(inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+    from gpupool import share
+
+    return list(share(torch.cat(inputs)).split(len(inputs[0])))
 
 
 class Contender:
+    """As it stands, one that works in its own process. `Pool` has a worker."""
+
     title: str
-    needs: str | None = None  # a package that may not be installed
+    needs: str | None = None  # a package, which is imported before any clock starts
+    holds_memory: bool = False  # that `forget` cannot give up, and that would be much of a short pass's
     remark: str = ""  # on how the job last bound is run, where that is unusual
 
-    def __init__(self, device: str, folder: Path) -> None:
-        self.device, self.folder = device, folder
+    def __init__(self, device: str, scale: str, folder: Path) -> None:
+        self.device, self.scale, self.folder = device, scale, folder
 
     @classmethod
     def enters(cls, job: Job, device: str) -> bool:
-        return True
+        return job.draw is not None and job.mode != "shared"
 
-    def start(self) -> None:
-        wake(self.device)
+    def open(self) -> None:
+        pass
+
+    def call(self, task: Task, item: Any) -> Any:
+        return task(item)
 
     def bind(self, job: Job, inputs: list[Any]) -> Run:
         raise NotImplementedError
 
+    def forget(self) -> None:
+        """Give up the memory of dropped results, where the contender would hold it for the next ones."""
+
     def close(self) -> None:
         pass
+
+    def leave(self) -> None:
+        """Close for the last time."""
+        self.close()
 
 
 class Limit(Contender):
@@ -79,7 +106,7 @@ class Limit(Contender):
 
     @classmethod
     def enters(cls, job: Job, device: str) -> bool:
-        return not job.tiny and (job.name != "roundtrip" or device == "cuda")
+        return job.name in ("resnet", "filter") or (job.name, device) == ("roundtrip", "cuda")
 
     def bind(self, job: Job, inputs: list[Any]) -> Run:
         resident = [x.to(self.device) for x in inputs]
@@ -88,8 +115,7 @@ class Limit(Contender):
 
         def run(count: int) -> Iterator[Any]:
             yield from map(job.task, rounds(resident, count))
-            if self.device == "cuda":
-                torch.cuda.synchronize()
+            getattr(torch, self.device).synchronize()
 
         return run
 
@@ -114,84 +140,109 @@ class Limit(Contender):
         return run
 
 
-class GPUPool(Contender):
-    title = "gpupool"
-
-    def start(self) -> None:
-        from gpupool import GPUPoolExecutor
-
-        self.pool = GPUPoolExecutor()
-        self.pool.submit(wake, self.device).result()
+class Expert(Contender):
+    title = "expert (pinned buffers, streams)"
 
     def bind(self, job: Job, inputs: list[Any]) -> Run:
-        return lambda count: self.pool.map(job.task, rounds(inputs, count))
-
-    def close(self) -> None:
-        self.pool.shutdown()
+        pipeline = Pipeline(job.task, self.device)
+        if job.mode == "kept":
+            return lambda count: map(torch.clone, pipeline.map(rounds(inputs, count)))
+        return lambda count: pipeline.map(rounds(inputs, count))
 
 
 class Loop(Contender):
     title = "plain loop"
 
-    @classmethod
-    def enters(cls, job: Job, device: str) -> bool:
-        return job.draw is not None
-
     def bind(self, job: Job, inputs: list[Any]) -> Run:
-        return lambda count: (job.task(x.to(self.device)).cpu() for x in rounds(inputs, count))
+        if isinstance(inputs[0], torch.Tensor):
+            return lambda count: (job.task(x.to(self.device)).cpu() for x in rounds(inputs, count))
+        return lambda count: (by_hand(job.task, self.device, item) for item in rounds(inputs, count))
 
 
-class ProcessPool(Contender):
-    title = "ProcessPoolExecutor"
-    uses_dev_shm = True
+class Pool(Contender):
     pool: Any
 
-    def open(self) -> Any:
-        return concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+    @classmethod
+    def enters(cls, job: Job, device: str) -> bool:
+        return job.mode != "shared"
 
-    def begin(self, task: Callable[[Any], Any], item: Any) -> Callable[[], Any]:
+    def begin(self, task: Task, item: Any) -> Callable[[], Any]:
         return self.pool.submit(task, item).result
 
-    def queue_all(self, task: Callable[[Any], Any], items: Iterable[Any]) -> Iterable[Any]:
+    def call(self, task: Task, item: Any) -> Any:
+        return self.begin(task, item)()
+
+    def queue_all(self, task: Task, items: Iterable[Any]) -> Iterable[Any]:
         return self.pool.map(task, items)
 
-    def start(self) -> None:
-        self.pool = self.open()
-        self.begin(wake, self.device)()
-
     def bind(self, job: Job, inputs: list[Any]) -> Run:
-        self.remark = ""
-        if job.draw is None:
-            return lambda count: self.queue_all(job.task, rounds(inputs, count))
-        task = functools.partial(by_hand, job.name, self.device)
-
-        def send(items: Iterable[Any]) -> Iterable[Any]:
-            if job.tiny:
-                return self.queue_all(task, items)
-            return windowed(functools.partial(self.begin, task), items)
-
-        if self.uses_dev_shm and shutil.disk_usage("/dev/shm").free < 3 * IN_FLIGHT * inputs[0].nbytes:
-            self.remark = "sent as arrays, since /dev/shm is too small for tensors"
-            return through_arrays(send, inputs)
-        # Sending a tensor moves its storage into shared memory for good. A new tensor over the same bytes
-        # makes each task pay for its input, as it does when the data is not the same few batches.
-        arrays = [x.numpy() for x in inputs]
-        return lambda count: send(map(torch.from_numpy, rounds(arrays, count)))
+        if job.mode == "submit":
+            return lambda count: (self.begin(job.task, item)() for item in rounds(inputs, count))
+        return lambda count: self.queue_all(job.task, rounds(inputs, count))
 
     def close(self) -> None:
         self.pool.shutdown()
 
 
+class GPUPool(Pool):
+    title = "gpupool"
+    needs = "gpupool"
+
+    @classmethod
+    def enters(cls, job: Job, device: str) -> bool:
+        return True
+
+    def open(self) -> None:
+        from gpupool import GPUPoolExecutor
+
+        self.pool = GPUPoolExecutor()
+
+    def bind(self, job: Job, inputs: list[Any]) -> Run:
+        return super().bind(job, shared_slices(inputs) if job.mode == "shared" else inputs)
+
+    def forget(self) -> None:
+        self.close()
+        self.open()
+
+
+class ProcessPool(Pool):
+    title = "ProcessPoolExecutor"
+    uses_dev_shm = True
+
+    def open(self) -> None:
+        self.pool = concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+
+    def bind(self, job: Job, inputs: list[Any]) -> Run:
+        self.remark = ""
+        if job.draw is None:
+            return super().bind(job, inputs)
+
+        def send(wrapper: Callable[..., Any], items: Iterable[Any]) -> Iterable[Any]:
+            task = functools.partial(wrapper, job.task, self.device)
+            if job.size == "tiny":
+                return self.queue_all(task, items)
+            return windowed(functools.partial(self.begin, task), items)
+
+        alive = 3 * min(IN_FLIGHT, job.fewest // 2) + (KEPT_TASKS[self.scale] if job.mode == "kept" else 0)
+        if self.uses_dev_shm and shutil.disk_usage("/dev/shm").free < alive * max(map(size_of, inputs)):
+            self.remark = "sent as arrays, since /dev/shm is too small for tensors"
+            return through_arrays(functools.partial(send, by_hand_on_arrays), inputs)
+        # Sending a tensor moves its storage into shared memory for good. A new tensor over the same bytes
+        # makes each task pay for its input, as it does when the data is not the same few batches.
+        arrays = as_arrays(inputs)
+        return lambda count: send(by_hand, as_tensors(rounds(arrays, count)))
+
+
 class TorchPool(ProcessPool):
     title = "torch.multiprocessing.Pool"
 
-    def open(self) -> Any:
-        return torch.multiprocessing.get_context("spawn").Pool(1)
+    def open(self) -> None:
+        self.pool = torch.multiprocessing.get_context("spawn").Pool(1)
 
-    def begin(self, task: Callable[[Any], Any], item: Any) -> Callable[[], Any]:
+    def begin(self, task: Task, item: Any) -> Callable[[], Any]:
         return self.pool.apply_async(task, (item,)).get
 
-    def queue_all(self, task: Callable[[Any], Any], items: Iterable[Any]) -> Iterable[Any]:
+    def queue_all(self, task: Task, items: Iterable[Any]) -> Iterable[Any]:
         return self.pool.imap(task, items)
 
     def close(self) -> None:
@@ -204,10 +255,10 @@ class Loky(ProcessPool):
     needs = "loky"
     uses_dev_shm = False
 
-    def open(self) -> Any:
+    def open(self) -> None:
         import loky
 
-        return loky.ProcessPoolExecutor(1)
+        self.pool = loky.ProcessPoolExecutor(1)
 
 
 def allow_read_only_arrays() -> None:
@@ -216,46 +267,62 @@ def allow_read_only_arrays() -> None:
 
 
 class RayWorker:
-    def start(self, device: str) -> None:
+    def call(self, task: Task, item: Any) -> Any:
+        return task(item)
+
+    def choose(self, task: Task) -> None:
         allow_read_only_arrays()
-        self.device = device
-        wake(device)
+        self.task = task
 
-    def run(self, name: str, item: Any) -> Any:
-        return by_hand(name, self.device, item)
+    def run(self, item: Any) -> Any:
+        return self.task(item)
 
 
-class Ray(Contender):
+class Ray(Pool):
+    """Its first pool is a cluster and an actor. Its second is another actor on that cluster."""
+
     title = "Ray actor"
     needs = "ray"
+    holds_memory = True
 
-    def start(self) -> None:
+    def __init__(self, device: str, scale: str, folder: Path) -> None:
+        super().__init__(device, scale, folder)
         isolation.enable_loopback()
         allow_read_only_arrays()
         path = [str(Path(__file__).parent), *filter(None, [os.environ.get("PYTHONPATH")])]
         os.environ.update(RAY_USAGE_STATS_ENABLED="0", PYTHONPATH=os.pathsep.join(path))
         # Given no token, Ray makes one and leaves it in the user's home.
         os.environ["RAY_AUTH_TOKEN"] = secrets.token_hex()
+
+    def open(self) -> None:
         import ray
 
         self.ray = ray
         share = {"num_cpus": len(os.sched_getaffinity(0)), "num_gpus": int(self.device == "cuda")}
-        ray.init(
-            address="local",
-            include_dashboard=False,
-            logging_level="ERROR",
-            object_store_memory=2**31 if self.device == "cuda" else 2**29,
-            _temp_dir=str(self.folder / "ray"),
-            **share,
-        )
+        if not ray.is_initialized():
+            ray.init(
+                address="local",
+                include_dashboard=False,
+                logging_level="ERROR",
+                # Room for all the results that are kept, so that none is spilled to disk.
+                object_store_memory=2**33 if self.scale == "full" else 2**30,
+                _temp_dir=str(self.folder / "ray"),
+                **share,
+            )
         self.actor = ray.remote(**share)(RayWorker).remote()
-        ray.get(self.actor.start.remote(self.device))
+
+    def call(self, task: Task, item: Any) -> Any:
+        return self.ray.get(self.actor.call.remote(task, item))
 
     def bind(self, job: Job, inputs: list[Any]) -> Run:
-        submit = functools.partial(self.actor.run.remote, job.name)
+        task = job.task if job.draw is None else functools.partial(by_hand_on_arrays, job.task, self.device)
+        self.ray.get(self.actor.choose.remote(task))
+        submit = self.actor.run.remote
 
         def send(items: Iterable[Any]) -> Iterable[Any]:
-            if job.tiny:
+            if job.mode == "submit":
+                return (self.ray.get(submit(item)) for item in items)
+            if job.size == "tiny":
                 return self.ray.get([submit(item) for item in items])
             return windowed(lambda item: functools.partial(self.ray.get, submit(item)), items)
 
@@ -265,15 +332,21 @@ class Ray(Contender):
         return through_arrays(send, inputs)
 
     def close(self) -> None:
+        self.ray.kill(self.actor)
+
+    def leave(self) -> None:
         self.ray.shutdown()
 
 
 CONTENDERS: dict[str, type[Contender]] = {
     "limit": Limit,
     "gpupool": GPUPool,
+    "expert": Expert,
     "loop": Loop,
     "futures": ProcessPool,
     "torch": TorchPool,
     "loky": Loky,
     "ray": Ray,
 }
+POOLS = ("futures", "torch", "loky", "ray")
+PEERS = ("loop", *POOLS)

@@ -1,23 +1,16 @@
 """A contender in a process of its own, so that its crash, hang or CUDA context touches no other."""
 
 import contextlib
-import faulthandler
 import multiprocessing
 import os
-import resource
 import signal
 import subprocess
 import sys
-import traceback
 from dataclasses import dataclass, field
-from multiprocessing.connection import Connection
 from pathlib import Path
 
 import isolation
-import torch
-from contenders import CONTENDERS, Contender
-from jobs import JOBS, Job
-from timing import FEWEST_TASKS, WrongResultError, measure
+from jobs import Job
 
 START_TIMEOUT = 60
 CLOSE_TIMEOUT = 10
@@ -28,24 +21,27 @@ class Settings:
     device: str
     scale: str
     seconds: float
+    keeping_passes: int
     timeout: float
     folder: Path
 
     def case_path(self, job: Job) -> Path:
-        return self.folder / f"{job.name}.pt"
+        return self.folder / f"{job.base or job.name}.pt"
 
 
 @dataclass(frozen=True)
 class Outcome:
     status: str  # "ok", "wrong", "failed" or "skipped"
     remark: str = ""
-    rates: list[float] = field(default_factory=list)  # in the job's unit
+    rates: list[float] = field(default_factory=list)  # of each pass, in the job's unit
+    tasks: list[int] = field(default_factory=list)  # in each pass
 
 
 class Lane:
     """The race's end. It owns the contender's process and everything in that process's group."""
 
-    def __init__(self, name: str, settings: Settings) -> None:
+    def __init__(self, name: str, settings: Settings, cold: bool) -> None:
+        """A `cold` contender makes no pool until its first job."""
         self.settings = settings
         self.channel, theirs = multiprocessing.Pipe()
         env = dict(os.environ)
@@ -60,14 +56,14 @@ class Lane:
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,
             )
-        self.channel.send((name, settings))
+        self.channel.send((name, settings, cold))
 
     def wait_until_ready(self) -> Outcome:
         return self._receive(START_TIMEOUT + self.settings.timeout)
 
     def run(self, job: Job) -> Outcome:
         with contextlib.suppress(OSError):  # a dead process is reported by the read
-            self.channel.send(job.name)
+            self.channel.send(job)
         # The extra second lets a stuck process print its stacks.
         return self._receive(self.settings.timeout + 1)
 
@@ -90,43 +86,3 @@ class Lane:
             return Outcome("failed", f"its process ended with status {self.process.returncode}")
         self.close(patience=0)
         return Outcome("failed", f"no answer in {timeout:.0f} s")
-
-
-def failure(error: Exception) -> Outcome:
-    traceback.print_exception(error)
-    return Outcome("failed", f"{type(error).__name__}: {error}".splitlines()[0])
-
-
-def run_job(contender: Contender, job: Job, settings: Settings) -> Outcome:
-    faulthandler.dump_traceback_later(settings.timeout)
-    try:
-        inputs, answers = torch.load(settings.case_path(job), mmap=True, weights_only=True)
-        # Inputs belong in ordinary memory, as a user's are, and not in a mapped file.
-        inputs = [x.clone() if isinstance(x, torch.Tensor) else x for x in inputs]
-        fewest = 2 if settings.scale == "quick" else FEWEST_TASKS
-        rates = measure(job, contender.bind(job, inputs), answers, settings.seconds, fewest)
-    except WrongResultError as error:
-        return Outcome("wrong", str(error))
-    except Exception as error:
-        return failure(error)
-    finally:
-        faulthandler.cancel_dump_traceback_later()
-    return Outcome("ok", contender.remark, [rate * job.units_per_task(settings.scale) for rate in rates])
-
-
-def serve(channel: Connection) -> None:
-    """The contender's end: start, then run each job that the race names until it hangs up."""
-    # torch's pools hold a descriptor for every tensor in flight.
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    name, settings = channel.recv()
-    contender = CONTENDERS[name](settings.device, settings.folder)
-    try:
-        contender.start()
-    except Exception as error:
-        channel.send(failure(error))
-        return
-    with contextlib.closing(contender), contextlib.suppress(EOFError, ConnectionError):
-        channel.send(Outcome("ok"))
-        while True:
-            channel.send(run_job(contender, JOBS[channel.recv()], settings))

@@ -5,7 +5,7 @@ import sys
 from multiprocessing.connection import Connection
 
 if __name__ == "__main__":
-    from lane import serve
+    from entrant import serve
 
     descriptor = int(sys.argv[1])
     # A worker that held the channel open would hide this process's death.

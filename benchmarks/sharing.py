@@ -5,18 +5,19 @@ Every result is checked. The exit status is 1 if any is wrong.
 
 import argparse
 import os
-import statistics
 import sys
 from collections.abc import Callable
 from pathlib import Path
 
 import psutil
 import torch
-from contenders import Limit, rounds
+from checking import WrongResultError
+from contenders import Limit, shared_slices
 from jobs import JOBS, make_case
-from race import positive
+from options import positive
 from report import describe_machine
-from timing import FEWEST_TASKS, Run, WrongResultError, measure
+from timing import Effort, Run, Trial, median_rate
+from values import rounds
 
 from gpupool import GPUPoolExecutor, share
 
@@ -63,14 +64,14 @@ def compare_memory(gigabytes: float) -> None:
 def compare_rates(device: str, seconds: float) -> None:
     scale = "full" if device == "cuda" else "quick"
     inputs, answers = make_case(JOB, scale, device)
-    slices = list(share(torch.cat(inputs)).split(len(inputs[0])))
+    slices = shared_slices(inputs)
 
     def rate(run: Run) -> float:
-        return statistics.median(measure(JOB, run, answers, seconds, FEWEST_TASKS)) * JOB.units_per_task(scale)
+        return median_rate(Trial(run, answers).measure(Effort(seconds, JOB.fewest))) * JOB.units(inputs, 1)
 
     print(f"\nSlices of {inputs[0].nbytes >> 20} MB, to one worker on {device} and back", flush=True)
     with GPUPoolExecutor(1) as ex:
-        link = rate(Limit(device, Path()).bind(JOB, inputs)) if device == "cuda" else None
+        link = rate(Limit(device, scale, Path()).bind(JOB, inputs)) if device == "cuda" else None
         if link:
             print(f"  {'the link':9} {link:7.1f} GB/s, both ways at once", flush=True)
         for title, items in (("shared", slices), ("unshared", inputs)):
