@@ -1,9 +1,18 @@
 import json
+from xml.etree import ElementTree
+
+import pytest
 
 from tests.support.scripts import ROOT, run_python, write_script
 
 RACE = ROOT / "benchmarks/race.py"
-JOBS = {"noop", "small", "roundtrip", "resnet", "filter"}
+JOBS = {
+    "main": {
+        "first", "second", "noop", "submit", "small", "roundtrip", "roundtrip-shared",
+        "resnet", "filter", "filter-shared", "kept",
+    },
+    "shapes": {"1kb", "32kb", "128kb", "1mb", "16mb", "1gb", "uneven", "dict", "transposed", "stepped", "model"},
+}  # fmt: skip
 
 # It dies on numbers, and gives each tensor the answer to the one before it.
 FAULTY_POOL = """
@@ -23,13 +32,42 @@ def race(folder, *arguments, **options):
     return done.stdout, json.loads((folder / "race.json").read_text())
 
 
-def test_every_contender_gets_every_job_right(tmp_path):
-    output, figures = race(tmp_path, "--timeout", 120)
+@pytest.mark.slow
+@pytest.mark.parametrize("jobs", JOBS)
+def test_every_contender_gets_every_job_right(tmp_path, jobs):
+    output, figures = race(tmp_path, "--set", jobs, "--timeout", 120)
     for name, row in figures["results"].items():
         allowed = {"ok", "skipped"} if name in ("loky", "ray") else {"ok"}
         assert {outcome["status"] for outcome in row.values()} <= allowed, (name, row)
-    assert set(figures["results"]["gpupool"]) == set(figures["ratios"]) == JOBS
+    assert set(figures["results"]["gpupool"]) == JOBS[jobs]
+    without_a_link = {"roundtrip-shared"} if figures["device"] == "cpu" else set()
+    assert set(figures["ratios"]) == JOBS[jobs] - without_a_link
     assert "torch.multiprocessing.Pool" in output
+
+
+@pytest.fixture(scope="module")
+def short_race(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("race")
+    jobs = "second", "roundtrip", "roundtrip-shared", "kept", "dict"
+    return folder, *race(folder, "--contenders", "gpupool", "expert", "loop", "--jobs", *jobs)
+
+
+def test_the_report_names_the_best_peer_and_those_that_are_missing(short_race):
+    _, output, figures = short_race
+    ours, loop, expert = (figures["results"][name]["kept"]["rate"] for name in ("gpupool", "loop", "expert"))
+    kept = figures["ratios"]["kept"]
+    assert (kept["best"], kept["missing"], kept["met"]) == ("loop", ["futures", "torch", "loky", "ray"], None)
+    assert (kept["ratio"], figures["over_expert"]["kept"]) == (ours / loop, ours / expert)
+    assert ("A peer wins at every result kept" in output) == (loop > ours)
+
+
+def test_the_chart_has_a_bar_for_each_figure(short_race):
+    pytest.importorskip("matplotlib")
+    folder, _, figures = short_race
+    run_python(ROOT / "benchmarks/chart.py", "race.json", "race.svg", cwd=folder)
+    texts = [text.text for text in ElementTree.parse(folder / "race.svg").iterfind(".//{*}text")]
+    bars = [text for text in texts if text.startswith(("gpupool", "expert", "plain loop"))]
+    assert len(bars) == sum(map(len, figures["results"].values()))
 
 
 def test_a_crash_costs_one_figure_and_a_wrong_result_fails_the_race(tmp_path):
