@@ -1,0 +1,1 @@
+"""The parts of `scale.py`. Each yields its figures a row at a time."""
