@@ -3,6 +3,7 @@
 import ast
 import importlib.util
 import inspect
+import re
 
 import pytest
 
@@ -64,3 +65,10 @@ def test_the_core_imports_no_threads_clocks_sockets_or_torch():
     core = "gpupool._parent.core"
     pure = "__future__", "bisect", "collections", "dataclasses", "enum", "heapq", "itertools", "math", "typing"
     assert [(file, name) for file, name in imports_in(core) if not is_within(name, core, *pure)] == []
+
+
+def test_only_the_launcher_channel_and_memory_modules_ask_which_system_this_is():
+    question = re.compile(r"sys\.platform|os\.name|PORTABLE|hasattr\((os|signal|socket|select)\b|\bwin32\b")
+    asking = [path for path in (ROOT / "gpupool").rglob("*.py") if question.search(path.read_text("utf-8"))]
+    allowed = {"launcher", "launch.py", "channel", "memory", "win32.py"}
+    assert asking and [path for path in asking if allowed.isdisjoint(path.relative_to(ROOT).parts)] == []

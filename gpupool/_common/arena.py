@@ -105,10 +105,10 @@ class Arena:
 
     def tidy(self) -> float | None:
         """Drop the segments that have long been empty. Returns when to call again, if ever."""
-        if self._returned or (self._trim_at is not None and self._trim_at <= time.monotonic()):
+        if self._returned or (self._trim_at is not None and self._trim_at <= time.perf_counter()):
             with self._lock:
                 self._collect()
-                self._drop_empty(before=time.monotonic() - IDLE_SECONDS)
+                self._drop_empty(before=time.perf_counter() - IDLE_SECONDS)
         return self._trim_at
 
     def close(self) -> None:
@@ -124,7 +124,7 @@ class Arena:
             region, offset, size = self._returned.popleft()
             region.give(offset, size)
             if not region.used:
-                region.empty_since = time.monotonic()
+                region.empty_since = time.perf_counter()
 
     def _drop_empty(self, before: float) -> None:
         for region in [region for region in self._regions if not region.used]:
@@ -137,7 +137,7 @@ class Arena:
         self._trim_at = min(waiting) + IDLE_SECONDS if waiting else None
 
     def _grow(self, size: int) -> _Region:
-        self._drop_empty(before=time.monotonic())  # all too small
+        self._drop_empty(before=time.perf_counter())  # all too small
         # Growing by a share of the whole keeps the count of descriptors and mappings logarithmic,
         # and coarse sizes let a segment serve the next value that is a little larger.
         total = sum(region.segment.size for region in self._regions if not region.retired)

@@ -7,29 +7,29 @@ import collections
 import contextlib
 import itertools
 import random
-import select
-import selectors
-import socket
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
 from typing import Any, NamedTuple
 
-from gpupool._common import doors, forks, stacking
+from gpupool._common import stacking
 from gpupool._common.arena import Arena
 from gpupool._common.board import Board
-from gpupool._common.channel import Channel
+from gpupool._common.channel import READ, WRITE, Bell, Channel, Selector, connect, watch
+from gpupool._common.channel.spinning import spin
 from gpupool._common.errors import GPUPoolError, RemoteTraceback, TransferError, WorkerCrashedError, culprit
+from gpupool._common.handshake import Handshake
 from gpupool._common.loans import Borrower
 from gpupool._common.messages import Answer, Attach, Forget, Goodbye, Message, Release, Request, Trying, Welcome
-from gpupool._common.spinning import spin
+from gpupool._common.waiting import Future
 
 READ_SIZE = 128 << 10
 _SECONDS_TO_REDIAL = 0.05
 _BATCHES_AHEAD = 2
-_LEADER_PATIENCE_MS = 1000
+# Short, since on some systems Ctrl-C gets in only between two waits.
+_LEADER_PATIENCE = 0.1
 _PROMPT_SECONDS = 0.003
+_OWNER = object()
 
 
 class Directory(NamedTuple):
@@ -71,8 +71,8 @@ class _Call:
 class _Line:
     """A connection to one rank. It carries requests once it has that worker's board."""
 
-    def __init__(self, rank: int, handshake: doors.Handshake) -> None:
-        self.rank, self.handshake, self.sock = rank, handshake, handshake.sock
+    def __init__(self, rank: int, handshake: Handshake) -> None:
+        self.rank, self.handshake, self.stream = rank, handshake, handshake.stream
         self.channel: Channel | None = None
         self.board: Board | None = None
         self.answers = Borrower()
@@ -84,14 +84,11 @@ class _Line:
         self.is_watched, self.is_led, self.suits_leader = True, False, False
         # Whether its last answer came soon enough to be worth staying awake for.
         self.is_prompt = False
-        self.poller = select.poll()
-        self.poller.register(self.sock, select.POLLIN)
 
     def break_off(self) -> None:
         """After Ctrl-C, which may have come in the middle of a message; and to wake a leader."""
         self.board = None
-        with contextlib.suppress(OSError):
-            self.sock.shutdown(socket.SHUT_RDWR)
+        self.stream.shutdown()
 
 
 _Finished = list[tuple[_Call, Any, BaseException | None]]
@@ -117,12 +114,10 @@ class Client:
         self._waiting: collections.deque[_Call] = collections.deque()
         self._arena, self._serial = Arena(), itertools.count(1).__next__
         self._closed = False
-        self._settled_at = time.monotonic() + _SECONDS_TO_REDIAL
-        self._selector = selectors.PollSelector()
-        with forks.lock:
-            self._bell, self._rope = map(forks.private, socket.socketpair())
-        self._rope.setblocking(False)
-        self._selector.register(self._bell, selectors.EVENT_READ)
+        self._settled_at = time.perf_counter() + _SECONDS_TO_REDIAL
+        self._selector, self._bell = Selector(), Bell()
+        self._wake = self._bell.ring
+        self._selector.watch(self._bell, None)
         self.thread = threading.Thread(target=self._main, name="gpupool-batched", daemon=True)
 
     # Any thread.
@@ -155,10 +150,10 @@ class Client:
         finished: _Finished = []
         try:
             while line.board is not None and line.channel is not None and not line.channel.has_unsent:
-                began = time.monotonic()
-                if not (line.is_prompt and spin(line.poller.poll, _PROMPT_SECONDS)):
-                    line.poller.poll(_LEADER_PATIENCE_MS)
-                line.is_prompt = time.monotonic() - began < _PROMPT_SECONDS
+                began = time.perf_counter()
+                if not (line.is_prompt and spin(line.stream.wait, _PROMPT_SECONDS)):
+                    line.stream.wait(_LEADER_PATIENCE)
+                line.is_prompt = time.perf_counter() - began < _PROMPT_SECONDS
                 with self._lock:
                     try:
                         messages = line.channel.receive(wait=False)
@@ -184,10 +179,6 @@ class Client:
         if threading.current_thread() is not self.thread:
             self.thread.join()
 
-    def _wake(self) -> None:
-        with contextlib.suppress(OSError):
-            self._rope.send(b"\0")
-
     def _choose(self) -> _Line | None:
         """The free worker with the least of ours. If all are running tasks, the one whose task is youngest."""
         best, least, incomplete = None, (float("inf"), 0, 0.0), False
@@ -198,7 +189,7 @@ class Client:
             busy_since = line.board.busy_since
             if (load := (busy_since and 1 / busy_since, len(line.calls), line.last_used)) < least:
                 best, least = line, load
-        if incomplete and (least[0] or least[1]) and time.monotonic() < self._settled_at:
+        if incomplete and (least[0] or least[1]) and time.perf_counter() < self._settled_at:
             return None  # another is about to be ready
         # What does not fit waits here, for whichever worker is the first to have room.
         return best if least[1] < _BATCHES_AHEAD * self._directory.max_size else None
@@ -233,16 +224,18 @@ class Client:
         owner = None
         try:
             with contextlib.suppress(BlockingIOError):  # then the workers alone will tell us
-                owner = doors.connect(self._directory.owner)
-                self._selector.register(owner, selectors.EVENT_READ)
-            while not self._closed and self._turn(owner):
+                owner = watch(self._directory.owner)
+                self._selector.watch(owner, _OWNER)
+            while not self._closed and self._turn():
                 pass
         except ConnectionError:
             pass
         finally:
-            self._end(owner)
+            if owner is not None:
+                owner.close()
+            self._end()
 
-    def _turn(self, owner: socket.socket | None) -> bool:
+    def _turn(self) -> bool:
         with self._lock:
             self._dial()
             if not (self._lines or self._to_dial):
@@ -250,18 +243,18 @@ class Client:
             for line in self._lines:
                 self._flush(line)
         trim_at = self._arena.tidy()
-        timeout = _SECONDS_TO_REDIAL if self._to_dial or self._waiting else trim_at and trim_at - time.monotonic()
+        timeout = _SECONDS_TO_REDIAL if self._to_dial or self._waiting else trim_at and trim_at - time.perf_counter()
         finished: _Finished = []
         events = self._selector.select(timeout)
         try:
             with self._lock:
-                if any(key.fileobj is owner for key, _ in events):
+                if any(source is _OWNER for source, _ in events):
                     return False
-                for key, mask in events:
-                    if key.data is None:
-                        self._bell.recv(4096)
-                    elif mask & selectors.EVENT_READ:
-                        self._read(key.data, finished)
+                for source, mask in events:
+                    if source is None:
+                        self._bell.clear()
+                    elif mask & READ:
+                        self._read(source, finished)
                 self._route()
         finally:
             _settle(finished)
@@ -271,7 +264,7 @@ class Client:
         for rank in list(self._to_dial):
             address = self._directory.addresses[rank]
             try:
-                line = _Line(rank, doors.Handshake(doors.connect(address), self._directory.key, address, True))
+                line = _Line(rank, Handshake(connect(address), self._directory.key, address, True))
             except ConnectionError:  # out of service, or closed
                 self._to_dial.remove(rank)
             except OSError:
@@ -279,7 +272,7 @@ class Client:
             else:
                 self._to_dial.remove(rank)
                 self._lines.append(line)
-                self._selector.register(line.sock, selectors.EVENT_READ, line)
+                self._selector.watch(line.stream, line)
 
     def _flush(self, line: _Line) -> None:
         if line.channel is not None:
@@ -287,18 +280,17 @@ class Client:
                 with contextlib.suppress(OSError):
                     line.channel.flush(wait=False)
             is_quiet = line.suits_leader and line.board is not None and not (line.calls or line.channel.has_unsent)
-            if line.is_watched:
-                self._selector.unregister(line.sock)
             line.is_watched = not (line.is_led or is_quiet)
             if line.is_watched:
-                events = selectors.EVENT_READ | selectors.EVENT_WRITE * line.channel.has_unsent
-                self._selector.register(line.sock, events, line)
+                self._selector.watch(line.stream, line, READ | WRITE * line.channel.has_unsent)
+            else:
+                self._selector.ignore(line.stream)
 
     def _read(self, line: _Line, finished: _Finished) -> None:
         try:
             if line.channel is None:
                 if line.handshake.advance():
-                    line.channel = Channel(line.sock, self._wake, READ_SIZE)
+                    line.channel = Channel(line.stream, self._wake, READ_SIZE)
                 return
             messages = line.channel.receive(wait=False)
         except (OSError, EOFError) as error:
@@ -316,7 +308,8 @@ class Client:
                     for place in message.places:
                         line.channel.put(Release(place, True))
                 case Welcome(fd) if fd >= 0:
-                    line.board = Board.watch(fd)
+                    line.board = Board.open(fd)
+                    line.board.segment.close_descriptor()
                 case Attach():
                     line.answers.attach(message)
                 case Forget(id):
@@ -345,12 +338,11 @@ class Client:
 
     def _drop(self, line: _Line) -> None:
         self._lines.remove(line)
-        if line.is_watched:
-            self._selector.unregister(line.sock)
+        self._selector.ignore(line.stream)
         line.break_off()
-        (line.channel or line.sock).close()
+        (line.channel or line.stream).close()
 
-    def _end(self, owner: socket.socket | None) -> None:
+    def _end(self) -> None:
         self._on_end()
         with self._lock:
             self._closed = True
@@ -358,8 +350,7 @@ class Client:
             self._waiting.clear()
             for line in self._lines.copy():
                 self._drop(line)
-            for sock in filter(None, (owner, self._bell, self._rope)):
-                sock.close()
+            self._bell.close()
             self._arena = Arena()
         for call in calls:
             call.future.set_exception(closed_error(self._directory.name))

@@ -19,10 +19,10 @@ _USES = _STORES | {"LOAD_GLOBAL", "LOAD_NAME"}
 
 @functools.cache
 def _is_installed(file: str) -> bool:
-    roots = {*site.getsitepackages(), sysconfig.get_path("stdlib")}
+    roots = {*site.getsitepackages(), sysconfig.get_path("stdlib"), PACKAGE}
     folders = file.split(os.sep)
     return (
-        file.startswith((PACKAGE, *(root + os.sep for root in roots)))
+        os.path.normcase(file).startswith(tuple(os.path.normcase(os.path.join(root, "")) for root in roots))
         or "site-packages" in folders
         or "dist-packages" in folders
     )

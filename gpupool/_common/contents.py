@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from gpupool._common import files, layout, tensors, windows
+from gpupool._common import files, layout, shared, tensors
 
 
 class Described(NamedTuple):
@@ -28,7 +28,7 @@ def describe_shared(value: object) -> Described | None:
     ):
         view = layout.elements(value)
         address = view.__array_interface__["data"][0]
-        if found := windows.find(address, 0):
+        if found := shared.find(address, 0):
             return Described((found[0].id, found[1], str(value.dtype), view.shape, view.strides))
         if handle := files.handle_of(value, address):
             return Described((handle, str(value.dtype), view.shape, view.strides))

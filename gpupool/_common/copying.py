@@ -7,12 +7,11 @@ one in any fork of it, and torch's threads spin after their work, on cores that 
 import collections
 import contextlib
 import ctypes
-import os
 import queue
 import threading
 from collections.abc import Callable
 
-from gpupool._common import machine
+from gpupool._common import launch, machine
 from gpupool._common.memory import round_up
 
 _SMALLEST_PIECE = 2 << 20
@@ -44,7 +43,7 @@ class _Crew:
 
 
 _crew = _Crew()
-os.register_at_fork(after_in_child=_crew.__init__)  # type: ignore[misc]
+launch.at_fork(after_in_child=_crew.__init__)  # type: ignore[misc]
 
 
 def in_pieces(work: Callable[[int, int], object], nbytes: int) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 
 from gpupool._common.errors import TransferError
 from gpupool._common.loans import Bytes, bytes_at
-from gpupool._common.memory import Mapping, file_behind
+from gpupool._common.memory import Mapping, system
 from gpupool._common.messages import FILE, Handle
 
 # For each mapping, the path and identity of its file, or None if that has been deleted or replaced.
@@ -35,7 +35,7 @@ def handle_of(array: Any, address: int) -> Handle | None:
     if mapping not in _files:
         path = os.path.realpath(array.filename)
         identity = _identity(path)
-        _files[mapping] = (path, identity) if identity and file_behind(start) == path else None
+        _files[mapping] = (path, identity) if identity and system.is_mapped_at(path, start) else None
     file = _files[mapping]
     if file is None or _identity(file[0]) != file[1]:
         return None
@@ -52,5 +52,5 @@ def open_handle(handle: Handle, nbytes: int) -> Bytes:
         if _identity(file.fileno()) != identity or os.fstat(file.fileno()).st_size < offset + nbytes:
             raise TransferError(gone)
         skip = offset % mmap.ALLOCATIONGRANULARITY
-        mapping = Mapping(file.fileno(), skip + nbytes, offset - skip, private=True)
+        mapping = Mapping.of_file(file.fileno(), skip + nbytes, offset - skip)
     return bytes_at(mapping.address + skip, nbytes, mapping)

@@ -5,6 +5,8 @@ import threading
 import weakref
 from typing import Any, Protocol, TypeVar
 
+from gpupool._common import launch
+
 
 class Closable(Protocol):
     def close(self) -> None: ...
@@ -29,7 +31,7 @@ def private(resource: _C) -> _C:
 def renew(holder: dict[str, Any], name: str) -> None:
     """Give every fork a fresh lock under `name`, since the thread that held the old one is not there."""
     kind = threading.Lock if isinstance(holder[name], type(threading.Lock())) else threading.RLock
-    os.register_at_fork(after_in_child=lambda: holder.update({name: kind()}))
+    launch.at_fork(after_in_child=lambda: holder.update({name: kind()}))
 
 
 def _before() -> None:
@@ -51,4 +53,4 @@ def _in_child() -> None:
         resource.close()
 
 
-os.register_at_fork(before=_before, after_in_parent=_in_parent, after_in_child=_in_child)
+launch.at_fork(before=_before, after_in_parent=_in_parent, after_in_child=_in_child)

@@ -3,7 +3,7 @@
 from gpupool._common import files
 from gpupool._common.loans import Borrower, Bytes
 from gpupool._common.messages import FILE, Handle
-from gpupool._common.windows import Window
+from gpupool._common.shared import Window
 
 
 def open_handle(handle: Handle, nbytes: int, segments: Borrower, windows: dict[int, Window]) -> Bytes:

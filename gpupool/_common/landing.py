@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from gpupool._common import rebuild, tensors, windows
+from gpupool._common import rebuild, shared, tensors
 from gpupool._common.codec import ATOMS, Draft
 from gpupool._common.errors import TransferError
 from gpupool._common.messages import LIVE
@@ -37,7 +37,7 @@ def _holds_tensors(value: object) -> bool:
 
 
 def _is_live(tensor: torch.Tensor) -> bool:
-    found = tensors.is_ordinary(tensor) and tensors.is_strided(tensor) and windows.find(tensor.data_ptr(), 0)
+    found = tensors.is_ordinary(tensor) and tensors.is_strided(tensor) and shared.find(tensor.data_ptr(), 0)
     return bool(found and found[0].sharing == LIVE)
 
 

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from gpupool._common import copying, files, windows
+from gpupool._common import copying, files, shared
 from gpupool._common.errors import GPUPoolError
 from gpupool._common.loans import View, bytes_at
 from gpupool._common.memory import Segment
@@ -67,7 +67,7 @@ class Span:
     def find_handle(self, leaves: Sequence[Leaf], sends: Sends) -> bool:
         """`leaves` are all that lie in this span."""
         is_array = isinstance(self.owner, np.ndarray)
-        if found := windows.find(self.address, self.nbytes):
+        if found := shared.find(self.address, self.nbytes):
             segment, offset = found
             if sends is Sends.ALL_HANDLES or segment.wholes:
                 kind = segment.sharing

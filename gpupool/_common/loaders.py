@@ -8,14 +8,13 @@ import contextlib
 import functools
 import gc
 import inspect
-import os
 import sys
 import threading
 import types
 from collections.abc import Callable
 from typing import Any, Generic, ParamSpec, TypeVar
 
-from gpupool._common import code, identity
+from gpupool._common import code, identity, launch
 from gpupool._common.digests import CodeDigester, digest
 
 _P = ParamSpec("_P")
@@ -56,7 +55,7 @@ def _unlock_shelves() -> None:
         shelf.lock = threading.RLock()
 
 
-os.register_at_fork(after_in_child=_unlock_shelves)
+launch.at_fork(after_in_child=_unlock_shelves)
 
 
 def _key_of(function: Callable[..., Any]) -> bytes:

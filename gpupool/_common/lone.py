@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from gpupool._common import windows
+from gpupool._common import shared
 from gpupool._common.layout import DTYPE_NAMES, LARGE
 from gpupool._common.messages import Payload
 from gpupool._common.rebuild import CPU
@@ -22,7 +22,7 @@ def pack(value: Any, on_device: bool, read_gpu: Callable[[int, int], bytes | Non
     if not is_bare(value) or not 0 < (nbytes := value.nbytes) < LARGE or not value.is_contiguous():
         return None
     address = value.data_ptr()
-    if value.is_conj() or value.is_neg() or not address or windows.find(address, nbytes):
+    if value.is_conj() or value.is_neg() or not address or shared.find(address, nbytes):
         return None
     data = ctypes.string_at(address, nbytes) if value.is_cpu else read_gpu and read_gpu(address, nbytes)
     if data is None:

@@ -1,12 +1,11 @@
 """What `batched` returns: a callable that any process can hold."""
 
-import os
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
-from gpupool._common import forks
+from gpupool._common import forks, launch
 from gpupool._common.client import Client, Directory, closed_error
 
 # In a worker, by key: its own rank in that service, and how a task there calls it without a socket.
@@ -17,8 +16,8 @@ closers: dict[bytes, Callable[[], None]] = {}
 _clients: dict[bytes, Client] = {}
 _lock = threading.Lock()
 forks.renew(globals(), "_lock")
-os.register_at_fork(after_in_child=_clients.clear)
-os.register_at_fork(after_in_child=closers.clear)
+launch.at_fork(after_in_child=_clients.clear)
+launch.at_fork(after_in_child=closers.clear)
 
 
 class Predictor:

@@ -13,7 +13,7 @@ from gpupool._common.codec import ATOMS
 from gpupool._common.layout import Leaf, holds_only_bytes, lay_out
 from gpupool._common.memory import Segment, round_up
 from gpupool._common.messages import LIVE, SNAPSHOT
-from gpupool._common.windows import Window
+from gpupool._common.shared import Window
 
 _T = TypeVar("_T")
 # What CUDA's allocator gives, and its kernels may count on.

@@ -7,21 +7,22 @@ task it holds has been taken back.
 """
 
 import array
-import io
 import struct
+
+from gpupool._common.channel import Pipe
 
 _TICKET = struct.Struct("q")
 
 
-def issue(pipe: io.FileIO, tickets: list[int]) -> None:
+def issue(pipe: Pipe, tickets: list[int]) -> None:
     """The scheduler sends fewer tasks ahead than the smallest pipe holds tickets."""
-    pipe.write(array.array("q", tickets))
+    pipe.write(array.array("q", tickets).tobytes())
 
 
-def claim(pipe: io.FileIO) -> int | None:
+def claim(pipe: Pipe) -> int | None:
     data = pipe.read(_TICKET.size)
     return _TICKET.unpack(data)[0] if data else None
 
 
-def take_back(pipe: io.FileIO) -> list[int]:
+def take_back(pipe: Pipe) -> list[int]:
     return array.array("q", pipe.read(1 << 16) or b"").tolist()

@@ -10,16 +10,16 @@ from gpupool._parent.stopper import Stopper
 def on_death(dispatcher: Dispatcher, stopper: Stopper, link: Link) -> None:
     """Everything that the worker wrote has been read, and it is no longer among the links."""
     process, words = link.process, link.last_words
-    stack = failures.stack_from(process.board.take_dumps())
+    stack = failures.stack_from(process.take_dumps())
     started = {ticket: task for ticket, task in link.tasks.items() if ticket <= process.board.started}
     for task in link.tasks.values():
         task.whereabouts = None
     if words is not None:
         cause = Cause(words.summary, words.traceback)
-    elif process.pid is None:
-        cause = Cause("the fork server died before it could start a worker", process.server_words)
+    elif process.stillbirth is not None:
+        cause = Cause(*process.stillbirth)
     else:
-        cause = Cause(f"its worker {failures.ending_in_words(process.exitcode)}, time after time", stack)
+        cause = Cause(f"its worker {process.ending.words}, time after time", stack)
     dispatcher.causes[link.rank] = cause
     instructions = dispatcher.scheduler.died(
         link.rank, started.values(), final=isinstance(words, StartFailed), served=process.board.batches > 0
@@ -35,13 +35,13 @@ def on_death(dispatcher: Dispatcher, stopper: Stopper, link: Link) -> None:
         elif isinstance(words, Poisoned) and ticket:
             error = failures.poisoned(task, link.device, words)
         else:
-            error = failures.crashed(task, link.device, process.exitcode, stack, leaving=not ticket)
+            error = failures.crashed(task, link.device, process.ending, stack, leaving=not ticket)
         if task.sink in link.residents:  # it must not ask the next worker to close it
             task.sink.evict(error)
         link.ledger.record_loss(counted=not ticket)
         dispatcher.fail_or_retry(link, task, error)
     for resident, name in link.residents.items():
-        resident.evict(failures.lost_stream(name, link.device, process.exitcode))
+        resident.evict(failures.lost_stream(name, link.device, process.ending))
     if dispatcher.terminated:
         stopper.cancel(lambda sink: True)
     dispatcher.carry_out(instructions)

@@ -1,10 +1,10 @@
 """Which GPUs the caller can see, found without initialising CUDA in it."""
 
-import glob
 from typing import NamedTuple
 
 import torch
 
+from gpupool._common import launch, waiting
 from gpupool._common.messages import Found, Probe
 from gpupool._parent.launcher import Launcher
 
@@ -24,13 +24,14 @@ _found: dict[tuple[str | None, ...], Found] = {}
 
 def pinned(environment: dict[str, str], pin: str) -> dict[str, str]:
     """An empty `pin` hides every GPU."""
+    pin = pin or launch.NO_GPU
     return {**environment, _CUDA: pin, **({_HIP: pin} if torch.version.hip else {})}
 
 
 def has_unused_gpu(environment: dict[str, str]) -> bool:
     """Whether the machine has a GPU that the user has not hidden."""
     hidden = any(environment.get(name, "0").strip() in ("", "-1") for name in (_CUDA, _HIP))
-    return not hidden and bool(glob.glob("/dev/nvidia[0-9]*") or glob.glob("/dev/kfd"))
+    return not hidden and launch.has_gpu_hardware()
 
 
 def find_gpus(launcher: Launcher) -> GPUs:
@@ -54,11 +55,11 @@ def find_gpus(launcher: Launcher) -> GPUs:
 def _probe(launcher: Launcher) -> Found:
     """Ask a throwaway child."""
     for _ in range(_ATTEMPTS):
-        process = launcher.launch()
+        process = launcher.launch(launcher.environment)
         try:
             process.channel.put(Probe(launcher.environment))
             process.channel.flush(wait=True)
-            while process.channel.wait(_PROBE_SECONDS):
+            while waiting.is_true(process.channel.wait, _PROBE_SECONDS):
                 for message in process.channel.receive(wait=True):
                     assert isinstance(message, Found)
                     return message
@@ -67,7 +68,8 @@ def _probe(launcher: Launcher) -> Found:
             process.has_ended()
         finally:
             process.close()
+    printed = process.stillbirth[1] if process.stillbirth else ""
     raise RuntimeError(
         "the process that looks for GPUs died or hung. Check that `python -c 'import torch; "
-        f"print(torch.cuda.is_available())'` works, or pass devices='cpu'.\n{process.server_words}"
+        f"print(torch.cuda.is_available())'` works, or pass devices='cpu'.\n{printed}"
     )

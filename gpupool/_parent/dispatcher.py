@@ -82,11 +82,11 @@ class Dispatcher:
         self._plan()
         if not queue:
             return bool(self.at_once)
-        until = time.monotonic() + _FEEDING_SECONDS
+        until = time.perf_counter() + _FEEDING_SECONDS
         while queue and (queue[0].is_over or scheduler.has_room()):
             if (task := self._next_task()) is not None:
                 self._schedule(task)
-            if time.monotonic() > until:
+            if time.perf_counter() > until:
                 return True
         if not queue:
             self._plan()
@@ -134,7 +134,7 @@ class Dispatcher:
                     if job.nbytes > _WORTH_A_WRITE:
                         link.flush()
                     if self.timeout and link.check_at is None:
-                        link.check_at = time.monotonic() + self.timeout
+                        link.check_at = time.perf_counter() + self.timeout
                 case Recall(rank):
                     self.recall(self.links[rank])
                 case Launch(rank) if not (self.closing and self.is_idle()) and not self.terminated:
@@ -165,7 +165,7 @@ class Dispatcher:
             link.residents[cast(Resident, task.sink)] = task.call.origin.name
             cast(Resident, task.sink).moved_in(link.rank)
         if done.ticket == link.stopping:
-            stack = failures.stack_from(link.process.board.take_dumps())
+            stack = failures.stack_from(link.process.take_dumps())
             if link.overdue:
                 self.fail_or_retry(link, task, self.timed_out(link, task, stack))
             wanted, link.stopping, link.overdue = False, 0, False
@@ -185,7 +185,7 @@ class Dispatcher:
         if (seconds := self.scheduler.exhausted(link.rank, out_of_memory)) is None:
             return
         self.recall(link)
-        link.rest_until = time.monotonic() + seconds
+        link.rest_until = time.perf_counter() + seconds
         if self.scheduler.seats[link.rank].exhaustions == EXHAUSTIONS_UNTIL_REST:
             notices.warn_aside(
                 f"tasks keep running out of memory on {link.device} (worker {link.rank}), which another program may "

@@ -10,6 +10,9 @@ from collections.abc import Callable
 from concurrent.futures import CancelledError
 from typing import Any
 
+import torch
+
+from gpupool._common import waiting
 from gpupool._common.errors import GPUPoolError, summarise
 from gpupool._common.messages import JOIN
 from gpupool._parent import notebook
@@ -38,15 +41,15 @@ class _Ranks:
         deadline = 0.0
         try:
             for _ in range(count):
-                timeout = None if echo is None else max(0.0, deadline - time.monotonic())
+                timeout = None if echo is None else max(0.0, deadline - time.perf_counter())
                 try:
-                    rank, values[rank], error = self.reports.get(timeout=timeout)
+                    rank, values[rank], error = waiting.get(self.reports, timeout)
                 except queue.Empty:
                     break
                 if error is not None and not (in_group and _is_echo(error)):
                     raise error
                 if error is not None and echo is None:
-                    echo, deadline = error, time.monotonic() + _SECONDS_FOR_THE_CAUSE
+                    echo, deadline = error, time.perf_counter() + _SECONDS_FOR_THE_CAUSE
             if echo is not None:
                 raise echo
             return values
@@ -73,7 +76,8 @@ def run_all(pool: Pool, function: Callable[..., Any], args: tuple[Any, ...], pro
         action = None
         if process_group:
             # NCCL refuses two ranks on one GPU.
-            backend = "nccl" if "cpu" not in devices and len(set(devices)) == len(devices) else "gloo"
+            suits_nccl = "cpu" not in devices and len(set(devices)) == len(devices)
+            backend = "nccl" if suits_nccl and torch.distributed.is_nccl_available() else "gloo"
             folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="gpupool-", ignore_cleanup_errors=True))
             action = JOIN, os.path.join(folder, "store"), backend
         for rank, task in enumerate(tasks):

@@ -130,7 +130,7 @@ class GPUPoolExecutor(Executor):
     ) -> Iterator[Any]:
         from gpupool._parent.maps.reading import Map, MapOptions
 
-        deadline = None if timeout is None else time.monotonic() + min(timeout, checks.LONGEST)
+        deadline = None if timeout is None else time.perf_counter() + min(timeout, checks.LONGEST)
         sizes = checks.count("chunksize", chunksize), checks.optional_count("buffersize", buffersize)
         self._pool.check_open()
         return Map(self._pool, fn, iterables, MapOptions(ordered, deadline, *sizes, *rest)).results(self)

@@ -2,7 +2,6 @@
 
 import linecache
 import re
-import signal
 
 from gpupool._common.errors import (
     PACKAGE,
@@ -14,14 +13,10 @@ from gpupool._common.errors import (
     WorkerCrashedError,
 )
 from gpupool._common.messages import Poisoned
+from gpupool._parent.launcher.process import Ending
 from gpupool._parent.task import Task
 
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
-_ADVICE: dict[int | None, str] = {
-    -signal.SIGKILL: "If nobody killed it, the machine or its container probably ran out of memory.",
-    -signal.SIGSEGV: "That is a fault in compiled code; the stack shows what called it.",
-    -signal.SIGBUS: "A mapped file may have shrunk, or memory run out.",
-}
 
 
 def stack_from(dump: str) -> str:
@@ -41,17 +36,6 @@ def stack_from(dump: str) -> str:
     return "".join(lines)
 
 
-def ending_in_words(exitcode: int | None) -> str:
-    if exitcode is None:
-        return "died (its fork server had died first, so the signal or exit code is unknown)"
-    if exitcode >= 0:
-        return f"exited with code {exitcode}"
-    try:
-        return f"was killed by {signal.Signals(-exitcode).name} (signal {-exitcode})"
-    except ValueError:
-        return f"was killed by signal {-exitcode}"
-
-
 def _details(task: Task, stack: str) -> str:
     tries = f" It was tried {task.attempts + 1} times." if task.attempts else ""
     return tries + (f"\nIts last stack (most recent call last):\n{stack.rstrip()}" if stack else "")
@@ -62,17 +46,16 @@ def _set_cause(error: GPUPoolError, traceback: str) -> None:
         error.__cause__ = RemoteTraceback(f"\n{traceback.rstrip()}")
 
 
-def crashed(task: Task, device: str, exitcode: int | None, stack: str, leaving: bool) -> WorkerCrashedError:
+def crashed(task: Task, device: str, ending: Ending, stack: str, leaving: bool) -> WorkerCrashedError:
     name = task.call.origin.name
     when = f"while the result of {name} was leaving the GPU" if leaving else f"while running {name}"
-    advice = _ADVICE.get(exitcode, "Pass retries= to have such a task run again.")
     error = WorkerCrashedError(
-        f"The worker on {device} {ending_in_words(exitcode)} {when}. {advice}{_details(task, stack)}",
+        f"The worker on {device} {ending.words} {when}. {ending.advice}{_details(task, stack)}",
         function=name,
         device=device,
         stack=stack,
     )
-    error.exitcode = exitcode
+    error.exitcode = ending.exitcode
     return error
 
 
@@ -110,13 +93,13 @@ def broken(reason: str, traceback: str) -> BrokenPoolError:
     return error
 
 
-def lost_stream(function: str, device: str, exitcode: int | None) -> WorkerCrashedError:
+def lost_stream(function: str, device: str, ending: Ending) -> WorkerCrashedError:
     error = WorkerCrashedError(
-        f"The worker on {device} {ending_in_words(exitcode)} while the stream of {function} was paused in it.",
+        f"The worker on {device} {ending.words} while the stream of {function} was paused in it.",
         function=function,
         device=device,
     )
-    error.exitcode = exitcode
+    error.exitcode = ending.exitcode
     return error
 
 

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, _base
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from gpupool._common import forks
+from gpupool._common import forks, launch, waiting
 from gpupool._parent import failures, notebook
 from gpupool._parent.task import Results, Task
 
@@ -18,17 +18,19 @@ _T = TypeVar("_T")
 
 
 class _Waiters(list[Any]):
-    """Notes the cell in which `wait` or `as_completed` is called."""
+    """Notes the cell in which `wait` or `as_completed` is called, and lets Ctrl-C end them."""
 
     def __init__(self, future: "TaskFuture[Any]") -> None:
         self._future = weakref.proxy(future)
 
     def append(self, waiter: Any) -> None:
         self._future.cell = notebook.cell
+        if type(waiter.event) is threading.Event:
+            waiter.event = waiting.Event()
         super().append(waiter)
 
 
-class TaskFuture(Future[_T]):
+class TaskFuture(waiting.Future[_T]):
     """It can be cancelled until its task really starts, however far ahead that was sent."""
 
     _done_callbacks: list[Callable[["Future[_T]"], object]]
@@ -41,7 +43,7 @@ class TaskFuture(Future[_T]):
         self._unread_key: object = None
         self._cancelled_by_caller = False
         self.cell = notebook.cell
-        if notebook.is_hooked():
+        if notebook.is_hooked() or launch.LONGEST_SLEEP:
             self._waiters = _Waiters(self)
 
     def running(self) -> bool:
@@ -90,15 +92,6 @@ class TaskFuture(Future[_T]):
         if error is not None:
             self._supervisor.unread.read(self._unread_key)
         return error
-
-    def result(self, timeout: float | None = None) -> _T:
-        try:
-            if (error := self.exception(timeout)) is not None:  # not its truth: an exception may be falsy
-                raise error
-            return self._result  # type: ignore[return-value]
-        finally:
-            error = None
-            del self  # the traceback would otherwise hold this future, which holds the exception
 
     def settle(self, task: Task, results: Results) -> None:
         self.task = None

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from gpupool._common import handles, lone, rebuild, tickets
+from gpupool._common import handles, lone, rebuild
 from gpupool._common.arena import Block
 from gpupool._common.codec import Packed
 from gpupool._common.errors import RemoteTraceback, TransferError, culprit
@@ -28,9 +28,9 @@ from gpupool._common.messages import (
     Setup,
     StartFailed,
 )
-from gpupool._common.windows import Window
+from gpupool._common.shared import Window
 from gpupool._parent.calls import Call
-from gpupool._parent.launcher import Process
+from gpupool._parent.launcher.process import Process
 from gpupool._parent.ledger import Ledger
 from gpupool._parent.recorder import Recorder
 from gpupool._parent.task import Resident, Results, Task
@@ -80,7 +80,7 @@ class Link:
         return min(self.kill_at or never, self.check_at or never, self.rest_until or never, self.step_due or never)
 
     def doom(self, grace: float) -> None:
-        self.kill_at = min(self.kill_at or float("inf"), time.monotonic() + grace)
+        self.kill_at = min(self.kill_at or float("inf"), time.perf_counter() + grace)
 
     # Sending.
 
@@ -133,7 +133,7 @@ class Link:
     def flush(self) -> bool:
         """Returns whether anything is left to write."""
         if self._unissued:
-            tickets.issue(self.process.tickets, self._unissued)
+            self.process.issue(self._unissued)
             self._unissued = []
         if self._results.ended:
             for release in self._results.releases():
@@ -146,7 +146,7 @@ class Link:
 
     def recall(self) -> list[Task]:
         """Take back every task that the worker has not claimed."""
-        unclaimed, self._unissued = tickets.take_back(self.process.unclaimed) + self._unissued, []
+        unclaimed, self._unissued = self.process.take_back() + self._unissued, []
         tasks = [self.tasks.pop(ticket) for ticket in unclaimed]
         for task in tasks:
             task.whereabouts = None
@@ -182,10 +182,10 @@ class Link:
         return task
 
     def read_landings(self) -> bool:
-        """Returns whether the pipe is still open."""
-        data = self.process.landings.read(4096)
-        self._landed += len(data or b"")
-        return data != b""
+        """Returns whether more may come."""
+        count = self.process.take_landings()
+        self._landed += count or 0
+        return count is not None
 
     def next_landed(self) -> tuple[Task | None, Done] | None:
         if not (self._landed and self.leaving):
@@ -195,7 +195,7 @@ class Link:
 
     def results(self, task: Task, outcomes: list[Outcome]) -> Results:
         results: Results = []
-        began = self._recorder.is_on and time.monotonic()
+        began = self._recorder.is_on and time.perf_counter()
         for payload, traceback in outcomes:
             if payload[1] is None:
                 results.append((payload[0], None))

@@ -1,23 +1,15 @@
 """How other threads reach the supervisor, and how it hands the user's callbacks to a thread of their own."""
 
 import collections
-import functools
-import io
 import logging
-import os
 import queue
 import threading
 import time
 from collections.abc import Callable
 from typing import Any
 
-from gpupool._common import forks
-
-
-class _Muffler(dict[str, Any]):
-    close = dict.clear
-    __hash__ = object.__hash__  # type: ignore[assignment]
-    __eq__ = object.__eq__
+from gpupool._common import forks, waiting
+from gpupool._common.channel import Bell
 
 
 class Mailbox:
@@ -25,17 +17,10 @@ class Mailbox:
 
     def __init__(self) -> None:
         self._letters: collections.deque[Callable[[], object]] = collections.deque()
-        # Guards the pipe against being closed, and its number reused, during a write.
+        # Orders each letter before or after the closing.
         self._lock = threading.RLock()
-        self._pid = forks.pid
-        with forks.lock:
-            read, write = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-            self.bell, self._rope = forks.private(io.FileIO(read, "r")), forks.private(io.FileIO(write, "w"))
-        self._muffler = forks.private(_Muffler(sound=b"\0"))
-        # For weak references: it ignores its argument, runs no Python code, and is silent once the pipe is closed.
-        self.ring = functools.partial(
-            next, map(self._rope.write, iter(functools.partial(self._muffler.get, "sound"), None))
-        )
+        self._pid, self._closed = forks.pid, False
+        self.bell = Bell()
         # Set by the supervisor before its last look for work, and cleared when it wakes.
         self.asleep = False
         self.owner: threading.Thread | None = None
@@ -44,17 +29,15 @@ class Mailbox:
         return bool(self._letters)
 
     def wake(self) -> None:
-        if self.asleep and self._pid == forks.pid:
-            with self._lock:
-                if not self._rope.closed:
-                    self._rope.write(b"\0")
+        if self.asleep:
+            self.bell.ring()
 
     def post(self, letter: Callable[[], object]) -> bool:
         """Returns False if the supervisor has ended."""
         if self._pid != forks.pid:
             return False
         with self._lock:
-            if self._rope.closed:
+            if self._closed:
                 return False
             self._letters.append(letter)
         self.wake()
@@ -73,7 +56,7 @@ class Mailbox:
         # The supervisor itself gets here only through a finalizer, at a moment when it cannot act.
         if self.post(letter) and threading.current_thread() is not self.owner:
             try:
-                answered.get(timeout=timeout)
+                waiting.get(answered, timeout)
             except queue.Empty:
                 return
 
@@ -84,8 +67,7 @@ class Mailbox:
 
     def close(self) -> None:
         with self._lock:
-            self._muffler.close()
-            self._rope.close()
+            self._closed = True
             self.bell.close()
 
 
@@ -106,7 +88,7 @@ class Callbacks:
         """Until all that has been put so far has run. Our own threads may not wait for that."""
         if threading.current_thread() in (self.thread, self.feeder) or self._ended:
             return
-        reached = threading.Event()
+        reached = waiting.Event()
         self._waiters.add(reached)
         self.put(reached.set)
         if not self._ended:

@@ -56,7 +56,7 @@ class Modules:
 
     def refresh(self) -> None:
         with self._lock:
-            loaded, now = sys.modules, time.monotonic()
+            loaded, now = sys.modules, time.perf_counter()
             due = now > self._next_look or self._cell != notebook.cell
             newest = len(loaded), next(reversed(loaded))
             if due or newest != self._newest:

@@ -2,7 +2,6 @@
 
 import functools
 import gc
-import os
 import sys
 import threading
 import time
@@ -10,7 +9,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from gpupool._common import forks, loaders, machine
+from gpupool._common import forks, launch, loaders, machine
 from gpupool._common.messages import Clear, Setup
 from gpupool._parent import discovery, notebook, notices
 from gpupool._parent.calls import Encoder
@@ -104,7 +103,7 @@ class Pool:
     def submit(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> TaskFuture[Any]:
         self.check_open()
         future: TaskFuture[Any] = TaskFuture(self.supervisor)
-        began = self.supervisor.recorder.is_on and time.monotonic()
+        began = self.supervisor.recorder.is_on and time.perf_counter()
         origin = self.encoder.origin(function)
         try:
             call, item, warn = self.encoder.submission(origin, function, args, kwargs)
@@ -234,4 +233,4 @@ def _finish_at_exit() -> None:
 threading._register_atexit(_finish_at_exit)  # type: ignore[attr-defined]
 loaders.listeners.append(_clear_everywhere)
 notebook.listeners.append(_after_cell)
-os.register_at_fork(after_in_child=_live.clear)
+launch.at_fork(after_in_child=_live.clear)

@@ -26,11 +26,11 @@ class Recorder:
     def begin(self) -> None:
         if self.is_on:
             raise RuntimeError("this pool is being traced already")
-        self._spans, self._began, self.is_on = [], time.monotonic(), True
+        self._spans, self._began, self.is_on = [], time.perf_counter(), True
         self.complete.clear()
 
     def add_own(self, name: str, began: float) -> None:
-        self._spans.append((_CALLER, threading.get_native_id(), name, began, time.monotonic()))
+        self._spans.append((_CALLER, threading.get_native_id(), name, began, time.perf_counter()))
 
     def add(self, rank: int, function: str, message: Traced) -> None:
         if self.is_on:

@@ -1,13 +1,12 @@
 """`batched`, in the process that owns the pool: it opens the doors and tells the workers, and carries no request."""
 
-import contextlib
 import functools
 import secrets
-import socket
 from collections.abc import Callable
 from typing import Any
 
-from gpupool._common import doors, predictor
+from gpupool._common import handshake, predictor
+from gpupool._common.channel import Door
 from gpupool._common.client import Directory
 from gpupool._common.messages import Serve
 from gpupool._common.predictor import Predictor
@@ -16,33 +15,14 @@ from gpupool._parent.link import Link
 from gpupool._parent.pool import Pool
 
 
-class _Door:
-    def __init__(self) -> None:
-        self.address = doors.new_address()
-        self._listener = doors.listen(self.address)
-
-    @property
-    def fd(self) -> int:
-        return self._listener.fileno()
-
-    def shut(self) -> None:
-        """Refuse new connections, also where a busy worker still has it open."""
-        with contextlib.suppress(OSError):
-            self._listener.shutdown(socket.SHUT_RDWR)
-
-    def __del__(self) -> None:
-        # Not sooner: a channel may be waiting to send the descriptor.
-        self._listener.close()
-
-
 class Service:
     """The supervisor's, once it has been handed over."""
 
     def __init__(self, call: Call, workers: int, max_size: int, timeout: float, to_device: bool) -> None:
-        self.key = secrets.token_bytes(doors.SIZE)
+        self.key = secrets.token_bytes(handshake.SIZE)
         self._call, self._settings = call, (max_size, timeout, to_device)
-        self.doors = {rank: _Door() for rank in range(workers)}
-        self.owner: _Door | None = _Door()
+        self.doors = {rank: Door() for rank in range(workers)}
+        self.owner: Door | None = Door()
 
     def introduce_to(self, link: Link) -> None:
         door = self.doors[link.rank]

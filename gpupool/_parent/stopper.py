@@ -82,13 +82,13 @@ class Stopper:
         """At shutdown nobody will read a stream's next item, so its making is not waited for long."""
         for link in self._dispatcher.links.values() if self._dispatcher.closing else ():
             if link.residents and link.step_due is None:
-                link.step_due = time.monotonic() + STEP_PATIENCE
+                link.step_due = time.perf_counter() + STEP_PATIENCE
 
     def watch_batches(self) -> None:
         """Batches start without our knowledge, so with a time limit their workers are looked at that often."""
         if self._dispatcher.timeout and self._dispatcher.scheduler.has_clients:
             for link in self._dispatcher.links.values():
-                link.check_at = link.check_at or time.monotonic() + self._dispatcher.timeout
+                link.check_at = link.check_at or time.perf_counter() + self._dispatcher.timeout
 
     def watch(self, link: Link, now: float) -> None:
         """One of the link's deadlines may have passed."""

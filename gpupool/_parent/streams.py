@@ -5,12 +5,12 @@ So an item travels like any result, a step has the time limit of any task, and a
 
 import functools
 import queue
-import threading
 import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError
 from typing import Any, TypeVar
 
+from gpupool._common import waiting
 from gpupool._common.codec import Packed
 from gpupool._common.memory import new_id
 from gpupool._common.messages import ADVANCE, CLOSE, OPEN
@@ -30,7 +30,7 @@ class _Producer:
         self.cell = notebook.cell
         # An item's number with its value and None, or with None and what ends the stream.
         self.reports: queue.SimpleQueue[tuple[int, Any, BaseException | None]] = queue.SimpleQueue()
-        self.closed = threading.Event()
+        self.closed = waiting.Event()
         self.closing_error: BaseException | None = None
         self._dispatcher, self._buffersize, self._id = pool.supervisor.dispatcher, buffersize, new_id()
         self._withdraw = pool.supervisor.stopper.withdraw
@@ -169,7 +169,7 @@ class Stream(Iterator[_T]):
         self._pool.check_owner()
         self._producer.cell = notebook.cell
         while self._index not in self._early:
-            index, value, error = self._producer.reports.get()
+            index, value, error = waiting.get(self._producer.reports)
             self._early.setdefault(index, (value, error))
         return self._early.pop(self._index)
 

@@ -5,14 +5,13 @@ caller's threads --mailbox--> supervisor --> dispatcher <--> scheduler
        +--futures and maps------+    +--one channel each--> workers
 """
 
-import contextlib
-import selectors
 import threading
 import time
 import traceback
 from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
-from gpupool._common import forks
+from gpupool._common import forks, waiting
+from gpupool._common.channel import READ, WRITE, Selector
 from gpupool._common.codec import Packed
 from gpupool._common.errors import summarise
 from gpupool._common.messages import (
@@ -47,10 +46,8 @@ from gpupool._parent.stopper import Stopper
 if TYPE_CHECKING:
     from gpupool._parent.serving import Service
 
-_READ, _WRITE = selectors.EVENT_READ, selectors.EVENT_WRITE
 # Waking us costs a worker more than a small task does, so a stream of small results is read in batches.
 _NAP_SECONDS = 0.001
-_LONGEST_WAIT = 86_400.0  # poll counts milliseconds in 32 bits
 
 
 class Plan(NamedTuple):
@@ -77,11 +74,10 @@ class Supervisor:
         self.ledgers = [Ledger() for _ in plan.setups]
         self.recorder, self.tracing = Recorder(), False
         self.stragglers = Stragglers()
-        self.ended = threading.Event()
+        self.ended = waiting.Event()
         self.exit_grace = EXIT_GRACE
         self._dismissed: float | None = None
-        # Poll, not epoll, whose state a fork of the caller would share.
-        self._selector = selectors.PollSelector()
+        self._selector = Selector()
         self._services: dict[bytes, Service] = {}
         self._noticed: set[str] = set()
         self._writing: set[Link] = set()
@@ -98,7 +94,7 @@ class Supervisor:
 
     def _main(self) -> None:
         try:
-            self._selector.register(self.mailbox.bell, _READ, (None, None))
+            self._selector.watch(self.mailbox.bell, (None, None))
             for rank in range(len(self._setups)):
                 self.launch(rank)
             while self._turn():
@@ -143,18 +139,17 @@ class Supervisor:
         for link in self.links.values():
             self._flush(link)
             deadline = min(deadline, link.next_deadline())
-        timeout = 0 if busy or self.mailbox else min(deadline - time.monotonic(), _LONGEST_WAIT)
+        timeout = 0 if busy or self.mailbox else deadline - time.perf_counter()
         if timeout > _NAP_SECONDS and self.dispatcher.is_well_ahead():
             time.sleep(_NAP_SECONDS)
         events = self._selector.select(timeout)
         self.mailbox.asleep = False
-        for key, mask in events:
-            handler, link = key.data
+        for (handler, link), mask in events:
             if link is None:
-                self.mailbox.bell.read(4096)
-            elif mask & _READ and self.links.get(link.rank) is link:
+                self.mailbox.bell.clear()
+            elif mask & READ and self.links.get(link.rank) is link:
                 handler(link)
-        if (now := time.monotonic()) >= deadline:
+        if (now := time.perf_counter()) >= deadline:
             for link in self.links.values():
                 self.stopper.watch(link, now)
         return True
@@ -171,26 +166,27 @@ class Supervisor:
     def _flush(self, link: Link) -> None:
         if link.flush() != (link in self._writing) and link.connected:
             self._writing ^= {link}
-            events = _READ | _WRITE if link in self._writing else _READ
-            self._selector.modify(link.channel, events, (self._on_channel, link))
+            events = READ | WRITE if link in self._writing else READ
+            self._selector.watch(link.process.messages, (self._on_channel, link), events)
 
     def launch(self, rank: int) -> None:
         try:
-            process = self._launcher.launch(self.mailbox.wake)
+            process = self._launcher.launch(self._setups[rank].environment, self.mailbox.wake)
         except (OSError, MemoryError) as error:
             self.dispatcher.on_launch_failure(rank, f"no worker can be started: {summarise(error)}")
             return
         link = self.links[rank] = Link(
-            process, rank, self._devices[rank], self.mailbox.ring, self.ledgers[rank], self.recorder
+            process, rank, self._devices[rank], self.mailbox.bell.ring_quietly, self.ledgers[rank], self.recorder
         )
         link.begin(self._setups[rank], self._initializer)
         if self.tracing:
             link.channel.put(Trace(True))
         for service in self._services.values():
             service.introduce_to(link)
-        self._selector.register(link.channel, _READ, (self._on_channel, link))
-        self._selector.register(process.landings, _READ, (self._on_landing, link))
-        self._selector.register(process.sentinel, _READ, (self._on_news, link))
+        self._selector.watch(process.messages, (self._on_channel, link))
+        if process.landings is not None:
+            self._selector.watch(process.landings, (self._on_landing, link))
+        self._selector.watch(process.sentinel, (self._on_news, link))
 
     def start_service(self, service: "Service") -> None:
         if self.dispatcher.closing or self.dispatcher.broken:
@@ -219,7 +215,7 @@ class Supervisor:
             messages = link.channel.receive(wait=False)
         except EOFError:
             link.connected = False
-            self._selector.unregister(link.channel)
+            self._selector.ignore(link.process.messages)
             self.dispatcher.on_disconnect(link)
             return
         for message in messages:
@@ -256,23 +252,22 @@ class Supervisor:
                 link.channel.put(message)
 
     def _on_landing(self, link: Link) -> None:
-        if not link.read_landings():
-            self._selector.unregister(link.process.landings)
+        if not link.read_landings() and link.process.landings is not None:
+            self._selector.ignore(link.process.landings)
         self.dispatcher.on_landing(link)
 
     def _on_news(self, link: Link) -> None:
         process = link.process
-        self._selector.unregister(process.sentinel)
+        self._selector.ignore(process.sentinel)
         if not process.has_ended():
-            self._selector.register(process.sentinel, _READ, (self._on_news, link))
+            self._selector.watch(process.sentinel, (self._on_news, link))
             return
         while link.connected and link.channel.wait(0):
             self._on_channel(link)
         link.read_landings()
         self.dispatcher.on_landing(link)
-        for source in (link.channel, process.landings):
-            with contextlib.suppress(KeyError):
-                self._selector.unregister(source)
+        for source in filter(None, (process.messages, process.landings)):
+            self._selector.ignore(source)
         self._writing.discard(link)
         del self.links[link.rank]
         try:

@@ -97,7 +97,7 @@ class Capture:
             _Lines(2, lambda text: self.send(Printed(interrupts.ticket, True, text))),
         ]
         sys.stdout, sys.stderr = (
-            io.TextIOWrapper(lines, "utf-8", "backslashreplace", write_through=True) for lines in self._lines
+            io.TextIOWrapper(lines, "utf-8", "backslashreplace", "\n", write_through=True) for lines in self._lines
         )
         self._show_here, warnings.showwarning = warnings.showwarning, self._warn
         # The caller's filters decide what to hide.

@@ -1,7 +1,6 @@
 """A GPU: page-locked shared memory, and a stream for each direction beside the task's own."""
 
 import contextlib
-import io
 import time
 import weakref
 from collections.abc import Iterator
@@ -10,12 +9,13 @@ from typing import Any
 import torch
 
 from gpupool._common import lone, rebuild
+from gpupool._common.channel import Stream
 from gpupool._common.layout import Span
 from gpupool._common.loans import bytes_at
 from gpupool._common.memory import Segment
 from gpupool._common.messages import DOWNLOAD, UPLOAD, Payload
 from gpupool._worker.device import Device, Moves
-from gpupool._worker.driver import Bell, PageLocks, SmallCopies
+from gpupool._worker.driver import Courier, PageLocks, SmallCopies
 
 
 def _host_bytes(segment: Segment, offset: int, nbytes: int) -> torch.Tensor:
@@ -39,13 +39,13 @@ class _DeviceView:
 class CudaDevice(Device):
     is_host = False
 
-    def __init__(self, landings: io.FileIO, max_locked: int) -> None:
+    def __init__(self, landings: Stream, max_locked: int) -> None:
         super().__init__(landings)
         self.torch_device = torch.device("cuda", 0)
         torch.ones(1, device=self.torch_device).item()  # a GPU that cannot run a kernel fails here
         self._uploads, self._downloads = torch.cuda.Stream(), torch.cuda.Stream()  # type: ignore[no-untyped-call]
         self._locks = PageLocks(max_locked)
-        self._bell = Bell(landings)
+        self._courier = Courier(landings)
         self._small = SmallCopies()
         # Live segments stay locked until the caller has forgotten them and no tensor here lies in them.
         self._live: dict[Segment, weakref.WeakSet[_DeviceView]] = {}
@@ -136,7 +136,7 @@ class CudaDevice(Device):
 
     def start_download(self, moves: Moves) -> bool:
         leaving = [(span, block) for span, block in moves if span.on_gpu]
-        if not (leaving and self._bell.works and all(self.lock(block.segment) for _, block in leaving)):
+        if not (leaving and all(self.lock(block.segment) for _, block in leaving)):
             return False
         try:
             # The next task may overwrite the originals, on any stream, while these are on their way.
@@ -149,7 +149,7 @@ class CudaDevice(Device):
             for copy, (span, block) in zip(copies, leaving, strict=True):
                 _host_bytes(block.segment, block.offset, span.nbytes).copy_(copy, non_blocking=True)
         super().download([move for move in moves if not move[0].on_gpu])
-        self._bell.ring_after(self._downloads)
+        self._courier.send_after(self._downloads)
         return True
 
     @contextlib.contextmanager
@@ -176,7 +176,7 @@ class CudaDevice(Device):
         if self._timed:
             timed, self._timed = self._timed, []
             (anchor := _stamp()).synchronize()
-            now = time.monotonic()
+            now = time.perf_counter()
             for lane, start, end in timed if self.spans is not None else ():
                 span = lane, now - start.elapsed_time(anchor) / 1000, now - end.elapsed_time(anchor) / 1000
                 self.spans.append(span)  # type: ignore[union-attr]

@@ -1,12 +1,12 @@
 """What the pipeline needs of a device. This one is the CPU, where every copy ends before it returns."""
 
-import io
 import time
 
 import torch
 
 from gpupool._common import copying, lone, machine, rebuild
 from gpupool._common.arena import Block
+from gpupool._common.channel import Stream
 from gpupool._common.layout import Span
 from gpupool._common.loans import bytes_at
 from gpupool._common.memory import Segment
@@ -26,7 +26,7 @@ class Device:
     # Whether tensors on this device can lie in shared memory, and so need no upload.
     is_host = True
 
-    def __init__(self, landings: io.FileIO) -> None:
+    def __init__(self, landings: Stream) -> None:
         self._landings = landings
         # While a trace is on: lane, start and end.
         self.spans: list[tuple[int, float, float]] | None = None
@@ -81,11 +81,11 @@ class Device:
 
         Returns False, having done nothing, if it cannot.
         """
-        began = time.monotonic()
+        began = time.perf_counter()
         self.download(moves)
         if self.spans is not None:
-            self.spans.append((DOWNLOAD, began, time.monotonic()))
-        self._landings.write(b"\0")
+            self.spans.append((DOWNLOAD, began, time.perf_counter()))
+        self._landings.send(b"\0", wait=True)
         return True
 
     def wait_for_task(self) -> bool:

@@ -3,11 +3,13 @@
 import contextlib
 import ctypes
 import functools
-import io
+import queue
+import threading
 
 import torch
 
-from gpupool._common import copying, machine
+from gpupool._common import copying, launch, machine
+from gpupool._common.channel import Stream, postage
 from gpupool._common.errors import GPUPoolError
 from gpupool._common.layout import Span
 from gpupool._common.memory import Segment
@@ -20,7 +22,7 @@ _SCRATCH = 4 << 20
 def _driver() -> ctypes.CDLL | None:
     if torch.version.cuda is None:
         return None
-    driver = ctypes.CDLL("libcuda.so.1")
+    driver = ctypes.CDLL(launch.CUDA_DRIVER)
     driver.cuMemHostRegister_v2.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_uint]
     driver.cuMemHostUnregister.argtypes = [ctypes.c_void_p]
     driver.cuLaunchHostFunc.argtypes = [ctypes.c_void_p] * 3
@@ -131,26 +133,38 @@ class PageLocks:
         self._room += segment.size
 
 
-class Bell:
-    """Writes a byte to a pipe when a stream gets to it, even while a task holds the GIL.
+class Courier:
+    """Sends a byte when a CUDA stream gets to it.
 
-    The driver will call a C function of one pointer. `fflush` is one, and the byte waits in its buffer.
+    Where the system allows, the driver does so itself, even while a task holds the GIL. Elsewhere a thread does.
     """
 
-    def __init__(self, pipe: io.FileIO) -> None:
-        libc = ctypes.CDLL(None)
-        libc.fdopen.restype = ctypes.c_void_p
-        self._libc, self._file = libc, ctypes.c_void_p(libc.fdopen(pipe.fileno(), b"w"))
-        self._flush = ctypes.cast(libc.fflush, ctypes.c_void_p)
-        self.works = bool(self._file) and _driver() is not None and hasattr(libc, "_IO_un_link")
-        if self.works:
-            libc._IO_un_link(self._file)  # or a task's `fflush(NULL)` would ring it early
+    def __init__(self, landings: Stream) -> None:
+        self._landings, self._driver = landings, _driver()
+        self._letter = postage.letter_for(landings) if self._driver else None
+        self._events: queue.SimpleQueue[torch.cuda.Event] = queue.SimpleQueue()
+        if self._letter is None:
+            threading.Thread(target=self._wait_and_send, name="gpupool-courier", daemon=True).start()
 
-    def ring_after(self, stream: torch.cuda.Stream) -> None:
-        """The last ring must be over."""
-        driver = _driver()
-        assert driver is not None
-        self._libc.fputc(0, self._file)
-        if driver.cuLaunchHostFunc(stream.cuda_stream, self._flush, self._file) != 0:
+    def send_after(self, stream: torch.cuda.Stream) -> None:
+        """The last one's stream must have got there."""
+        if self._letter is None or self._driver is None:
+            self._events.put(_recorded_on(stream))
+            return
+        self._letter.write()
+        if self._driver.cuLaunchHostFunc(stream.cuda_stream, self._letter.function, self._letter.argument) != 0:
             stream.synchronize()
-            self._libc.fflush(self._file)
+            self._letter.send()
+
+    def _wait_and_send(self) -> None:
+        # After a fault the result is not whole, and the worker is about to end.
+        with contextlib.suppress(RuntimeError, OSError):
+            while True:
+                self._events.get().synchronize()
+                self._landings.send(b"\0", wait=True)
+
+
+def _recorded_on(stream: torch.cuda.Stream) -> torch.cuda.Event:
+    event = torch.cuda.Event(blocking=True)  # type: ignore[no-untyped-call]
+    event.record(stream)
+    return event

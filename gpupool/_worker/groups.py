@@ -10,7 +10,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-from gpupool._common import identity, machine
+from gpupool._common import channel, identity
 
 _POLL_SECONDS = 0.002
 
@@ -58,9 +58,9 @@ def join(store_path: str, backend: str, afterwards: contextlib.ExitStack) -> Non
         "NODE_RANK": rank,
         "GROUP_RANK": rank,
         "MASTER_ADDR": "127.0.0.1",
-        "GLOO_SOCKET_IFNAME": machine.LOOPBACK,
-        "NCCL_SOCKET_IFNAME": machine.LOOPBACK,
     }
+    if channel.LOOPBACK:
+        values |= dict.fromkeys(["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"], channel.LOOPBACK)
     afterwards.enter_context(_variables({name: str(value) for name, value in values.items()}))
     # A `TCPStore` would listen on every interface.
     store = dist.FileStore(store_path, -1)  # type: ignore[attr-defined]

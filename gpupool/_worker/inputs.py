@@ -7,7 +7,7 @@ from gpupool._common.layout import LARGE
 from gpupool._common.loans import Borrower
 from gpupool._common.messages import LIVE, SNAPSHOT, WHOLE, Buffer, Payload, Place
 from gpupool._common.rebuild import Memory
-from gpupool._common.windows import Window
+from gpupool._common.shared import Window
 from gpupool._worker.device import Device, private_copy
 from gpupool._worker.residents import Residents
 

@@ -13,7 +13,8 @@ import time
 import traceback
 from collections.abc import Iterator
 
-from gpupool._common.board import DUMP_SIGNAL, Board
+from gpupool._common import launch
+from gpupool._common.board import Board
 
 # Importing a task's modules and moving its values is not running time, but it may not take for ever.
 _SECONDS_OFF_THE_CLOCK = 300.0
@@ -25,13 +26,14 @@ class Interrupt(KeyboardInterrupt):
 
 
 class Interrupts:
-    def __init__(self, board: Board) -> None:
+    def __init__(self, board: Board, dumps: int) -> None:
+        """`dumps` is the file for this process's stack."""
         self.board = board
         self.ticket = 0
         # True only while user code runs on the main thread.
         self.allowed = False
-        faulthandler.enable(board.segment.fd, all_threads=False)
-        faulthandler.register(DUMP_SIGNAL, board.segment.fd, all_threads=False)
+        faulthandler.enable(dumps, all_threads=False)
+        launch.dump_on_request(dumps)
         self.listen()
 
     def listen(self) -> None:
@@ -47,10 +49,10 @@ class Interrupts:
         self.board.started = self.ticket = ticket
 
     def start_clock(self) -> None:
-        self.board.since = time.monotonic()
+        self.board.since = time.perf_counter()
 
     def stop_clock(self, for_ever: bool = False) -> None:
-        self.board.since = float("inf") if for_ever else time.monotonic() + _SECONDS_OFF_THE_CLOCK
+        self.board.since = float("inf") if for_ever else time.perf_counter() + _SECONDS_OFF_THE_CLOCK
 
     def allow(self) -> None:
         self.allowed = True
@@ -73,7 +75,7 @@ class Interrupts:
             return
         if _is_importing():
             # Half an import would break that package for every later task. Better late, or killed.
-            again = threading.Timer(_SECONDS_UNTIL_AGAIN, signal.pthread_kill, [threading.get_ident(), signal.SIGINT])
+            again = threading.Timer(_SECONDS_UNTIL_AGAIN, launch.interrupt_main_thread)
             again.daemon = True
             again.start()
             return

@@ -1,11 +1,10 @@
 """The worker's loop. It is one thread, because hand-offs between threads cost more than a small task."""
 
 import collections
-import io
 import time
 
 from gpupool._common import loaders, tickets
-from gpupool._common.channel import Channel
+from gpupool._common.channel import Channel, Pipe, Stream
 from gpupool._common.errors import summarise
 from gpupool._common.messages import (
     Attach,
@@ -39,7 +38,9 @@ _LINGER_SECONDS = 0.05
 
 
 class Worker:
-    def __init__(self, channel: Channel, ticket_pipe: io.FileIO, interrupts: Interrupts, device: Device) -> None:
+    def __init__(
+        self, channel: Channel, stream: Stream, ticket_pipe: Pipe, interrupts: Interrupts, device: Device
+    ) -> None:
         self._channel, self._tickets = channel, ticket_pipe
         self._outbox = Outbox(channel)
         self._capture = Capture(self._outbox, interrupts)
@@ -48,7 +49,7 @@ class Worker:
         self._namespace = Namespace(self._pipeline)
         self._runner = Runner(self._pipeline, self._namespace, interrupts, self._outbox)
         self._board = interrupts.board
-        self._services = Services(channel, self._board, lambda: self._runner.current is not None)
+        self._services = Services(stream, self._board, lambda: self._runner.current is not None)
         self._inbox: collections.deque[Run] = collections.deque()
         self._serving = True
 
@@ -71,7 +72,7 @@ class Worker:
 
     def _serve_then_execute(self) -> None:
         # First, so that clients choose another worker for all that we do not see below.
-        self._board.busy_since = time.monotonic()
+        self._board.busy_since = time.perf_counter()
         self._services.clear_the_way()
         if run := self._claim():
             self._execute(run)
@@ -108,7 +109,7 @@ class Worker:
             has_news = self._services.turn(deadline)
             self._capture.end_task()
         else:
-            has_news = deadline is None or self._channel.wait(deadline - time.monotonic())
+            has_news = deadline is None or self._channel.wait(deadline - time.perf_counter())
         if has_news:
             self._handle(self._channel.receive(wait=True))
 

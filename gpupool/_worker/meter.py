@@ -21,7 +21,7 @@ class Meter:
         self._function: int | None = None
 
     def begin(self, run: Run) -> None:
-        self._mark = self._began = time.monotonic()
+        self._mark = self._began = time.perf_counter()
         gap = self._began - self._ended
         same_map = run.function is not None and run.function == self._function
         self._starved = gap if gap < _LONGEST_GAP_IN_A_JOB or (same_map and self._ended > 0) else 0.0
@@ -29,7 +29,7 @@ class Meter:
 
     def lap(self, lane: int | None) -> None:
         """All since the last lap was spent in `lane`. None is copying that the device reports itself."""
-        start, self._mark = self._mark, time.monotonic()
+        start, self._mark = self._mark, time.perf_counter()
         if lane == COMPUTE:
             self._computing += self._mark - start
         if self._device.spans is not None and lane is not None:

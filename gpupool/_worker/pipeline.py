@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from gpupool._common import codec, lone, windows
+from gpupool._common import codec, lone, shared
 from gpupool._common.arena import Arena, Block
 from gpupool._common.layout import Sends
 from gpupool._common.memory import Segment
@@ -91,7 +91,7 @@ class Pipeline:
             return payload
         draft = codec.Draft(value, what)
         # The caller opens a handle when it reads the result, which must be before we forget the segment.
-        self._may_leave = may_leave and not windows.any_made_here()
+        self._may_leave = may_leave and not shared.any_made_here()
         packed = codec.pack(draft, self._results, self.device.download_small, self._download, Sends.OWN_HANDLES)
         for segment in packed.segments:
             self._outbox.put(segment)
@@ -108,7 +108,7 @@ class Pipeline:
             self.device.download(moves)
 
     def _fits_beside(self, nbytes: int) -> bool:
-        if self._overlaps and (now := time.monotonic()) > self._budget_until:
+        if self._overlaps and (now := time.perf_counter()) > self._budget_until:
             self._budget, self._budget_until = self.device.free_memory() // _SHARE_BESIDE, now + _BUDGET_SECONDS
         return self._overlaps and nbytes <= self._budget
 

@@ -4,27 +4,24 @@ Nothing here waits for a client, so one that is slow, stalled or dead costs the 
 """
 
 import contextlib
-import selectors
-import socket
 import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
-from gpupool._common import doors, forks, identity, predictor, stacking
+from gpupool._common import forks, identity, predictor, stacking
 from gpupool._common.arena import Arena, Block
 from gpupool._common.board import Board
-from gpupool._common.channel import Channel
+from gpupool._common.channel import READ, WRITE, Channel, Listener, Selector, Stream
+from gpupool._common.channel.spinning import spin
 from gpupool._common.client import READ_SIZE, closed_error, open_answer
 from gpupool._common.errors import GPUPoolError
+from gpupool._common.handshake import Handshake
 from gpupool._common.loans import Borrower
 from gpupool._common.messages import Answer, Attach, Forget, Goodbye, Place, Release, Request, Serve, Trying, Welcome
-from gpupool._common.spinning import spin
 from gpupool._worker.batches import Asked, Batches
 
-_READ, _WRITE = selectors.EVENT_READ, selectors.EVENT_WRITE
-_LONGEST_WAIT = 86_400.0
 _SECONDS_AWAKE = 0.0003
 _MOST_EXTRA_LOOKS = 8
 _MOST_STRANGERS = 128
@@ -35,9 +32,9 @@ _LARGEST_FRAME = stacking.MOST_BYTES + (16 << 20)
 class _Guest:
     """A client that has proved itself."""
 
-    def __init__(self, sock: socket.socket, service: "_Service", board: Board) -> None:
-        self.sock, self.service = sock, service
-        self.channel = Channel(sock, read_size=READ_SIZE, largest=_LARGEST_FRAME)
+    def __init__(self, stream: Stream, service: "_Service", board: Board) -> None:
+        self.stream, self.service = stream, service
+        self.channel = Channel(stream, read_size=READ_SIZE, largest=_LARGEST_FRAME)
         self.requests, self.arena = Borrower(), Arena()
         self.is_behind = self.has_lent = False
         self.lent: dict[Place, Block] = {}
@@ -53,23 +50,22 @@ class _Guest:
 class _Service:
     def __init__(self, serve: Serve, batches: Batches) -> None:
         self.serve, self.batches = serve, batches
-        self.listener = forks.private(socket.socket(fileno=serve.fd))
-        self.listener.setblocking(False)
+        self.listener = Listener(serve.fd, serve.address)
         # By form: when the oldest request came, and the requests.
         self.waiting: dict[object, tuple[float, list[Asked]]] = {}
 
 
 class Services:
-    def __init__(self, channel: Channel, board: Board, is_in_task: Callable[[], bool]) -> None:
+    def __init__(self, caller: Stream, board: Board, is_in_task: Callable[[], bool]) -> None:
         self._board, self._is_in_task, self._pid = board, is_in_task, forks.pid
         self._open: dict[bytes, _Service] = {}
         self._guests: set[_Guest] = set()
-        self._strangers: dict[doors.Handshake, _Service] = {}
+        self._strangers: dict[Handshake, _Service] = {}
         self._has_answered = self._has_heard = False
         self._suspects: list[tuple[_Guest, Asked]] = []
         self._unflushed: set[_Guest] = set()
-        self._selector = selectors.PollSelector()
-        self._selector.register(channel, _READ)
+        self._selector = Selector()
+        self._selector.watch(caller, None)
         self._task_lock = threading.RLock()
 
     def __bool__(self) -> bool:
@@ -77,7 +73,7 @@ class Services:
 
     def open(self, serve: Serve, batches: Batches) -> None:
         service = self._open[serve.key] = _Service(serve, batches)
-        self._selector.register(service.listener, _READ, service)
+        self._selector.watch(service.listener, service)
         worker = identity.current_worker()
         assert worker is not None
         predictor.local[serve.key] = worker.rank, lambda args, kwargs: self._call_here(service, args, kwargs)
@@ -87,7 +83,7 @@ class Services:
         if (service := self._open.pop(key, None)) is None:
             return
         del predictor.local[key]
-        self._selector.unregister(service.listener)
+        self._selector.ignore(service.listener)
         service.listener.close()
         for handshake in [one for one, theirs in self._strangers.items() if theirs is service]:
             self._turn_away(handshake)
@@ -111,14 +107,14 @@ class Services:
         for service in self._open.values():
             for since, _ in service.waiting.values():
                 until = min(due := since + service.serve.timeout, until or due)
-        from_caller = self._read(None if until is None else min(until - time.monotonic(), _LONGEST_WAIT))
+        from_caller = self._read(None if until is None else until - time.perf_counter())
         # Reading takes time, in which more arrive. Left for later, they would split the clients into two
         # groups that take turns, and each group would pay for a forward pass.
         for _ in range(_MOST_EXTRA_LOOKS):
             if not self._has_heard or from_caller:
                 break
             from_caller = self._read(0)
-        self._run_due(time.monotonic())
+        self._run_due(time.perf_counter())
         return from_caller
 
     def clear_the_way(self) -> None:
@@ -131,12 +127,11 @@ class Services:
         # Clients that have just been answered are about to ask again.
         events = spin(self._selector.select, _SECONDS_AWAKE) if self._has_answered and timeout != 0 else []
         self._has_answered = self._has_heard = False
-        for key, mask in events or self._selector.select(timeout):
-            source = key.data
+        for source, mask in events or self._selector.select(timeout):
             if type(source) is _Guest:
-                if mask & _READ:
+                if mask & READ:
                     self._listen_to(source)
-                if mask & _WRITE or source.channel.has_unsent:
+                if mask & WRITE or source.channel.has_unsent:
                     self._unflushed.add(source)
             elif type(source) is _Service:
                 self._admit(source)
@@ -149,29 +144,29 @@ class Services:
     def _admit(self, service: _Service) -> None:
         with contextlib.suppress(OSError):
             for _ in range(_MOST_STRANGERS // 4):
-                sock = doors.accept(service.listener)
-                handshake = doors.Handshake(sock, service.serve.key, service.serve.address, is_client=False)
+                stream = service.listener.accept()
+                handshake = Handshake(stream, service.serve.key, service.serve.address, is_client=False)
                 self._strangers[handshake] = service
-                self._selector.register(sock, _READ, handshake)
+                self._selector.watch(stream, handshake)
                 if len(self._strangers) > _MOST_STRANGERS:
                     self._turn_away(next(iter(self._strangers)))
 
-    def _question(self, handshake: doors.Handshake) -> None:
+    def _question(self, handshake: Handshake) -> None:
         try:
             if not handshake.advance():
                 return
         except OSError:
             self._turn_away(handshake)
             return
-        guest = _Guest(handshake.sock, self._strangers.pop(handshake), self._board)
+        guest = _Guest(handshake.stream, self._strangers.pop(handshake), self._board)
         self._guests.add(guest)
         self._unflushed.add(guest)
-        self._selector.modify(guest.sock, _READ, guest)
+        self._selector.watch(guest.stream, guest)
 
-    def _turn_away(self, handshake: doors.Handshake) -> None:
+    def _turn_away(self, handshake: Handshake) -> None:
         del self._strangers[handshake]
-        self._selector.unregister(handshake.sock)
-        handshake.sock.close()
+        self._selector.ignore(handshake.stream)
+        handshake.stream.close()
 
     def _listen_to(self, guest: _Guest) -> None:
         try:
@@ -182,7 +177,7 @@ class Services:
                     if message.is_suspect:
                         self._suspects.append((guest, asked))
                     else:
-                        guest.service.waiting.setdefault(message[1:3], (time.monotonic(), []))[1].append(asked)
+                        guest.service.waiting.setdefault(message[1:3], (time.perf_counter(), []))[1].append(asked)
                 elif type(message) is Release:
                     del guest.lent[message.place]
                 elif type(message) is Attach:
@@ -194,7 +189,7 @@ class Services:
 
     def _drop(self, guest: _Guest) -> None:
         self._guests.remove(guest)
-        self._selector.unregister(guest.sock)
+        self._selector.ignore(guest.stream)
         guest.channel.close()
 
     def _run_due(self, now: float) -> None:
@@ -229,7 +224,7 @@ class Services:
                 # One that does not read its answers is not listened to until it does.
                 if guest.channel.has_unsent != guest.is_behind:
                     guest.is_behind = not guest.is_behind
-                    self._selector.modify(guest.sock, _WRITE if guest.is_behind else _READ, guest)
+                    self._selector.watch(guest.stream, guest, WRITE if guest.is_behind else READ)
         self._unflushed.clear()
 
     def _call_here(self, service: _Service, args: tuple[Any, ...], kwargs: dict[str, Any]) -> "Future[Any] | None":
@@ -239,7 +234,7 @@ class Services:
                 f"batched({service.serve.name}) cannot be called from a fork of one of its own workers, such as a "
                 "DataLoader's: every worker might be waiting for such a fork. Call it from the task, or use two pools."
             )
-        if doors.is_shut(service.listener):  # we read of it only between tasks
+        if service.listener.is_shut():  # we read of it only between tasks
             raise closed_error(service.serve.name)
         if not self._is_in_task():
             return None

@@ -3,17 +3,14 @@
 import atexit
 import contextlib
 import functools
-import io
-import multiprocessing
 import os
-import socket
 import sys
 import threading
-import time
 import traceback
 import types
 import warnings
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NoReturn
 
 import numpy as np
 import threadpoolctl
@@ -21,9 +18,9 @@ import torch
 
 from gpupool._common import forks, identity
 from gpupool._common.board import Board
-from gpupool._common.channel import Channel
+from gpupool._common.channel import Channel, Pipe, Stream
 from gpupool._common.errors import summarise
-from gpupool._common.launch import Descriptors
+from gpupool._common.launch import Ends
 from gpupool._common.messages import Found, Probe, Setup, StartFailed
 from gpupool._worker.cuda import CudaDevice
 from gpupool._worker.device import Device
@@ -42,21 +39,38 @@ def preload() -> None:
     np.random.seed()
 
 
-def run(descriptors: Descriptors) -> None:
-    channel = forks.private(Channel(socket.socket(fileno=descriptors.channel)))
-    interrupts = Interrupts(Board.open(descriptors.board))
+def run_and_exit(ends: Ends, caller: int = 0, prepare: Callable[[], None] = lambda: None) -> NoReturn:
+    """`prepare` runs once the environment is the caller's."""
+    code = 1
+    try:
+        _run(ends, caller, prepare)
+        code = 0
+    except (EOFError, ConnectionError):
+        pass  # the caller has gone
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        os._exit(code)
+
+
+def _run(ends: Ends, caller: int, prepare: Callable[[], None]) -> None:
+    stream = Stream.adopt(ends.channel, caller)
+    channel = forks.private(Channel(stream))
+    interrupts = Interrupts(Board.open(ends.board), ends.dumps)
     while not (messages := channel.receive(wait=True)):
         pass
     setup = messages[0]
     assert isinstance(setup, Probe | Setup)
-    os.environ.clear()
+    for name in os.environ.keys() - setup.environment.keys():
+        del os.environ[name]
     os.environ.update(setup.environment)
+    prepare()
     if isinstance(setup, Probe):
         channel.put(_probe())
         channel.flush(wait=True)
         return
-    tickets = forks.private(io.FileIO(descriptors.tickets, "r"))
-    landings = forks.private(io.FileIO(descriptors.landings, "w"))
+    tickets = forks.private(Pipe(ends.tickets))
+    landings = Stream.adopt(ends.landings, caller)
     try:
         _make_own(setup)
         device = Device(landings) if setup.gpu_index is None else CudaDevice(landings, setup.max_locked)
@@ -65,12 +79,12 @@ def run(descriptors: Descriptors) -> None:
         channel.flush(wait=True)
         return
     identity.assume(identity.WorkerInfo(device.torch_device, setup.gpu_index, setup.rank, setup.world_size))
-    Worker(channel, tickets, interrupts, device).serve(messages[1:])
+    Worker(channel, stream, tickets, interrupts, device).serve(messages[1:])
     threading._shutdown()  # type: ignore[attr-defined]
     atexit._run_exitfuncs()
-    for stream in (sys.stdout, sys.stderr):
+    for output in (sys.stdout, sys.stderr):
         with contextlib.suppress(Exception):
-            stream.flush()
+            output.flush()
 
 
 def _probe() -> Found:
@@ -82,14 +96,11 @@ def _probe() -> Found:
 
 
 def _make_own(setup: Setup) -> None:
-    """Replace what this process has in common with every other fork of the server."""
+    """Replace what this process has from its launcher."""
     sys.argv = setup.argv
     sys.modules["__main__"] = types.ModuleType("__main__")
-    time.tzset()
     torch.seed()
     np.random.seed()
-    # Python 3.14 would start a task's `DataLoader` workers afresh, where no class from a script or cell exists.
-    multiprocessing.context._default_context._default_context = multiprocessing.get_context("fork")  # type: ignore[attr-defined]
     if setup.threads is not None:
         os.environ["OMP_NUM_THREADS"] = str(setup.threads)  # for libraries and processes yet to start
         torch.set_num_threads(setup.threads)

@@ -14,8 +14,8 @@ import pytest
 import torch
 
 from gpupool import WorkerCrashedError
-from gpupool._common import doors
 from gpupool._common.channel import Channel
+from gpupool._common.handshake import SIZE
 from gpupool._common.messages import Request
 from tests.support import leaks
 from tests.support.faults import OnUnpickle, die, fail_at_first, freeze
@@ -68,7 +68,7 @@ def test_a_stranger_who_sends_garbage_is_dropped(solo, serve, data):
     assert predict(0) == worker
 
 
-@pytest.mark.parametrize("greeting", [0, doors.SIZE, 2 * doors.SIZE], ids=["at once", "no proof", "a wrong proof"])
+@pytest.mark.parametrize("greeting", [0, SIZE, 2 * SIZE], ids=["at once", "no proof", "a wrong proof"])
 def test_a_strangers_pickle_is_never_loaded(solo, serve, tmp_path, greeting):
     predict, mark = serve(solo, identity), tmp_path / "loaded"
     predict(0)

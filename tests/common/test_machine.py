@@ -3,6 +3,7 @@ import os
 import pytest
 
 from gpupool._common import machine
+from gpupool._common.memory import cgroups
 
 GB = 1 << 30
 V1 = "5:cpu,cpuacct:/pod/box\n4:memory:/pod/box\n3:pids:/other\n"
@@ -53,6 +54,6 @@ def test_the_tightest_limit_counts(tmp_path, monkeypatch, groups, limits, expect
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{text}\n")
-    monkeypatch.setattr(machine, "_ROOT", tmp_path)
+    monkeypatch.setattr(cgroups, "_ROOT", tmp_path)
     monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(16)))
     assert (machine.total_memory() / GB, round(machine.free_memory() / GB), machine.cores()) == expected

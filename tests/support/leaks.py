@@ -19,7 +19,7 @@ def fork_servers():
     found = []
     for child in psutil.Process().children():
         with contextlib.suppress(psutil.NoSuchProcess):
-            if "gpupool._worker.server" in " ".join(child.cmdline()):
+            if "gpupool._worker.launcher.server" in " ".join(child.cmdline()):
                 found.append(child)
     return found
 

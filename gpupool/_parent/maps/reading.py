@@ -7,6 +7,7 @@ from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import TimeoutError
 from typing import Any, NamedTuple
 
+from gpupool._common import waiting
 from gpupool._common.errors import BrokenPoolError
 from gpupool._parent import naming, notebook
 from gpupool._parent.maps.checkpoint import Checkpoint
@@ -105,7 +106,7 @@ class Map:
         self._outbox.cell = notebook.cell
         deadline = self._options.deadline
         try:
-            return self._outbox.reports.get(timeout=None if deadline is None else max(0.0, deadline - time.monotonic()))
+            return waiting.get(self._outbox.reports, deadline and max(0.0, deadline - time.perf_counter()))
         except queue.Empty:
             raise TimeoutError from None
 

@@ -36,7 +36,7 @@ class Tasks:
 
     def draw(self) -> Task | None:
         """Raises what the user's iterator raises."""
-        began = self._recorder.is_on and time.monotonic()
+        began = self._recorder.is_on and time.perf_counter()
         chunk = next(self._chunks, None)
         if chunk is None:
             self._finish()

@@ -7,17 +7,22 @@ import contextlib
 import ctypes
 import fcntl
 import gc
+import multiprocessing
 import os
 import select
 import signal
 import socket
 import sys
+import time
 import traceback
 from pathlib import Path
 from typing import NoReturn
 
-from gpupool._common.launch import STATUS, Descriptors
+from gpupool._common.launch import STATUS, Ends, Extras
 from gpupool._worker import startup
+
+if sys.platform != "linux":
+    raise ImportError("this module is for Linux")
 
 _PR_SET_CHILD_SUBREAPER = 36
 
@@ -44,6 +49,12 @@ def _hold_lifeline(fd: int) -> None:
     with contextlib.suppress(BlockingIOError):
         os.read(fd, 1)
         os._exit(1)  # it was cut before we took hold
+
+
+def _prepare() -> None:
+    time.tzset()
+    # Python 3.14 would start a task's `DataLoader` workers afresh, where no class from a script or cell exists.
+    multiprocessing.context._default_context._default_context = multiprocessing.get_context("fork")  # type: ignore[attr-defined,unused-ignore]
 
 
 class _Server:
@@ -73,47 +84,42 @@ class _Server:
                 self._accept()
 
     def _accept(self) -> None:
-        request, fds, _, _ = socket.recv_fds(self._control, 1, len(Descriptors._fields))
+        request, fds, _, _ = socket.recv_fds(self._control, 1, len(Ends._fields + Extras._fields))
         if not request:
             self._poller.unregister(self._control)
             self._control.close()
             return
-        descriptors = Descriptors(*fds)
+        ends, extras = Ends(*fds[: len(Ends._fields)]), Extras(*fds[len(Ends._fields) :])
         pid = os.fork()
         if pid == 0:
-            self._become_worker(descriptors)
+            self._become_worker(ends, extras)
         with contextlib.suppress(OSError):
             os.setpgid(pid, pid)  # as the worker does, since either may run first
-            os.write(descriptors.status, STATUS.pack(pid))
-        self._status[pid] = descriptors.status
-        self._poller.register(descriptors.status, 0)
-        for fd in set(fds) - {descriptors.status}:
+            os.write(extras.status, STATUS.pack(pid))
+        self._status[pid] = extras.status
+        self._poller.register(extras.status, 0)
+        for fd in set(fds) - {extras.status}:
             os.close(fd)
 
-    def _become_worker(self, descriptors: Descriptors) -> NoReturn:
-        code = 1
+    def _become_worker(self, ends: Ends, extras: Extras) -> NoReturn:
         try:
             os.setpgid(0, 0)
             signal.set_wakeup_fd(-1)
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)
             self._control.close()
-            os.dup2(descriptors.stdout, 1)
-            os.dup2(descriptors.stderr, 2)
-            for fd in descriptors:
+            os.dup2(extras.stdout, 1)
+            os.dup2(extras.stderr, 2)
+            for fd in (*ends, *extras):
                 os.set_inheritable(fd, False)
-            unused = descriptors.status, descriptors.stdout, descriptors.stderr
+            unused = extras.status, extras.stdout, extras.stderr
             for fd in (*unused, self._signals, self._signals_in, *self._status.values()):
                 os.close(fd)
-            _hold_lifeline(descriptors.lifeline)
+            _hold_lifeline(extras.lifeline)
             _adopt_orphans()  # so that whatever the server inherits belongs to a dead worker
-            startup.run(descriptors)
-            code = 0
-        except (EOFError, ConnectionError):
-            pass  # the caller has gone
         except BaseException:
             traceback.print_exc()
-        finally:
-            os._exit(code)
+            os._exit(1)
+        startup.run_and_exit(ends, prepare=_prepare)
 
     def _reap(self) -> None:
         ended = []

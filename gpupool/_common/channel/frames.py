@@ -1,11 +1,7 @@
-"""Messages over one socket: many to a write, each segment's descriptor once."""
+"""Messages over one stream: many to a write, each segment's descriptor once."""
 
-import array
 import collections
-import os
 import pickle
-import select
-import socket
 import struct
 import sys
 import typing
@@ -13,18 +9,15 @@ import weakref
 from collections.abc import Callable
 from typing import Any, Protocol
 
+from gpupool._common.channel.kinds import ByteStream
 from gpupool._common.memory import Segment
-from gpupool._common.messages import Attach, Forget, Message
+from gpupool._common.messages import Attach, Forget, Message, Serve, Welcome
 
 _TYPES = typing.get_args(Message)
 _TAGS = {kind: tag for tag, kind in enumerate(_TYPES)}
 _WITH_DESCRIPTOR = {kind for kind in _TYPES if "fd" in kind._fields}
 _LENGTH = struct.Struct("Q")
 _READ_SIZE = 1 << 20
-_FD_SPACE = socket.CMSG_SPACE(4)
-# As plain integers: arithmetic on the enums costs more than the system calls.
-_CLOEXEC, _DONTWAIT = int(socket.MSG_CMSG_CLOEXEC), int(socket.MSG_DONTWAIT)
-_NOSIGNAL, _TRUNCATED = int(socket.MSG_NOSIGNAL), int(socket.MSG_CTRUNC)
 
 
 class Shared(Protocol):
@@ -41,27 +34,21 @@ class Channel:
 
     def __init__(
         self,
-        sock: socket.socket,
+        stream: ByteStream,
         notify: Callable[[], None] = lambda: None,
         read_size: int = _READ_SIZE,
         largest: int = sys.maxsize,
     ) -> None:
         """A frame past `largest` bytes is refused before it is read."""
         self._largest = largest
-        sock.setblocking(True)
-        sock.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, _READ_SIZE)
-        self._sock = sock
+        self._stream, self.wait = stream, stream.wait
         self._notify = notify
         self._batch: list[tuple[Any, ...]] = []
         self._unsent: collections.deque[tuple[memoryview, HasDescriptor | None]] = collections.deque()
         self._scratch = memoryview(bytearray(read_size))
         self._unread = bytearray()
-        self._fds: collections.deque[int] = collections.deque()
         self._known: dict[int, weakref.ref[Any]] = {}
         self._gone: collections.deque[int] = collections.deque()
-
-    def fileno(self) -> int:
-        return self._sock.fileno()
 
     @property
     def has_unsent(self) -> bool:
@@ -88,9 +75,9 @@ class Channel:
         if self.introduce(segment):
             self.put_with_descriptor(Attach(segment.id, segment.size, -1, segment.sharing), segment)
 
-    def put_with_descriptor(self, message: Message, holder: HasDescriptor) -> None:
+    def put_with_descriptor(self, message: Attach | Serve | Welcome, holder: HasDescriptor) -> None:
         """The peer finds its own copy of the descriptor in the message's `fd`."""
-        self.put(message)
+        self.put(message._replace(fd=self._stream.offer(holder.fd)))
         self._seal(holder)
 
     def flush(self, wait: bool) -> None:
@@ -99,66 +86,39 @@ class Channel:
             id = self._gone.popleft()
             del self._known[id]
             self.put(Forget(id))
-        flags = _NOSIGNAL if wait else _NOSIGNAL | _DONTWAIT
         if self._batch and self._unsent:
             self._seal(None)
         elif self._batch:  # the usual case, in which nothing needs to be queued
             frame = self._frame()
-            try:
-                count = self._sock.send(frame, flags)
-            except BlockingIOError:
-                count = 0
+            count = self._stream.send(frame, None, wait)
             if count == len(frame):
                 return
             self._unsent.append((memoryview(frame)[count:], None))
         while self._unsent:
-            data, segment = self._unsent[0]
-            try:
-                if segment is None:
-                    count = self._sock.send(data, flags)
-                else:
-                    rights = (socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", [segment.fd]))
-                    count = self._sock.sendmsg([data], [rights], flags)
-            except BlockingIOError:
+            data, holder = self._unsent[0]
+            if not (count := self._stream.send(data, None if holder is None else holder.fd, wait)):
                 return
             if count == len(data):
                 self._unsent.popleft()
             else:
                 self._unsent[0] = (data[count:], None)
 
-    def wait(self, timeout: float) -> bool:
-        """Whether there is something to read within `timeout` seconds."""
-        poller = select.poll()
-        poller.register(self._sock, select.POLLIN)
-        return bool(poller.poll(max(0.0, timeout) * 1000))
-
     def receive(self, wait: bool) -> list[Message]:
         """The messages that one read completes, which may be none. Raises `EOFError` at the end."""
-        try:
-            count, rights, flags, _ = self._sock.recvmsg_into(
-                [self._scratch], _FD_SPACE, _CLOEXEC if wait else _CLOEXEC | _DONTWAIT
-            )
-        except BlockingIOError:
+        if (count := self._stream.receive_into(self._scratch, wait)) is None:
             return []
-        except ConnectionError:
-            count = 0
         if not count:
             raise EOFError
-        if rights or flags & _TRUNCATED:
-            self._fds.append(array.array("i", rights[0][2])[0] if rights and rights[0][2] else -1)
         if not self._unread and _LENGTH.size + _LENGTH.unpack_from(self._scratch)[0] == count <= self._largest:
             return self._open(self._scratch[_LENGTH.size : count], [])  # exactly one frame, as is usual
         self._unread += self._scratch[:count]
         return self._parse()
 
     def close(self) -> None:
-        self._sock.close()
+        self._stream.close()
         self._batch.clear()
         self._unsent.clear()
         self._known.clear()
-        while self._fds:
-            if (fd := self._fds.pop()) >= 0:
-                os.close(fd)
 
     def _frame(self) -> bytes:
         data = pickle.dumps(self._batch, pickle.HIGHEST_PROTOCOL)
@@ -172,7 +132,9 @@ class Channel:
         for fields in pickle.loads(frame):
             kind = _TYPES[fields[0]]
             message = tuple.__new__(kind, fields[1:])
-            messages.append(message._replace(fd=self._fds.popleft()) if kind in _WITH_DESCRIPTOR else message)
+            if kind in _WITH_DESCRIPTOR:
+                message = message._replace(fd=self._stream.collect(message.fd))
+            messages.append(message)
         return messages
 
     def _parse(self) -> list[Message]:

@@ -2,7 +2,6 @@
 
 import atexit
 import contextlib
-import io
 import os
 import socket
 import subprocess
@@ -10,11 +9,14 @@ import sys
 import weakref
 from collections.abc import Mapping
 
-from gpupool._common import forks
-from gpupool._common.launch import Descriptors
-from gpupool._common.memory import nameless_file
+from gpupool._common import forks, launch
+from gpupool._common.launch import Ends, Extras
+from gpupool._common.memory import system
+from gpupool._parent.launcher import interpreter
 
-_PROGRAM = "import sys; sys.path[:] = sys.argv[2:]; from gpupool._worker.server import main; main(int(sys.argv[1]))"
+if sys.platform != "linux":
+    raise ImportError("this module is for Linux")
+
 # Variables that Python, torch or their libraries read when they load, so that a fork cannot change them.
 _READ_AT_IMPORT = (
     "PYTHON", "LD_", "MALLOC_", "LC_", "LANG", "TORCH", "PYTORCH_", "ATEN_", "CUDA_LAUNCH_BLOCKING", "NPY_", "NUMPY_",
@@ -36,15 +38,13 @@ class ForkServer:
         self.lost = False
         self._control, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         forks.private(self._control).setblocking(True)
-        self._log = forks.private(io.FileIO(nameless_file("fork server log")))
+        self._log = forks.private(system.nameless_file("fork server log"))
         weakref.finalize(self, self._control.close)
         weakref.finalize(self, self._log.close)
-        flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
-        path = [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
         with theirs:
             theirs.setblocking(True)
             self._process = subprocess.Popen(
-                [sys.executable, *flags, "-c", _PROGRAM, str(theirs.fileno()), *path],
+                [sys.executable, *interpreter.flags(), "-c", interpreter.program("server", (theirs.fileno(),))],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=self._log,
@@ -57,10 +57,10 @@ class ForkServer:
     def is_alive(self) -> bool:
         return not self.lost and self._process.poll() is None
 
-    def request(self, descriptors: Descriptors) -> None:
+    def request(self, ends: Ends, extras: Extras) -> None:
         """Returns at once. If the server is dead, the status pipe ends with nothing on it."""
         with contextlib.suppress(ConnectionError):
-            socket.send_fds(self._control, [b"w"], descriptors)
+            socket.send_fds(self._control, [b"w"], ends + extras)
 
     def last_words(self) -> str:
         return os.pread(self._log.fileno(), 1 << 16, 0).decode(errors="replace")
@@ -94,4 +94,4 @@ def _end_servers() -> None:
         process.wait()
 
 
-os.register_at_fork(after_in_child=_disown)
+launch.at_fork(after_in_child=_disown)

@@ -6,7 +6,7 @@ import weakref
 
 from gpupool._common import forks
 from gpupool._common.loans import Bytes, bytes_at
-from gpupool._common.memory import Mapping, Segment
+from gpupool._common.memory import Segment
 from gpupool._common.messages import LIVE
 
 
@@ -18,7 +18,7 @@ class Window:
 
     def __init__(self, segment: Segment) -> None:
         self.segment = segment
-        self._mapping = segment if segment.sharing == LIVE else Mapping(segment.fd, segment.size, private=True)
+        self._mapping = segment if segment.sharing == LIVE else segment.private_view()
         self.address = self._mapping.address
         _register(self)
 

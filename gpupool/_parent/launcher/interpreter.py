@@ -1,0 +1,20 @@
+"""The command for a new interpreter that runs gpupool's own code, and never the user's `__main__`."""
+
+import os
+import subprocess
+import sys
+
+
+def flags() -> list[str]:
+    return subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined,no-any-return]
+
+
+def _path() -> list[str]:
+    return [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
+
+
+def program(module: str, arguments: tuple[object, ...]) -> str:
+    """It calls `main` in one of the worker's launchers, under this process's import path."""
+    return (
+        f"import sys; sys.path[:] = {_path()!a}; from gpupool._worker.launcher.{module} import main; main(*{arguments})"
+    )
