@@ -18,7 +18,7 @@ def public(thing):
 def test_the_public_names():
     errors = {"GPUPoolError", "BrokenPoolError", "TaskInterruptedError", "TaskTimeoutError", "WorkerCrashedError"}
     names = {"GPUPoolExecutor", "current_worker", "per_worker", "share", "split_on_oom", *errors}
-    assert public(gpupool) - {"joblib"} == set(gpupool.__all__) == names
+    assert public(gpupool) - {"joblib", "ray"} == set(gpupool.__all__) == names
 
 
 def test_the_executors_methods_and_options():

@@ -77,8 +77,12 @@ _Returned = collections.deque[tuple[_Region, int, int]]
 class Arena:
     """Any thread may allocate. `on_drop` hears of each segment that the arena lets go."""
 
-    def __init__(self, on_drop: Callable[[Segment], None] = lambda segment: None) -> None:
-        self._on_drop = on_drop
+    def __init__(
+        self,
+        on_drop: Callable[[Segment], None] = lambda segment: None,
+        create: Callable[[int], Segment] = Segment.create,
+    ) -> None:
+        self._on_drop, self._create = on_drop, create
         self._regions: list[_Region] = []
         self._returned = _Returned()
         self._lock = threading.Lock()
@@ -146,5 +150,5 @@ class Arena:
         if wanted > machine.free_memory() // 2:
             machine.require_memory(size)
             wanted = size
-        self._regions.append(_Region(Segment.create(wanted)))
+        self._regions.append(_Region(self._create(wanted)))
         return self._regions[-1]

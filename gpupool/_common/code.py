@@ -18,7 +18,7 @@ _USES = _STORES | {"LOAD_GLOBAL", "LOAD_NAME"}
 
 
 @functools.cache
-def _is_installed(file: str) -> bool:
+def is_installed(file: str) -> bool:
     roots = {*site.getsitepackages(), sysconfig.get_path("stdlib"), PACKAGE}
     folders = file.split(os.sep)
     return (
@@ -35,7 +35,7 @@ def is_library(module: types.ModuleType) -> bool:
     if name in ("__main__", "__mp_main__"):
         return False
     if isinstance(file, str):
-        return _is_installed(file) or not file.endswith(".py")
+        return is_installed(file) or not file.endswith(".py")
     if isinstance(parent := sys.modules.get(name.rpartition(".")[0]), types.ModuleType):
         return is_library(parent)
     return name in sys.builtin_module_names or getattr(attributes.get("__spec__"), "origin", None) == "frozen"

@@ -15,7 +15,7 @@ import torch
 
 from gpupool._common import copying, files, shared
 from gpupool._common.errors import GPUPoolError
-from gpupool._common.loans import View, bytes_at
+from gpupool._common.loans import Bytes, View, bytes_at
 from gpupool._common.memory import Segment
 from gpupool._common.messages import LIVE, WHOLE, Handle, Spec
 
@@ -35,12 +35,20 @@ WRITE_TO_SNAPSHOT = (
     "to write to it, use a .clone() or share(..., writable=True); a shared model may need .eval() first"
 )
 
+_LIVE_IS_LOCAL = (
+    "share(..., writable=True) is live memory of one machine, and cannot cross a cluster. Use GPUPoolExecutor for it, "
+    "or send a snapshot with share(...) and return what changes."
+)
+
 
 class Sends(enum.Enum):
     """Which shared data travels as handles. A result is a copy, unless the task itself shared it."""
 
     ALL_HANDLES = enum.auto()
     OWN_HANDLES = enum.auto()
+    # To and from another machine, where neither live memory nor a file is the same.
+    SNAPSHOTS = enum.auto()
+    NO_HANDLES = enum.auto()
 
 
 def _was_written(tensor: Any) -> bool:
@@ -69,8 +77,12 @@ class Span:
         is_array = isinstance(self.owner, np.ndarray)
         if found := shared.find(self.address, self.nbytes):
             segment, offset = found
-            if sends is Sends.ALL_HANDLES or segment.wholes:
+            if sends in (Sends.ALL_HANDLES, Sends.SNAPSHOTS) or segment.wholes:
                 kind = segment.sharing
+                if kind == LIVE and sends in (Sends.SNAPSHOTS, Sends.NO_HANDLES):
+                    raise GPUPoolError(_LIVE_IS_LOCAL)
+                if sends is Sends.NO_HANDLES:
+                    return False
                 if kind == LIVE:
                     self.on_device = not is_array
                 elif not is_array and any(map(_was_written, leaves)):
@@ -95,6 +107,14 @@ class Span:
         if self.scattered is not None:
             return self.scattered.tobytes()
         return ctypes.string_at(self.address, self.nbytes) if self.nbytes else b""
+
+    def on_host(self) -> Bytes:
+        """In place, if they lie flat there."""
+        if not self.on_gpu and self.scattered is None:
+            return bytes_at(self.address, self.nbytes, self.owner)
+        data = np.empty(self.nbytes, np.uint8)
+        self.write_to(data.ctypes.data, data)
+        return data
 
     def write_to(self, address: int, owner: object) -> None:
         if self.on_gpu:

@@ -1,7 +1,10 @@
 """How much memory and how many cores this process may use, in a container too."""
 
+from collections.abc import Mapping
+
 from gpupool._common.memory import system
 
+_MAX_LOCKED = "GPUPOOL_MAX_LOCKED"
 _SPARE = 64 << 20
 
 
@@ -22,6 +25,14 @@ def require_memory(nbytes: int) -> None:
             f"its container has {size_in_words(free)} free. Send smaller pieces, keep fewer results, "
             "or give map a buffersize."
         )
+
+
+def lockable(environment: Mapping[str, str], workers: int) -> int:
+    """The bytes that each of a machine's workers may page-lock."""
+    cap = environment.get(_MAX_LOCKED, str(total_memory() // 4 // workers))
+    if not cap.isdecimal():
+        raise ValueError(f"{_MAX_LOCKED} must be a number of bytes, not {cap!r}")
+    return int(cap)
 
 
 def size_in_words(nbytes: int) -> str:

@@ -3,7 +3,7 @@
 Fields hold only plain data, which pickles several times faster than instances of classes do.
 """
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 # A block of shared memory: its segment's id, and its offset there.
 Place = tuple[int, int]
@@ -35,6 +35,18 @@ Name = tuple[Space, str]
 Global = tuple[Name, int, bool, bool]
 # A module, a name in it, whether the last field is a digest of a function's code, and what the caller has there.
 Expectation = tuple[str, str, bool, Any]
+
+
+# One of the caller's own modules: its file (none for a bare folder), its source, and a package's folders.
+Module = tuple[str | None, bytes, list[str] | None]
+
+
+def is_block(place: bytes | Place | Handle) -> TypeGuard[Place]:
+    return type(place) is tuple and len(place) == 2
+
+
+def is_handle(place: bytes | Place | Handle) -> TypeGuard[Handle]:
+    return type(place) is tuple and len(place) == 3
 
 
 class Context(NamedTuple):
@@ -97,6 +109,8 @@ class Setup(NamedTuple):
     gpu_index: int | None
     threads: int | None
     max_locked: int
+    # On another machine than the caller's: the address and key of who has the caller's modules.
+    library: tuple[str, bytes] | None = None
 
 
 class Define(NamedTuple):
@@ -123,7 +137,7 @@ class Run(NamedTuple):
     # Whether the task may write to its arguments where they lie: not if it may have to run again.
     in_place: bool
     expected: tuple[Expectation, ...]
-    # OPEN, ADVANCE or CLOSE and a stream's id, or JOIN, a store's path and a backend.
+    # OPEN, ADVANCE or CLOSE and a stream's id, or JOIN, a store's path or address, and a backend.
     action: tuple[Any, ...] | None
 
 
@@ -240,6 +254,21 @@ class Poisoned(NamedTuple):
     traceback: str
 
 
+# From a cluster, about a worker.
+
+
+class TakenBack(NamedTuple):
+    """The late answer to a recall."""
+
+    tickets: list[int]
+
+
+class NoRoom(NamedTuple):
+    """The worker cannot start until the cluster has room for it."""
+
+    text: str
+
+
 # Between a worker and a client of `batched`.
 
 
@@ -282,5 +311,5 @@ class Goodbye(NamedTuple):
 Message = (
     Attach | Forget | Release | Clear | Probe | Setup | Define | Run | Initialize | Serve | EndService | Stop
     | Found | Ready | StartFailed | Done | Failed | Printed | Warned | Logged | Notice | Poisoned
-    | Trace | Traced | Welcome | Request | Trying | Answer | Goodbye
+    | Trace | Traced | Welcome | Request | Trying | Answer | Goodbye | TakenBack | NoRoom
 )  # fmt: skip

@@ -12,7 +12,7 @@ import torch
 from gpupool._common import classes
 from gpupool._common.layout import Array
 from gpupool._common.loans import Bytes, bytes_at
-from gpupool._common.messages import FILE, LIVE, SNAPSHOT, WHOLE, Buffer, Payload, Spec
+from gpupool._common.messages import FILE, LIVE, SNAPSHOT, WHOLE, Buffer, Payload, Spec, is_handle
 
 CPU = torch.device("cpu")
 # One buffer's bytes in this process: our own, on any device, or a borrowed block.
@@ -82,7 +82,7 @@ def known_class(token: str) -> type:
 
 def _handle_kind(current: _Load, spec: Spec) -> str | None:
     place = current.buffers[spec[0]][0]
-    return place[0] if not isinstance(place, bytes) and len(place) == 3 else None
+    return place[0] if is_handle(place) else None
 
 
 def tensor(index: int) -> torch.Tensor:

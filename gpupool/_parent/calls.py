@@ -7,7 +7,6 @@ from collections.abc import Callable
 from typing import Any
 
 from gpupool._common import codec, lone
-from gpupool._common.arena import Arena
 from gpupool._common.codec import Packed
 from gpupool._common.functions import OwnFunction, WithConstants
 from gpupool._common.landing import Landing
@@ -18,6 +17,7 @@ from gpupool._parent.core.model import Pace
 from gpupool._parent.costs import Costs
 from gpupool._parent.drafts import CallDraft
 from gpupool._parent.parts import Part
+from gpupool._parent.site import Site
 
 _NO_ARGUMENTS = codec.pack_plain(())
 _NO_CALL = Packed(((None, (), {}), None, ()), 0)
@@ -56,9 +56,9 @@ class Call:
 class Encoder:
     """One pool's way of taking snapshots. Any thread may use it."""
 
-    def __init__(self, to_device: bool) -> None:
-        self.arena = Arena()
-        self.catalog = Catalog(self.arena, self._inspect)
+    def __init__(self, to_device: bool, site: Site) -> None:
+        self.site = site
+        self.catalog = Catalog(self.site, self._inspect)
         self._warned_of_sharing = False
         self.to_device = to_device
         self._costs = Costs()
@@ -66,7 +66,6 @@ class Encoder:
 
     def close(self) -> None:
         self.catalog.close()
-        self.arena.close()
 
     def origin(self, function: object) -> Origin:
         name = naming.describe(function)
@@ -97,14 +96,12 @@ class Encoder:
         arguments = (*args, *kwargs.values())
         draft = self.draft((function, args, kwargs), f"the call of {origin.name}", function, arguments)
         if not (draft.globals or draft.classes or draft.expected.modules):
-            return Call(origin, None, None), codec.pack(draft, self.arena)
+            return Call(origin, None, None), self.site.pack(draft)
         self.catalog.extend(scope, draft, may_join=True)
         if not scope.joined:
-            return Call(origin, scope, None), codec.pack(draft, self.arena)
+            return Call(origin, scope, None), self.site.pack(draft)
         whole = functools.partial(function, *args, **kwargs)
-        part = Part(
-            self.joint_draft(origin, scope, whole, whole, ()), self.arena, tuple(scope.joined), is_function=True
-        )
+        part = Part(self.joint_draft(origin, scope, whole, whole, ()), self.site, tuple(scope.joined), is_function=True)
         return Call(origin, scope, part), _NO_ARGUMENTS
 
     def submission(
@@ -148,7 +145,7 @@ class MapEncoder:
             draft = encoder.joint_draft(*what)
         self._trainable = [(one.name, one.value, ids) for one in self._scope.readings if (ids := _weights(one.draft))]
         self._weights = _weights(draft).union(*(ids for _, _, ids in self._trainable))
-        self._part = Part(draft, encoder.arena, tuple(self._scope.joined), is_function=True, is_shared_by_tasks=True)
+        self._part = Part(draft, encoder.site, tuple(self._scope.joined), is_function=True, is_shared_by_tasks=True)
         self._scope.readings.clear()
         self._landing = function, tuple(constants.values())
         # It grows when an item brings code of its own.
@@ -173,4 +170,4 @@ class MapEncoder:
             self._encoder.catalog.extend(self._scope, draft, may_join=False)
             self._scope.readings.clear()
             self.call = Call(self._origin, self._scope, self._part)
-        return codec.pack(draft, self._encoder.arena)
+        return self._encoder.site.pack(draft)

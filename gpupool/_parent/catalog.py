@@ -12,12 +12,12 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from gpupool._common import classes
-from gpupool._common.arena import Arena
 from gpupool._common.codec import ATOMS
 from gpupool._common.messages import Expectation, Global, Name
 from gpupool._parent.costs import timed_draft
 from gpupool._parent.drafts import CallDraft, Definition, Marks
 from gpupool._parent.parts import Part
+from gpupool._parent.site import Site
 
 _ABSENT = object()
 
@@ -89,9 +89,9 @@ def _sharing(marks: list[Marks]) -> list[tuple[list[int], bool]]:
 
 
 class Catalog:
-    def __init__(self, arena: Arena, inspect: Callable[[CallDraft], None]) -> None:
+    def __init__(self, site: Site, inspect: Callable[[CallDraft], None]) -> None:
         """`inspect` is shown every draft of a global."""
-        self._arena, self._inspect = arena, inspect
+        self._site, self._inspect = site, inspect
         self._lock = threading.RLock()
         self._bindings: dict[Name, _Binding] = {}
         self._groups: dict[tuple[Global, ...], Part] = {}
@@ -160,10 +160,10 @@ class Catalog:
             return None
         draft, seconds = timed_draft(value, f"the global {name[1]!r}")
         self._inspect(draft)
-        if part is None or not part.holds(draft, self._arena):
+        if part is None or not part.holds(draft, self._site):
             del binding, part
             self._drop_stale(name)  # first, so that the new snapshot can have the old one's memory
-            part = Part(draft, self._arena, alone=name)
+            part = Part(draft, self._site, alone=name)
             self._bindings[name] = _Binding(namespace, _reference(value), part)
             self._ever_sent.add(name)
         if is_constant:
@@ -178,12 +178,12 @@ class Catalog:
 
     def _class_part(self, cls: type, draft: CallDraft) -> Part:
         part = self._classes.get(cls)
-        if part is None or not part.holds(draft, self._arena):
-            part = self._classes[cls] = Part(draft, self._arena, token=classes.token_of(cls))
+        if part is None or not part.holds(draft, self._site):
+            part = self._classes[cls] = Part(draft, self._site, token=classes.token_of(cls))
         return part
 
     def _group_part(self, group: list[Reading], firm: bool) -> Part:
         key = tuple((one.name, one.part.id, firm, True) for one in group)
         if key not in self._groups:
-            self._groups[key] = Part(CallDraft(tuple(one.value for one in group), "the globals"), self._arena, key)
+            self._groups[key] = Part(CallDraft(tuple(one.value for one in group), "the globals"), self._site, key)
         return self._groups[key]

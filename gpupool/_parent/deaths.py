@@ -11,7 +11,8 @@ def on_death(dispatcher: Dispatcher, stopper: Stopper, link: Link) -> None:
     """Everything that the worker wrote has been read, and it is no longer among the links."""
     process, words = link.process, link.last_words
     stack = failures.stack_from(process.take_dumps())
-    started = {ticket: task for ticket, task in link.tasks.items() if ticket <= process.board.started}
+    last_started = process.last_started(link.tasks)
+    started = {ticket: task for ticket, task in link.tasks.items() if ticket <= last_started}
     for task in link.tasks.values():
         task.whereabouts = None
     if words is not None:

@@ -20,6 +20,8 @@ from gpupool._parent.task import Feed, Resident, Stage, Task
 EXIT_GRACE = 5.0
 # How long to go on making tasks before looking for results again.
 _FEEDING_SECONDS = 0.002
+# How long a worker on another machine gets to say which tasks it has started, where that decides their fate.
+_RECALL_PATIENCE = 2.0
 _LONG_QUEUE = 16
 _WORTH_A_WRITE = 1 << 20
 
@@ -136,7 +138,7 @@ class Dispatcher:
                     if self.timeout and link.check_at is None:
                         link.check_at = time.perf_counter() + self.timeout
                 case Recall(rank):
-                    self.recall(self.links[rank])
+                    self.recall(self.links[rank], patience=0)
                 case Launch(rank) if not (self.closing and self.is_idle()) and not self.terminated:
                     self._workers.launch(rank)
                 case Retire(rank):
@@ -144,8 +146,8 @@ class Dispatcher:
                 case GiveUp(rank):
                     self._give_up(rank)
 
-    def recall(self, link: Link) -> None:
-        self.scheduler.recalled(link.rank, link.recall())
+    def recall(self, link: Link, patience: float = _RECALL_PATIENCE) -> None:
+        self.scheduler.recalled(link.rank, link.recall(patience))
 
     # On the way back.
 

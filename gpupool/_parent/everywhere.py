@@ -1,10 +1,8 @@
 """`run_all`: one task on every worker, alone or as a `torch.distributed` group."""
 
 import contextlib
-import os
 import queue
 import re
-import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import CancelledError
@@ -78,8 +76,7 @@ def run_all(pool: Pool, function: Callable[..., Any], args: tuple[Any, ...], pro
             # NCCL refuses two ranks on one GPU.
             suits_nccl = "cpu" not in devices and len(set(devices)) == len(devices)
             backend = "nccl" if suits_nccl and torch.distributed.is_nccl_available() else "gloo"
-            folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="gpupool-", ignore_cleanup_errors=True))
-            action = JOIN, os.path.join(folder, "store"), backend
+            action = JOIN, pool.site.meeting_point(stack), backend
         for rank, task in enumerate(tasks):
             task.rank, task.action = rank, action
         try:

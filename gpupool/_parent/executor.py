@@ -13,12 +13,14 @@ from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 from gpupool._parent import checks
 from gpupool._parent.launcher import Launcher
+from gpupool._parent.options import Options
 from gpupool._parent.table import Table
 
 if TYPE_CHECKING:
     import torch
 
     from gpupool._common.predictor import Predictor
+    from gpupool._parent.site import Site
     from gpupool._parent.stats import Stats
     from gpupool._parent.streams import Stream
 
@@ -54,26 +56,26 @@ class GPUPoolExecutor(Executor):
         task_timeout: float | None = None,
         to_device: bool = True,
     ) -> None:
-        if max_workers is not None and workers_per_device is not None:
-            raise ValueError("max_workers and workers_per_device both say how many workers: give only one of them")
-        if initializer is not None and not callable(initializer):
-            raise TypeError(f"initializer must be a callable, not {initializer!r}")
-        options = (
-            checks.optional_count("max_workers", max_workers),
-            devices,
-            checks.optional_count("workers_per_device", workers_per_device),
+        options = Options(
+            max_workers,
+            workers_per_device,
             initializer,
-            tuple(initargs),
-            checks.optional_count("max_tasks_per_child", max_tasks_per_child),
-            checks.count("retries", retries, least=0),
-            checks.optional_seconds("task_timeout", task_timeout),
-            bool(to_device),
+            initargs,
+            max_tasks_per_child,
+            retries,
+            task_timeout,
+            to_device,
         )
         launcher = Launcher(os.environ)
         # Only now, so that this process and the fork server import torch side by side.
-        from gpupool._parent.pool import Options, Pool
+        from gpupool._parent.site import ThisMachine
 
-        self._pool = Pool(Options(*options), launcher, self)
+        self._open(options, lambda: ThisMachine(launcher, devices, options.max_workers, options.workers_per_device))
+
+    def _open(self, options: Options, make_site: Callable[[], Site]) -> None:
+        from gpupool._parent.pool import Pool
+
+        self._pool = Pool(options, make_site, self)
         weakref.finalize(self, self._pool.close).atexit = False
 
     def submit(self, fn: Callable[_P, _T], /, *args: _P.args, **kwargs: _P.kwargs) -> Future[_T]:
@@ -213,4 +215,4 @@ class GPUPoolExecutor(Executor):
         return self._table().as_html()
 
     def __reduce__(self) -> Any:
-        raise TypeError("a GPUPoolExecutor cannot be sent to another process")
+        raise TypeError(f"a {type(self).__name__} cannot be sent to another process")

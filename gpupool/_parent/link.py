@@ -12,6 +12,7 @@ from gpupool._common.arena import Block
 from gpupool._common.codec import Packed
 from gpupool._common.errors import RemoteTraceback, TransferError, culprit
 from gpupool._common.loans import Borrower
+from gpupool._common.memory import Segment
 from gpupool._common.messages import (
     Attach,
     Done,
@@ -27,6 +28,7 @@ from gpupool._common.messages import (
     Run,
     Setup,
     StartFailed,
+    is_block,
 )
 from gpupool._common.shared import Window
 from gpupool._parent.calls import Call
@@ -144,17 +146,20 @@ class Link:
             self.channel.flush(wait=False)
         return self.channel.has_unsent
 
-    def recall(self) -> list[Task]:
-        """Take back every task that the worker has not claimed."""
-        unclaimed, self._unissued = self.process.take_back() + self._unissued, []
-        tasks = [self.tasks.pop(ticket) for ticket in unclaimed]
+    def recall(self, patience: float) -> list[Task]:
+        """Take back every task that the worker has not claimed. See `Process.take_back`."""
+        unclaimed, self._unissued = self.process.take_back(patience) + self._unissued, []
+        return self.take(unclaimed)
+
+    def take(self, tickets: list[int]) -> list[Task]:
+        tasks = [self.tasks.pop(ticket) for ticket in tickets if ticket in self.tasks]
         for task in tasks:
             task.whereabouts = None
         return tasks
 
     # Receiving.
 
-    def keep_books(self, message: Message) -> None:
+    def keep_books(self, message: Message | Segment) -> None:
         """The messages that concern only memory, and those that a worker sends before it ends."""
         match message:
             case Release(place, reusable):
@@ -163,6 +168,8 @@ class Link:
                     block.spoil()
             case Attach():
                 self._results.attach(message)
+            case Segment():  # from a channel that has made the copy in this process
+                self._results.adopt([message])
             case Forget(id):
                 self._results.forget(id)
             case StartFailed() | Poisoned():
@@ -245,7 +252,7 @@ class Link:
 
     def _decline(self, payload: Payload, start: int) -> None:
         for place, _, _ in payload[2][start:]:
-            if not isinstance(place, bytes) and len(place) == 2:
+            if is_block(place):
                 self._results.decline(place)
 
     def close(self) -> None:

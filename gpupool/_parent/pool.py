@@ -7,47 +7,22 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 from gpupool._common import forks, launch, loaders, machine
-from gpupool._common.messages import Clear, Setup
-from gpupool._parent import discovery, notebook, notices
+from gpupool._common.messages import Clear
+from gpupool._parent import notebook, notices
 from gpupool._parent.calls import Encoder
 from gpupool._parent.catalog import Scope
-from gpupool._parent.devices import CPU, Placement, place_workers
 from gpupool._parent.future import TaskFuture
-from gpupool._parent.launcher import Launcher
+from gpupool._parent.options import Options
+from gpupool._parent.site import Site
 from gpupool._parent.supervisor import Plan, Supervisor
 from gpupool._parent.task import Feed, Sink, Task
 
 # Seconds that an interrupted task gets before its worker is killed. It is less where the worker is to end anyway.
 INTERRUPT_GRACE = 2.0
 _CLOSING_GRACE = 0.5
-_MAX_LOCKED = "GPUPOOL_MAX_LOCKED"
-
-
-class Options(NamedTuple):
-    max_workers: int | None
-    devices: Any
-    workers_per_device: int | None
-    initializer: Callable[..., object] | None
-    initargs: tuple[Any, ...]
-    max_tasks_per_child: int | None
-    retries: int
-    task_timeout: float | None
-    to_device: bool
-
-
-def _setups(places: list[Placement], environment: dict[str, str]) -> list[Setup]:
-    count = len(places)
-    threads = None if "OMP_NUM_THREADS" in environment else max(1, machine.cores() // count)
-    max_locked = environment.get(_MAX_LOCKED, str(machine.total_memory() // 4 // count))
-    if not max_locked.isdecimal():
-        raise ValueError(f"{_MAX_LOCKED} must be a number of bytes, not {max_locked!r}")
-    return [
-        Setup(discovery.pinned(environment, pin), list(sys.argv), rank, count, index, threads, int(max_locked))
-        for rank, (index, pin) in enumerate(places)
-    ]
 
 
 def _everything(sink: Sink) -> bool:
@@ -55,34 +30,26 @@ def _everything(sink: Sink) -> bool:
 
 
 class Pool:
-    def __init__(self, options: Options, launcher: Launcher, executor: object) -> None:
+    def __init__(self, options: Options, make_site: Callable[[], Site], executor: object) -> None:
         if _exiting:
             raise RuntimeError("cannot start a pool after interpreter shutdown")
-        find_gpus = functools.cache(functools.partial(discovery.find_gpus, launcher))
-        places = place_workers(options.devices, options.max_workers, options.workers_per_device, find_gpus)
-        if options.devices is None and places[0] is CPU and discovery.has_unused_gpu(launcher.environment):
-            notices.warn(
-                f"this machine has a GPU that torch cannot use ({find_gpus().why_none}), so gpupool will "
-                "run on the CPU. Install a build of torch that suits the driver, or pass devices='cpu'."
-            )
+        self.site = make_site()
         self.retries = options.retries
-        self.encoder = Encoder(options.to_device)
+        self.encoder = Encoder(options.to_device, self.site)
         initializer = None
         if options.initializer is not None:
-            origin = self.encoder.origin(options.initializer)
-            initializer = self.encoder.single(origin, options.initializer, options.initargs, {}, Scope())
-        plan = Plan(
-            _setups(places, launcher.environment),
-            [place.label for place in places],
-            initializer,
-            options.max_tasks_per_child,
-            options.task_timeout,
-        )
+            try:
+                origin = self.encoder.origin(options.initializer)
+                initializer = self.encoder.single(origin, options.initializer, options.initargs, {}, Scope())
+            except BaseException:
+                self.site.close()
+                raise
+        plan = Plan(initializer, options.max_tasks_per_child, options.task_timeout)
         # Orders each `post` before or after the closing of the pool.
         self._lock = threading.RLock()
         self.closed = False
         self._queued_bytes, self._bytes_worth_a_warning = 0, machine.total_memory() / 4
-        self.supervisor = Supervisor(plan, launcher, self.encoder)
+        self.supervisor = Supervisor(plan, self.site, self.encoder)
         self._dispatcher, self._mailbox = self.supervisor.dispatcher, self.supervisor.mailbox
         self.executor, self.cell = weakref.ref(executor), notebook.cell
         notebook.hook()

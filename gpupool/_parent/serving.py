@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from gpupool._common import handshake, predictor
-from gpupool._common.channel import Door
+from gpupool._common.channel import Channel, Door
 from gpupool._common.client import Directory
 from gpupool._common.messages import Serve
 from gpupool._common.predictor import Predictor
@@ -28,6 +28,7 @@ class Service:
         door = self.doors[link.rank]
         run = link.describe(self._call)
         message = Serve(-1, door.address, self.key, self._call.origin.name, *self._settings, run)
+        assert isinstance(link.channel, Channel)
         link.channel.put_with_descriptor(message, door)
 
     def withdraw_from(self, rank: int) -> None:

@@ -21,6 +21,8 @@ def activity(pool: Pool, seat: Seat) -> Activity:
         return Activity("ended" if pool.closed and seat.state is not State.OUT else seat.state.value)
     if task := link.tasks.get(link.process.board.started):
         return Activity("running", link.process.pid, task.call.origin.name)
+    if seat.is_absent:
+        return Activity("waiting for room")
     if seat.resting:
         return Activity("resting", link.process.pid)
     return Activity("idle" if seat.state is State.READY else seat.state.value, link.process.pid)

@@ -21,11 +21,12 @@ from gpupool._common.messages import (
     Failed,
     Logged,
     Message,
+    NoRoom,
     Notice,
     Poisoned,
     Printed,
     Ready,
-    Setup,
+    TakenBack,
     Trace,
     Traced,
     Warned,
@@ -35,12 +36,12 @@ from gpupool._parent.calls import Call, Encoder
 from gpupool._parent.core.model import State
 from gpupool._parent.core.scheduler import Scheduler
 from gpupool._parent.dispatcher import EXIT_GRACE, Dispatcher
-from gpupool._parent.launcher import Launcher
 from gpupool._parent.ledger import Ledger
 from gpupool._parent.link import Link
 from gpupool._parent.mailbox import Callbacks, Mailbox, Stragglers
 from gpupool._parent.notices import Unread
 from gpupool._parent.recorder import Recorder
+from gpupool._parent.site import Site
 from gpupool._parent.stopper import Stopper
 
 if TYPE_CHECKING:
@@ -51,9 +52,6 @@ _NAP_SECONDS = 0.001
 
 
 class Plan(NamedTuple):
-    # By rank.
-    setups: list[Setup]
-    devices: list[str]
     initializer: tuple[Call, Packed] | None
     max_tasks_per_child: int | None
     task_timeout: float | None
@@ -62,16 +60,16 @@ class Plan(NamedTuple):
 class Supervisor:
     """It owns the workers and the encoder's memory, and has no reference to the executor."""
 
-    def __init__(self, plan: Plan, launcher: Launcher, encoder: Encoder) -> None:
-        self._setups, self._devices, self._initializer = plan.setups, plan.devices, plan.initializer
-        self._launcher, self._encoder = launcher, encoder
+    def __init__(self, plan: Plan, site: Site, encoder: Encoder) -> None:
+        self._setups, self._devices, self._initializer = site.setups, site.devices, plan.initializer
+        self._site, self._encoder = site, encoder
         self.pid = forks.pid
         self.links: dict[int, Link] = {}
         self.mailbox, self.callbacks, self.unread = Mailbox(), Callbacks(), Unread()
-        self.scheduler = Scheduler(plan.devices, plan.max_tasks_per_child)
+        self.scheduler = Scheduler(site.devices, plan.max_tasks_per_child)
         self.dispatcher = Dispatcher(self.scheduler, self, plan.task_timeout)
         self.stopper = Stopper(self.dispatcher)
-        self.ledgers = [Ledger() for _ in plan.setups]
+        self.ledgers = [Ledger() for _ in site.setups]
         self.recorder, self.tracing = Recorder(), False
         self.stragglers = Stragglers()
         self.ended = waiting.Event()
@@ -117,7 +115,7 @@ class Supervisor:
             self._selector.close()
             self._initializer = None
             self._encoder.close()
-            self._launcher.close()
+            self._site.close()
         finally:
             self.callbacks.put(None)
             self.ended.set()
@@ -135,7 +133,7 @@ class Supervisor:
             for service in self._services.values():
                 service.close_to_others()
         self.mailbox.asleep = True  # from here on, whoever leaves work for us also rings
-        deadline = self._encoder.arena.tidy() or float("inf")
+        deadline = self._site.tidy() or float("inf")
         for link in self.links.values():
             self._flush(link)
             deadline = min(deadline, link.next_deadline())
@@ -171,7 +169,7 @@ class Supervisor:
 
     def launch(self, rank: int) -> None:
         try:
-            process = self._launcher.launch(self._setups[rank].environment, self.mailbox.wake)
+            process = self._site.launch(rank, self.mailbox.wake)
         except (OSError, MemoryError) as error:
             self.dispatcher.on_launch_failure(rank, f"no worker can be started: {summarise(error)}")
             return
@@ -239,6 +237,12 @@ class Supervisor:
             case Traced():
                 task = link.tasks.get(message.ticket)
                 self.recorder.add(link.rank, task.call.origin.name if task else "task", message)
+            case TakenBack(tickets):
+                if tasks := link.take(tickets):
+                    self.scheduler.recalled(link.rank, tasks)
+            case NoRoom(text):
+                self.scheduler.absent(link.rank)
+                notices.warn_aside(text)
             case Clear():
                 self.broadcast(message, but=link)
             case _:

@@ -45,7 +45,7 @@ def _leave(excepthook: Callable[..., object]) -> None:
     gc.collect()  # the sockets close with the last reference, and that is what releases the other ranks
 
 
-def join(store_path: str, backend: str, afterwards: contextlib.ExitStack) -> None:
+def join(meeting_point: str | tuple[str, int], backend: str, afterwards: contextlib.ExitStack) -> None:
     worker = identity.current_worker()
     assert worker is not None
     rank, world_size = worker.rank, worker.world_size
@@ -57,13 +57,13 @@ def join(store_path: str, backend: str, afterwards: contextlib.ExitStack) -> Non
         "LOCAL_WORLD_SIZE": 1,
         "NODE_RANK": rank,
         "GROUP_RANK": rank,
-        "MASTER_ADDR": "127.0.0.1",
+        "MASTER_ADDR": "127.0.0.1" if isinstance(meeting_point, str) else meeting_point[0],
     }
-    if channel.LOOPBACK:
+    if isinstance(meeting_point, str) and channel.LOOPBACK:
         values |= dict.fromkeys(["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"], channel.LOOPBACK)
     afterwards.enter_context(_variables({name: str(value) for name, value in values.items()}))
-    # A `TCPStore` would listen on every interface.
-    store = dist.FileStore(store_path, -1)  # type: ignore[attr-defined]
+    stores: Any = dist
+    store = stores.FileStore(meeting_point, -1) if isinstance(meeting_point, str) else stores.TCPStore(*meeting_point)
     _meet(store, "arrived", world_size)
     afterwards.callback(_leave, sys.excepthook)
     dist.init_process_group(backend, store=store, rank=rank, world_size=world_size)

@@ -6,6 +6,7 @@ import time
 from gpupool._common import loaders, tickets
 from gpupool._common.channel import Channel, Pipe, Stream
 from gpupool._common.errors import summarise
+from gpupool._common.layout import Sends
 from gpupool._common.messages import (
     Attach,
     Clear,
@@ -39,15 +40,21 @@ _LINGER_SECONDS = 0.05
 
 class Worker:
     def __init__(
-        self, channel: Channel, stream: Stream, ticket_pipe: Pipe, interrupts: Interrupts, device: Device
+        self,
+        channel: Channel,
+        stream: Stream,
+        ticket_pipe: Pipe,
+        interrupts: Interrupts,
+        device: Device,
+        is_remote: bool,
     ) -> None:
         self._channel, self._tickets = channel, ticket_pipe
         self._outbox = Outbox(channel)
         self._capture = Capture(self._outbox, interrupts)
         loaders.listeners.append(lambda key: self._capture.send(Clear(key)))
-        self._pipeline = Pipeline(device, self._outbox)
+        self._pipeline = Pipeline(device, self._outbox, Sends.NO_HANDLES if is_remote else Sends.OWN_HANDLES)
         self._namespace = Namespace(self._pipeline)
-        self._runner = Runner(self._pipeline, self._namespace, interrupts, self._outbox)
+        self._runner = Runner(self._pipeline, self._namespace, interrupts, self._outbox, is_remote)
         self._board = interrupts.board
         self._services = Services(stream, self._board, lambda: self._runner.current is not None)
         self._inbox: collections.deque[Run] = collections.deque()

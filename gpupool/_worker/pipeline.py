@@ -30,8 +30,8 @@ _BUDGET_SECONDS = 0.25
 
 
 class Pipeline:
-    def __init__(self, device: Device, outbox: Outbox) -> None:
-        self.device = device
+    def __init__(self, device: Device, outbox: Outbox, sends: Sends) -> None:
+        self.device, self._sends = device, sends
         self.inputs = Inputs(device)
         self._outbox = outbox
         self._results = Arena(on_drop=device.unlock)
@@ -92,7 +92,7 @@ class Pipeline:
         draft = codec.Draft(value, what)
         # The caller opens a handle when it reads the result, which must be before we forget the segment.
         self._may_leave = may_leave and not shared.any_made_here()
-        packed = codec.pack(draft, self._results, self.device.download_small, self._download, Sends.OWN_HANDLES)
+        packed = codec.pack(draft, self._results, self.device.download_small, self._download, self._sends)
         for segment in packed.segments:
             self._outbox.put(segment)
             if segment.sharing:

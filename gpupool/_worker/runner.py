@@ -57,9 +57,11 @@ class DeviceLost(Exception):
 
 
 class Runner:
-    def __init__(self, pipeline: Pipeline, namespace: Namespace, interrupts: Interrupts, outbox: Outbox) -> None:
+    def __init__(
+        self, pipeline: Pipeline, namespace: Namespace, interrupts: Interrupts, outbox: Outbox, is_remote: bool
+    ) -> None:
         self._pipeline, self._namespace, self._interrupts = pipeline, namespace, interrupts
-        self._surroundings = Surroundings(Imports(on_lost=namespace.unbind))
+        self._surroundings = Surroundings(Imports(on_lost=namespace.unbind), is_remote)
         self._outbox = outbox
         self.meter = Meter(pipeline.device, outbox)
         self._pid = forks.pid

@@ -25,6 +25,7 @@ from gpupool._common.messages import Found, Probe, Setup, StartFailed
 from gpupool._worker.cuda import CudaDevice
 from gpupool._worker.device import Device
 from gpupool._worker.interrupts import Interrupts
+from gpupool._worker.library import Library
 from gpupool._worker.loop import Worker
 
 
@@ -79,7 +80,9 @@ def _run(ends: Ends, caller: int, prepare: Callable[[], None]) -> None:
         channel.flush(wait=True)
         return
     identity.assume(identity.WorkerInfo(device.torch_device, setup.gpu_index, setup.rank, setup.world_size))
-    Worker(channel, stream, tickets, interrupts, device).serve(messages[1:])
+    if setup.library is not None:
+        Library(*setup.library, setup.rank).install()
+    Worker(channel, stream, tickets, interrupts, device, is_remote=setup.library is not None).serve(messages[1:])
     threading._shutdown()  # type: ignore[attr-defined]
     atexit._run_exitfuncs()
     for output in (sys.stdout, sys.stderr):

@@ -22,11 +22,13 @@ def _default_device() -> Any:
 
 
 class Surroundings:
-    def __init__(self, imports: Imports) -> None:
+    def __init__(self, imports: Imports, is_remote: bool) -> None:
         self._imports = imports
         self._log_levels: dict[str, int] = {}
         self._data = b""
         self._path = list(sys.path)
+        # Another machine has its packages in its own places.
+        self._own_path = self._path if is_remote else []
         # Torch's defaults, and what they are in this worker once the initializer has run.
         self._defaults = self._own = self._modes = modes.read()
         self._device, self._threads = _default_device(), torch.get_num_threads()
@@ -80,8 +82,8 @@ class Surroundings:
 
     def _adopt(self, context: Context) -> None:
         added = [entry for entry in sys.path if entry not in self._path and entry not in context.path]
-        self._path = context.path
-        sys.path[:] = added + context.path
+        self._path = self._own_path + context.path
+        sys.path[:] = added + self._path
         importlib.invalidate_caches()
         self._callers_folder = context.folder
         self._folder = self._moved.get(context.folder, context.folder)

@@ -63,7 +63,7 @@ def test_values_that_keep_growing_leave_no_trail_of_segments():
 
 def test_only_a_segment_that_has_long_been_empty_is_given_back(monkeypatch):
     now, dropped = 100.0, []
-    monkeypatch.setattr(arenas, "time", types.SimpleNamespace(monotonic=lambda: now))
+    monkeypatch.setattr(arenas, "time", types.SimpleNamespace(perf_counter=lambda: now))
     arena = Arena(dropped.append)
     kept, freed = arena.allocate(16 * MB), arena.allocate(16 * MB)
     segments = kept.segment, freed.segment

@@ -2,7 +2,7 @@
 
 import sys
 
-from gpupool._common.channel.frames import Channel
+from gpupool._common.channel.frames import Channel, Conduit
 from gpupool._common.channel.kinds import READ, WRITE
 
 if sys.platform == "win32":
@@ -13,6 +13,6 @@ else:
     from gpupool._common.channel.posix_doors import Door, Listener, connect, watch
 
 __all__ = [
-    "LOOPBACK", "READ", "WRITE", "Bell", "Channel", "Door", "Listener", "Pipe", "Selector", "Source", "Stream",
-    "connect", "pair", "pipe", "watch",
+    "LOOPBACK", "READ", "WRITE", "Bell", "Channel", "Conduit", "Door", "Listener", "Pipe", "Selector", "Source",
+    "Stream", "connect", "pair", "pipe", "watch",
 ]  # fmt: skip

@@ -1,5 +1,6 @@
 """Messages over one stream: many to a write, each segment's descriptor once."""
 
+import abc
 import collections
 import pickle
 import struct
@@ -29,30 +30,23 @@ class HasDescriptor(Protocol):
     def fd(self) -> int: ...
 
 
-class Channel:
-    """One end. It is not thread-safe, except that anything it has introduced may die on any thread."""
+def flatten(message: Message) -> tuple[Any, ...]:
+    """Plain tuples pickle several times faster."""
+    return (_TAGS[type(message)], *message)
 
-    def __init__(
-        self,
-        stream: ByteStream,
-        notify: Callable[[], None] = lambda: None,
-        read_size: int = _READ_SIZE,
-        largest: int = sys.maxsize,
-    ) -> None:
-        """A frame past `largest` bytes is refused before it is read."""
-        self._largest = largest
-        self._stream, self.wait = stream, stream.wait
+
+def restore(fields: tuple[Any, ...]) -> Message:
+    return tuple.__new__(_TYPES[fields[0]], fields[1:])  # type: ignore[no-any-return]
+
+
+class Conduit(abc.ABC):
+    """One end of any channel. It is not thread-safe, except that anything it has introduced may die on any thread."""
+
+    def __init__(self, notify: Callable[[], None]) -> None:
         self._notify = notify
         self._batch: list[tuple[Any, ...]] = []
-        self._unsent: collections.deque[tuple[memoryview, HasDescriptor | None]] = collections.deque()
-        self._scratch = memoryview(bytearray(read_size))
-        self._unread = bytearray()
         self._known: dict[int, weakref.ref[Any]] = {}
         self._gone: collections.deque[int] = collections.deque()
-
-    @property
-    def has_unsent(self) -> bool:
-        return bool(self._batch or self._unsent or self._gone)
 
     def put(self, message: Message) -> None:
         self._batch.append((_TAGS[type(message)], *message))
@@ -70,8 +64,56 @@ class Channel:
         self._known[id] = weakref.ref(thing, died)
         return True
 
+    def _put_forgotten(self) -> None:
+        while self._gone:
+            id = self._gone.popleft()
+            del self._known[id]
+            self.put(Forget(id))
+
+    @property
+    @abc.abstractmethod
+    def has_unsent(self) -> bool: ...
+
+    @abc.abstractmethod
     def attach(self, segment: Segment) -> None:
         """See that the peer has `segment` mapped before it reads any later message."""
+
+    @abc.abstractmethod
+    def flush(self, wait: bool) -> None:
+        """Write what has been put. Raises `OSError` if the peer is gone."""
+
+    @abc.abstractmethod
+    def wait(self, timeout: float | None) -> bool:
+        """Whether there is something to read within `timeout` seconds."""
+
+    @abc.abstractmethod
+    def receive(self, wait: bool) -> list[Message]:
+        """The messages that one read completes, which may be none. Raises `EOFError` at the end."""
+
+
+class Channel(Conduit):
+    """To a process on this machine."""
+
+    def __init__(
+        self,
+        stream: ByteStream,
+        notify: Callable[[], None] = lambda: None,
+        read_size: int = _READ_SIZE,
+        largest: int = sys.maxsize,
+    ) -> None:
+        """A frame past `largest` bytes is refused before it is read."""
+        self._largest = largest
+        super().__init__(notify)
+        self._stream = stream
+        self._unsent: collections.deque[tuple[memoryview, HasDescriptor | None]] = collections.deque()
+        self._scratch = memoryview(bytearray(read_size))
+        self._unread = bytearray()
+
+    @property
+    def has_unsent(self) -> bool:
+        return bool(self._batch or self._unsent or self._gone)
+
+    def attach(self, segment: Segment) -> None:
         if self.introduce(segment):
             self.put_with_descriptor(Attach(segment.id, segment.size, -1, segment.sharing), segment)
 
@@ -81,11 +123,8 @@ class Channel:
         self._seal(holder)
 
     def flush(self, wait: bool) -> None:
-        """Write what has been put. Raises `OSError` if the peer is gone."""
-        while self._gone:
-            id = self._gone.popleft()
-            del self._known[id]
-            self.put(Forget(id))
+        if self._gone:
+            self._put_forgotten()
         if self._batch and self._unsent:
             self._seal(None)
         elif self._batch:  # the usual case, in which nothing needs to be queued
@@ -103,8 +142,10 @@ class Channel:
             else:
                 self._unsent[0] = (data[count:], None)
 
+    def wait(self, timeout: float | None) -> bool:
+        return self._stream.wait(timeout)
+
     def receive(self, wait: bool) -> list[Message]:
-        """The messages that one read completes, which may be none. Raises `EOFError` at the end."""
         if (count := self._stream.receive_into(self._scratch, wait)) is None:
             return []
         if not count:

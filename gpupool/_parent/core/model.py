@@ -82,6 +82,8 @@ class Seat:
         # Tasks in a row that ran out of memory here, and whether it is being left alone for that.
         self.exhaustions = 0
         self.resting = False
+        # Its worker is waiting for room in a cluster, which may never come.
+        self.is_absent = False
         # It is on a task so long that nothing should wait behind it.
         self.stalled = False
         # The scheduler's count of finished weight when this worker last moved on.

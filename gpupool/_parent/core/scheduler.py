@@ -33,7 +33,7 @@ LONGEST_REST = 1024.0
 
 
 def _is_healthy(seat: Seat) -> bool:
-    return seat.state is not State.OUT and seat.exhaustions < EXHAUSTIONS_UNTIL_REST
+    return seat.state is not State.OUT and seat.exhaustions < EXHAUSTIONS_UNTIL_REST and not seat.is_absent
 
 
 class Scheduler:
@@ -133,7 +133,11 @@ class Scheduler:
     def ready(self, rank: int) -> None:
         seat = self.seats[rank]
         seat.become(State.READY)
-        seat.failed_starts = 0
+        seat.failed_starts, seat.is_absent = 0, False
+
+    def absent(self, rank: int) -> None:
+        """Until it is ready, no retry waits for this seat."""
+        self.seats[rank].is_absent = True
 
     def exhausted(self, rank: int, out_of_memory: bool) -> float | None:
         """Report each task's end. Returns the seconds for which the seat now rests, until `rested`.

@@ -3,12 +3,12 @@
 import abc
 import contextlib
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple, TypeVar
 
 from gpupool._common import forks, tickets
 from gpupool._common.board import Board
-from gpupool._common.channel import Channel, Source, Stream, pair, pipe
+from gpupool._common.channel import Channel, Conduit, Source, Stream, pair, pipe
 from gpupool._common.launch import Ends
 from gpupool._common.memory import system
 
@@ -46,7 +46,7 @@ def posix_ending(exitcode: int) -> Ending:
 class Process(abc.ABC):
     """A worker, and the caller's end of everything that connects to it."""
 
-    channel: Channel
+    channel: Conduit
     board: Board
     # Ready when `channel` has messages, when `take_landings` has some, and when `has_ended` has news.
     messages: Source
@@ -62,8 +62,12 @@ class Process(abc.ABC):
         """Let it start these tasks."""
 
     @abc.abstractmethod
-    def take_back(self) -> list[int]:
-        """The tickets that it will never claim."""
+    def take_back(self, patience: float) -> list[int]:
+        """The tickets that it will never claim. An answer that takes longer than `patience` comes as `TakenBack`."""
+
+    def last_started(self, tickets: Iterable[int]) -> int:
+        """Once it has ended with these unfinished: the last ticket that it may have started."""
+        return self.board.started
 
     @abc.abstractmethod
     def take_landings(self) -> int | None:
@@ -93,6 +97,8 @@ class Process(abc.ABC):
 
 class LocalProcess(Process):
     """One on this machine."""
+
+    channel: Channel
 
     def __init__(self, notify: Notify) -> None:
         with contextlib.ExitStack() as theirs, contextlib.ExitStack() as self._ours:
@@ -126,7 +132,7 @@ class LocalProcess(Process):
     def issue(self, numbers: list[int]) -> None:
         tickets.issue(self._tickets, numbers)
 
-    def take_back(self) -> list[int]:
+    def take_back(self, patience: float) -> list[int]:
         return tickets.take_back(self._unclaimed)
 
     def take_landings(self) -> int | None:

@@ -1,0 +1,94 @@
+"""The actor that holds one device of the cluster, and starts its workers. It never imports torch."""
+
+import contextlib
+import os
+import secrets
+import socket
+import threading
+import traceback
+from multiprocessing import AuthenticationError
+from multiprocessing.connection import Connection, Listener
+from typing import Any
+
+import ray
+
+from gpupool._common import launch, machine
+from gpupool._common.loans import Bytes
+from gpupool._common.messages import Setup
+from gpupool._parent.launcher import Launcher
+from gpupool._ray import wire
+from gpupool._ray.relay import Relay
+
+
+def _interface_of(address: str) -> str | None:
+    import psutil  # type: ignore[import-untyped,unused-ignore]  # Ray brings its own
+
+    interfaces = psutil.net_if_addrs().items()
+    return next((name for name, entries in interfaces if any(entry.address == address for entry in entries)), None)
+
+
+def _environment(has_gpu: bool) -> dict[str, str]:
+    environment = dict(os.environ)
+    environment.pop("OMP_NUM_THREADS", None)  # Ray has set it to the CPUs that we reserved
+    if not has_gpu:
+        environment["CUDA_VISIBLE_DEVICES"] = environment["HIP_VISIBLE_DEVICES"] = launch.NO_GPU
+    # Gloo would go by the host's name, which often stands for loopback.
+    if interface := _interface_of(ray.util.get_node_ip_address()):
+        environment.setdefault("GLOO_SOCKET_IFNAME", interface)
+    return environment
+
+
+class Host:
+    def __init__(self, protocol: int, has_gpu: bool, workers: int, per_node: int) -> None:
+        """`workers` are its own. Without a GPU, a node has about `per_node` in all."""
+        if protocol != wire.PROTOCOL:
+            raise RuntimeError(f"{socket.gethostname()} has another version of gpupool than the caller")
+        self._node = ray.get_runtime_context().get_node_id()
+        resources = next(node["Resources"] for node in ray.nodes() if node["NodeID"] == self._node)
+        neighbours = workers * max(1, int(resources.get("GPU", 1))) if has_gpu else per_node
+        self._launcher = Launcher(_environment(has_gpu))
+        self._threads = max(1, min(machine.cores(), int(resources.get("CPU", 1))) // neighbours)
+        self._max_locked = machine.lockable(self._launcher.environment, neighbours)
+        self._relays: dict[int, Relay] = {}
+        self._by_rank: dict[int, Relay] = {}
+        self._library = f"\0gpupool-{secrets.token_hex(16)}", secrets.token_bytes(32)
+        listener = Listener(self._library[0], backlog=socket.SOMAXCONN, authkey=self._library[1])
+        threading.Thread(target=self._keep_library, args=(listener,), daemon=True).start()
+
+    def _keep_library(self, listener: Listener) -> None:
+        while True:
+            with contextlib.suppress(OSError, EOFError, AuthenticationError):
+                threading.Thread(target=self._look_up, args=(listener.accept(),), daemon=True).start()
+
+    def _look_up(self, connection: Connection) -> None:
+        with connection, contextlib.suppress(OSError, EOFError):
+            rank, name, folders = connection.recv()
+            connection.send(self._by_rank[rank].ask(name, folders))
+
+    def start(self, key: int, setup: Setup) -> str:
+        """The other calls name the worker by `key`. Returns this node's address."""
+        setup = setup._replace(
+            environment=self._launcher.environment,
+            threads=self._threads,
+            max_locked=self._max_locked,
+            library=self._library,
+        )
+        self._relays[key] = self._by_rank[setup.rank] = Relay(self._launcher, setup, self._node[:16], ray.get)
+        return str(ray.util.get_node_ip_address())
+
+    def receive(self, key: int) -> tuple[wire.Report, list[Bytes]]:
+        report, arrays = self._relays[key].receive()
+        if report.ending:
+            del self._relays[key]
+        return report, arrays
+
+    def tell(self, key: int, method: str, *arguments: Any) -> Any:
+        """Call one of a relay's other methods, unless its worker has ended."""
+        if (relay := self._relays.get(key)) is None:
+            return None
+        try:
+            return getattr(relay, method)(*arguments)
+        except Exception:  # few answers are read, so this would leave the caller waiting for ever
+            traceback.print_exc()
+            relay.end(kill=True)
+            return None

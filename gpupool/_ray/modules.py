@@ -1,0 +1,30 @@
+"""Finding the source of the caller's own modules, for workers that have no copy. Nothing is imported for it."""
+
+import sys
+from importlib.machinery import ModuleSpec
+from pathlib import Path
+
+from gpupool._common import code
+from gpupool._common.messages import Module
+
+
+def _spec_of(name: str, folders: list[str] | None) -> ModuleSpec | None:
+    if (spec := getattr(sys.modules.get(name), "__spec__", None)) is not None:
+        return spec  # type: ignore[no-any-return]
+    finders = (finder.find_spec(name, folders) for finder in sys.meta_path if hasattr(finder, "find_spec"))
+    return next(filter(None, finders), None)
+
+
+def find(name: str, folders: list[str] | None) -> Module | None:
+    """None for what is installed or compiled, which each node must have for itself."""
+    try:
+        if (spec := _spec_of(name, folders)) is None:
+            return None
+        inner = None if spec.submodule_search_locations is None else list(spec.submodule_search_locations)
+        if spec.origin is None:
+            return (None, b"", inner) if inner and not any(map(code.is_installed, inner)) else None
+        if code.is_installed(spec.origin) or not spec.origin.endswith(".py"):
+            return None
+        return spec.origin, Path(spec.origin).read_bytes(), inner
+    except Exception:  # a finder may raise anything, and the worker will say that the module is missing
+        return None

@@ -1,0 +1,192 @@
+"""A worker on a node, as the caller sees it. A thread listens to its host, and keeps a copy of its board."""
+
+import collections
+import contextlib
+import threading
+import time
+from collections.abc import Iterable
+from typing import Any
+
+import ray
+from ray.exceptions import GetTimeoutError, RayError
+
+from gpupool._common.board import Board
+from gpupool._common.channel import Bell
+from gpupool._common.memory import new_id
+from gpupool._common.messages import NoRoom, Setup, StartFailed
+from gpupool._parent.launcher.process import Ending, Notify, Process
+from gpupool._ray import modules
+from gpupool._ray.channel import RemoteChannel
+from gpupool._ray.reservation import Reservation
+from gpupool._ray.store import Store
+from gpupool._ray.wire import Delivery, Report
+
+# How long a host gets to start before we ask why, and to kill a worker before we give it up.
+_SECONDS_UNTIL_ASKING, _SECONDS_TO_KILL = 5.0, 10.0
+_SECONDS_BETWEEN_LOOKS = 0.1
+_NEVER = float("inf")
+
+
+class RemoteProcess(Process):
+    channel: RemoteChannel
+    landings = None
+
+    def __init__(self, host: Reservation, setup: Setup, store: Store, notify: Notify) -> None:
+        self._host, self._actor, self._key, self._notify = host, host.actor(), new_id(), notify
+        self.board = Board()
+        self.channel = RemoteChannel(store, self._deliver, notify)
+        self.messages, self._bell = self.channel.bell, Bell()
+        self.sentinel = self._bell
+        # The last ticket of each delivery that may hold a task yet to start, and that delivery's receipt.
+        self._receipts: collections.deque[tuple[int, Any]] = collections.deque()
+        self._last_sent = 0
+        self._recall: Any = None
+        self._dumps: list[str] = []
+        self._clock_offset = _NEVER
+        self._node = ""
+        self._is_lost = self._has_ended = self._is_unwanted = False
+        self._last_resort: threading.Timer | None = None
+        self.listener = threading.Thread(target=self._listen, args=(setup,), name="gpupool-ray", daemon=True)
+        self.listener.start()
+
+    # The supervisor's thread.
+
+    def _tell(self, method: str, *arguments: object) -> Any:
+        """If Ray has gone, the listener will say so."""
+        with contextlib.suppress(ConnectionError):
+            self._host.session.check()
+            return self._actor.tell.remote(self._key, method, *arguments)
+
+    def _deliver(self, delivery: Delivery) -> None:
+        receipt = self._tell("send", delivery)
+        while self._receipts and self._receipts[0][0] <= self.board.started:
+            self._receipts.popleft()
+        if delivery.tickets:
+            self._last_sent = delivery.tickets[-1]
+            self._receipts.append((self._last_sent, receipt))
+
+    def issue(self, numbers: list[int]) -> None:
+        self.channel.tickets += numbers
+
+    def take_back(self, patience: float) -> list[int]:
+        if self._last_sent <= self.board.started:
+            return []
+        with contextlib.suppress(RayError, ConnectionError):
+            self._host.session.check()
+            if self._recall is not None:  # a host that has kept us waiting once is not waited for again
+                patience *= bool(ray.wait([self._recall], timeout=0)[0])
+            answer, self._recall = self._tell("take_back", self._last_sent), None
+            if patience:
+                self._recall = answer
+                return ray.get(answer, timeout=patience) or []
+        return []
+
+    def last_started(self, tickets: Iterable[int]) -> int:
+        """A lost host may have started its oldest task without telling us, but only if that had reached it."""
+        oldest = min(tickets, default=0)
+        receipt = next((receipt for last, receipt in self._receipts if last >= oldest), None)
+        if self._is_lost and oldest > self.board.started and receipt is not None:
+            with contextlib.suppress(RayError, ConnectionError):
+                self._host.session.check()
+                ray.get(receipt, timeout=0)
+                return oldest
+        return self.board.started
+
+    def take_landings(self) -> None:
+        """The host has waited for them."""
+
+    def take_dumps(self) -> str:
+        return "".join(self._dumps.pop(0) for _ in range(len(self._dumps)))
+
+    def has_ended(self) -> bool:
+        return self._has_ended
+
+    def interrupt(self) -> None:
+        self._tell("interrupt", self.board.stop)
+
+    def terminate(self) -> None:
+        self._is_unwanted = True
+        self._tell("end", False)
+
+    def kill(self) -> None:
+        self._is_unwanted = True
+        self._tell("end", True)
+        if self._last_resort is None and not self._has_ended:
+            self._last_resort = threading.Timer(_SECONDS_TO_KILL, self._host.give_up, [self._actor])
+            self._last_resort.daemon = True
+            self._last_resort.start()
+
+    def close(self) -> None:
+        if self._last_resort is not None:
+            self._last_resort.cancel()
+        self._receipts.clear()
+        self._recall = None
+        self.channel.close()
+        self._bell.close()
+
+    # The listener's thread.
+
+    def _listen(self, setup: Setup) -> None:
+        self.ending = Ending(None, "was ended before it had started")
+        try:
+            if self._start(setup):
+                self.channel.is_open = True
+                self._notify()
+                self._follow()
+        except Exception as error:
+            self._host.give_up(self._actor)
+            self._explain(error)
+        finally:
+            self._has_ended = True
+            self._bell.ring()
+
+    def _start(self, setup: Setup) -> bool:
+        self._host.session.check()
+        starting = self._actor.start.remote(self._key, setup)
+        ask_at = time.perf_counter() + _SECONDS_UNTIL_ASKING
+        while not self._is_unwanted:
+            self._host.session.check()
+            with contextlib.suppress(GetTimeoutError):
+                self._node = ray.get(starting, timeout=_SECONDS_BETWEEN_LOOKS)
+                return True
+            if time.perf_counter() > ask_at:
+                ask_at += _SECONDS_UNTIL_ASKING
+                if shortage := self._host.shortage():
+                    self.channel.post(NoRoom(f"gpupool's worker {setup.rank} is waiting for {shortage}"))
+                    ask_at = _NEVER
+        self._host.give_up(self._actor)
+        return False
+
+    def _request(self) -> Any:
+        self._host.session.check()
+        return self._actor.receive.options(num_returns=2).remote(self._key)
+
+    def _follow(self) -> None:
+        header, bulk = self._request()
+        while True:
+            report: Report = ray.get(header)
+            self._clock_offset = min(self._clock_offset, time.perf_counter() - report.now)
+            following = None if report.ending else self._request()
+            # No task is timed by old news, while a result crosses the network.
+            self.board.since, self.board.started, self.pid = _NEVER, report.started, report.pid
+            self._dumps += [report.dumps] if report.dumps else []
+            for number, name, folders in report.questions:
+                self._tell("answer", number, modules.find(name, folders))
+            self.channel.arrive(report.messages, ray.get(bulk) if report.buffers else [], self._clock_offset)
+            if following is None:
+                assert report.ending is not None
+                self.ending, self.stillbirth = report.ending, report.stillbirth
+                return
+            header, bulk = following
+            if not (report.buffers and ray.wait([header], timeout=0)[0]):
+                self.board.since = report.since + self._clock_offset
+
+    def _explain(self, error: Exception) -> None:
+        self._is_lost = True
+        where = f", at {self._node}" if self._node else ""
+        self.ending = Ending(None, f"was lost with its Ray actor or node{where} ({type(error).__name__})")
+        if not self._node and getattr(error, "actor_init_failed", False):
+            summary = "Ray could not start gpupool on a node. Check that every node has the caller's version of it"
+            self.channel.post(StartFailed(summary, str(error)))
+        elif not self._node:
+            self.stillbirth = "Ray could not start its actor", str(error)

@@ -1,0 +1,56 @@
+"""One device of the cluster, held by a host actor. Ray says where."""
+
+import contextlib
+import threading
+from typing import Any
+
+import ray
+
+from gpupool._ray import wire
+from gpupool._ray.host import Host
+from gpupool._ray.session import Session
+
+# For each worker, one thread waits for news. The others fetch arguments side by side, and carry requests.
+_THREADS_PER_WORKER = 8
+
+
+class Reservation:
+    def __init__(self, session: Session, resource: str, workers: int, per_node: int) -> None:
+        """`resource` is "GPU" or "CPU"."""
+        self.session, self._resource = session, resource
+        self._arguments = wire.PROTOCOL, resource == "GPU", workers, per_node
+        self._threads = workers * _THREADS_PER_WORKER
+        self._actor: Any = None
+        self._lock = threading.Lock()
+
+    def actor(self) -> Any:
+        """A new one, if the last has been given up. It may wait in Ray's queue."""
+        with self._lock:
+            if not self.session.is_current():
+                raise ConnectionError("its Ray session has been shut down")
+            if self._actor is None:
+                is_gpu = self._resource == "GPU"
+                options: dict[str, Any] = (
+                    {"num_gpus": 1, "num_cpus": 0} if is_gpu else {"num_cpus": 1, "scheduling_strategy": "SPREAD"}
+                )
+                options |= {"max_concurrency": self._threads, "max_restarts": 0}
+                self._actor = ray.remote(Host).options(**options).remote(*self._arguments)
+            return self._actor
+
+    def give_up(self, actor: Any = None) -> None:
+        """End `actor`, or whichever there is, and with it its workers."""
+        with self._lock:
+            if self._actor is not None and (actor is None or actor is self._actor):
+                actor, self._actor = self._actor, None
+                if self.session.is_current():
+                    with contextlib.suppress(Exception):  # the cluster may have gone
+                        ray.kill(actor)
+
+    def shortage(self) -> str | None:
+        if ray.available_resources().get(self._resource, 0) >= 1:
+            return None
+        total = ray.cluster_resources().get(self._resource, 0)
+        return (
+            f"a {self._resource}: the Ray cluster has {total:g}, and none is free. It will start when there is room, "
+            "and meanwhile any other workers go on. See `ray status`."
+        )

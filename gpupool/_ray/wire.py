@@ -1,0 +1,75 @@
+"""What passes between a caller and a host. Large buffers go beside the messages, as objects in Ray's store."""
+
+import pickle
+from collections.abc import Callable
+from typing import Any, NamedTuple, NoReturn
+
+from gpupool._common.messages import Outcome, Payload, Place, is_block
+from gpupool._parent.launcher.process import Ending
+
+# Raise it with any change to these types or to the messages, so that another version on a node is an error.
+PROTOCOL = 1
+
+
+class Cargo(NamedTuple):
+    """What the caller would have attached as a segment."""
+
+    id: int
+    reference: Any
+    # For a snapshot from `share`: what all workers know it by, and its size.
+    snapshot: tuple[str, int] | None
+
+
+class Delivery(NamedTuple):
+    # Ray may run an actor's calls in any order.
+    number: int
+    cargo: list[Cargo]
+    tickets: list[int]
+    messages: bytes
+
+
+class Report(NamedTuple):
+    messages: bytes
+    # How many large buffers go with them. Each one's place is (0, its index).
+    buffers: int
+    pid: int | None
+    # The host's clock, and the worker's board.
+    now: float
+    started: int
+    since: float
+    dumps: str
+    # Modules that the worker wants: a number for the answer, a name, and its package's folders.
+    questions: list[tuple[int, str, list[str] | None]]
+    ending: Ending | None
+    stillbirth: tuple[str, str] | None
+
+
+def _throw(error: BaseException) -> NoReturn:
+    raise error
+
+
+class _Failure:
+    def __init__(self, error: BaseException) -> None:
+        self._error = error
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _throw, (self._error,)
+
+
+def failure(error: Exception) -> Payload:
+    """In the place of a value that could not be moved. Loading it raises, which fails its task and no other."""
+    plain = (MemoryError if isinstance(error, MemoryError) else OSError)(str(error))
+    return pickle.dumps(_Failure(plain)), (), ()
+
+
+def with_blocks_moved(outcomes: list[Outcome], move: Callable[[Place, int], Place]) -> list[Outcome]:
+    def moved(payload: Payload) -> Payload:
+        if not any(is_block(buffer[0]) for buffer in payload[2]):
+            return payload
+        try:
+            buffers = [(move(at, size) if is_block(at) else at, size, flag) for at, size, flag in payload[2]]
+        except MemoryError as error:
+            return failure(error)
+        return payload[0], payload[1], tuple(buffers)
+
+    return [(moved(payload), traceback) for payload, traceback in outcomes]
