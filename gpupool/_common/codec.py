@@ -10,7 +10,7 @@ import cloudpickle
 import numpy as np
 import torch
 
-from gpupool._common import classes, exceptions, oddities, rebuild, tensors
+from gpupool._common import classes, copying, exceptions, oddities, rebuild, tensors
 from gpupool._common.arena import Arena, Block
 from gpupool._common.errors import TransferError, summarise
 from gpupool._common.layout import LARGE, Leaf, Sends, Span, holds_only_bytes, lay_out
@@ -19,6 +19,10 @@ from gpupool._common.messages import Payload
 
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 _CachedFunction = type(functools.cache(len))
+
+_WORTH_A_THREAD = 512 << 10
+
+Moves = list[tuple[Span, Block]]
 
 
 def is_plain(value: object) -> bool:
@@ -96,6 +100,20 @@ class Draft(cloudpickle.Pickler):  # type: ignore[misc]
         return obj.__module__ != "__main__" and "<locals>" not in obj.__qualname__
 
 
+class Bare:
+    """Stands for the draft of one plain tensor, which needs no pickle."""
+
+    __slots__ = ("leaves", "moving")
+    data = rebuild.BARE
+
+    def __init__(self, tensor: torch.Tensor, on_device: bool) -> None:
+        self.leaves: list[Leaf] = [tensor]
+        self.moving = (id(tensor),) if on_device else ()
+
+
+Pickled = Draft | Bare
+
+
 def _describe(obj: object) -> str:
     kind = type(obj)
     return f"an object of type {kind.__module__}.{kind.__qualname__}".replace("builtins.", "")
@@ -107,7 +125,7 @@ _REBUILDERS = frozenset({rebuild.tensor, rebuild.array, rebuild.known_class})
 class Packed:
     """A payload, and the blocks that it points into. They are reserved for as long as this lives."""
 
-    __slots__ = ("blocks", "nbytes", "payload", "segments", "weight")
+    __slots__ = ("blocks", "copying", "nbytes", "payload", "segments", "weight")
 
     def __init__(self, payload: Payload, nbytes: int, blocks: Sequence[Block] = (), spans: Sequence[Span] = ()) -> None:
         """`nbytes` were copied. `spans` travel as handles."""
@@ -115,15 +133,17 @@ class Packed:
         # What the other side must have mapped, and the bytes that it will have to move.
         self.segments: Sequence[Segment] = ()
         self.weight = nbytes
-        if blocks or spans:
+        self.copying: copying.Shift | None = None
+        if spans:
             self.segments = [*{*(block.segment for block in blocks), *(s.segment for s in spans if s.segment)}]
             self.weight += sum(span.nbytes for span in spans)
+        elif blocks:
+            self.segments = [*{block.segment for block in blocks}]
 
 
 def pack_plain(value: Any) -> Packed:
-    values = value if type(value) is tuple else (value,)
     nbytes = 0
-    for one in values:
+    for one in value if type(value) is tuple else (value,):
         nbytes += len(one) if type(one) is bytes or type(one) is str else 8
     return Packed((value, None, ()), nbytes)
 
@@ -132,24 +152,52 @@ def _read_each(spans: list[Span]) -> list[bytes]:
     return [span.read() for span in spans]
 
 
-def _write_each(moves: list[tuple[Span, Block]]) -> None:
+def _sort_out(moves: Moves) -> list[copying.Work]:
+    """Make the copies that take torch or NumPy, and return the plain ones."""
+    works = []
     for span, block in moves:
-        span.write_to(block.address, block)
+        if span.on_gpu or span.scattered is not None:
+            span.write_to(block.address, block)
+        else:
+            works.append(copying.move(block.address, span.address, span.nbytes, (block, span.owner)))
+    return works
+
+
+def write_each(moves: Moves) -> None:
+    copying.finish(_sort_out(moves))
+
+
+def pack_later(draft: Pickled, arena: Arena, on_copied: Callable[[], object]) -> Packed:
+    """Leave long copies to other threads. The snapshot is whole once its `copying` is done."""
+    works: list[copying.Work] = []
+    packed = pack(draft, arena, write=lambda moves: works.extend(_sort_out(moves)))
+    if packed.nbytes >= _WORTH_A_THREAD and works:
+        packed.copying = copying.start(works, on_copied)
+    elif works:
+        copying.finish(works)
+    return packed
 
 
 def pack(
-    draft: Draft,
+    draft: Pickled,
     arena: Arena,
     read: Callable[[list[Span]], list[bytes]] = _read_each,
-    write: Callable[[list[tuple[Span, Block]]], None] = _write_each,
+    write: Callable[[Moves], None] = write_each,
     sends: Sends = Sends.ALL_HANDLES,
 ) -> Packed:
     """Take the snapshot. A worker gives its own ways to `read` small spans and `write` large ones."""
     specs, spans = lay_out(draft.leaves, draft.moving, sends)
+    size = 0 if isinstance(draft, Bare) else len(draft.data)
     if not spans:
-        return Packed((draft.data, specs, ()), len(draft.data))
-    if len(spans) == 1 and (only := spans[0]).nbytes < LARGE and only.handle is None:
-        return Packed((draft.data, specs, ((read(spans)[0], only.nbytes, only.on_device),)), only.nbytes)
+        return Packed((draft.data, specs, ()), size)
+    if len(spans) == 1:
+        only = spans[0]
+        if only.handle is not None:
+            return Packed((draft.data, specs, ((only.handle, only.nbytes, only.on_device),)), size, (), spans)
+        if only.nbytes < LARGE:
+            return Packed((draft.data, specs, ((read(spans)[0], only.nbytes, only.on_device),)), size + only.nbytes)
+        write([(only, block := arena.allocate(only.nbytes))])
+        return Packed((draft.data, specs, ((block.place, only.nbytes, only.on_device),)), size + only.nbytes, [block])
     copied = [span for span in spans if span.handle is None]
     large = [span for span in copied if span.nbytes >= LARGE]
     if len(large) > 1:
@@ -162,5 +210,5 @@ def pack(
         (span.handle or (next(places).place if span.nbytes >= LARGE else next(small)), span.nbytes, span.on_device)
         for span in spans
     )
-    nbytes = len(draft.data) + sum(span.nbytes for span in copied)
+    nbytes = size + sum(span.nbytes for span in copied)
     return Packed((draft.data, specs, buffers), nbytes, blocks, [span for span in spans if span.handle])

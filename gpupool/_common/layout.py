@@ -267,6 +267,29 @@ def elements(leaf: Leaf) -> Array:
     return _Extent(0, leaf).as_array(range(leaf.ndim))
 
 
+def _lay_out_apart(
+    leaves: Sequence[Leaf], moving: Container[int], sends: Sends | None
+) -> tuple[tuple[Spec, ...], list[Span]] | None:
+    """The usual case, at a third of the cost: dense tensors that do not overlap."""
+    specs, spans = list[Spec](), list[Span]()
+    for leaf in leaves:
+        if not (isinstance(leaf, torch.Tensor) and (address := leaf.data_ptr()) and (nbytes := leaf.nbytes)):
+            return None
+        if not (leaf.is_contiguous() or leaf.is_contiguous(memory_format=torch.channels_last)):
+            return None
+        kind = DTYPE_NAMES[leaf.dtype]
+        specs.append((len(spans), 0, tuple(leaf.shape), leaf.stride(), kind, leaf.is_conj(), leaf.is_neg()))
+        spans.append(Span(leaf, address, nbytes, leaf.is_cuda or id(leaf) in moving))
+    if len(spans) > 1:
+        extents = sorted([(span.address, span.nbytes) for span in spans])
+        if any(start + size > following for (start, size), (following, _) in itertools.pairwise(extents)):
+            return None
+    if sends is not None and shared.exist():
+        for span in spans:
+            span.find_handle([span.owner], sends)
+    return tuple(specs), spans
+
+
 def lay_out(
     leaves: Sequence[Leaf], moving: Container[int] = (), sends: Sends | None = Sends.ALL_HANDLES
 ) -> tuple[tuple[Spec, ...], list[Span]]:
@@ -274,13 +297,8 @@ def lay_out(
     if not leaves:
         return (), []
     with torch._C.DisableTorchFunctionSubclass():
-        only = leaves[0]
-        if len(leaves) == 1 and type(only) is torch.Tensor and only.is_contiguous() and only.data_ptr():
-            spec = 0, 0, tuple(only.shape), only.stride(), DTYPE_NAMES[only.dtype], only.is_conj(), only.is_neg()
-            span = Span(only, only.data_ptr(), only.nbytes, only.is_cuda or id(only) in moving)
-            if sends is not None:
-                span.find_handle(leaves, sends)
-            return (spec,), [span]
+        if (apart := _lay_out_apart(leaves, moving, sends)) is not None:
+            return apart
         layout = _Layout(len(leaves), moving, sends)
         for group in _groups([_Extent(index, leaf) for index, leaf in enumerate(leaves)]):
             layout.add(group)

@@ -1,6 +1,7 @@
 """The other side of shared memory: using blocks that another process owns, and giving them back."""
 
 import collections
+import itertools
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -102,6 +103,12 @@ class Borrower:
         loan.mapped, loan.offset, loan.generation, loan.bell = mapped, offset, forks.generation, bell
         self._loans[id(loan)] = loan
         return np.asarray(view)
+
+    def has_on_loan(self, count: int, nbytes: int) -> bool:
+        sizes = (size for mapped in self._mapped.values() for size in mapped.held.values())
+        return len(self._loans) - len(self.ended) >= count and any(
+            total >= nbytes for total in itertools.accumulate(sizes)
+        )
 
     def copy_out(self, place: Place, nbytes: int, address: int, owner: object) -> None:
         segment = self.segment(place[0])

@@ -15,6 +15,8 @@ from gpupool._common.loans import Bytes, bytes_at
 from gpupool._common.messages import FILE, LIVE, SNAPSHOT, WHOLE, Buffer, Payload, Spec, is_handle
 
 CPU = torch.device("cpu")
+# Stands where a payload has its pickle, if the value is its one tensor. As a map's item, that is the one argument.
+BARE = False
 # One buffer's bytes in this process: our own, on any device, or a borrowed block.
 Memory = torch.UntypedStorage | Bytes
 
@@ -55,6 +57,8 @@ def load(
     data, specs, buffers = payload
     if specs is None:
         return data
+    if data is BARE:
+        return _tensor(specs[0], buffers, memory, built)
     before = _current.set(_Load(specs, buffers, memory, device, find_class, built))
     try:
         return pickle.loads(data)
@@ -80,24 +84,28 @@ def known_class(token: str) -> type:
     return _current.get().find_class(token)
 
 
-def _handle_kind(current: _Load, spec: Spec) -> str | None:
-    place = current.buffers[spec[0]][0]
+def _handle_kind(buffers: Sequence[Buffer], spec: Spec) -> str | None:
+    place = buffers[spec[0]][0]
     return place[0] if is_handle(place) else None
 
 
 def tensor(index: int) -> torch.Tensor:
     current = _current.get()
-    result = tensor_from(spec := current.specs[index], current.memory)
-    if kind := _handle_kind(current, spec):
+    return _tensor(current.specs[index], current.buffers, current.memory, current.built)
+
+
+def _tensor(spec: Spec, buffers: Sequence[Buffer], memory: list[Memory], built: Built | None) -> torch.Tensor:
+    result = tensor_from(spec, memory)
+    if kind := _handle_kind(buffers, spec):
         result = shared_tensor(result)
-    if current.built is not None and kind != LIVE:
-        (current.built.snapshots if kind else current.built.copies).append(result)
+    if built is not None and kind != LIVE:
+        (built.snapshots if kind else built.copies).append(result)
     return result
 
 
 def array(index: int, dtype: np.dtype[Any], is_memmap: bool) -> Array:
     current = _current.get()
-    kind = _handle_kind(current, spec := current.specs[index])
+    kind = _handle_kind(current.buffers, spec := current.specs[index])
     result = array_from(spec, current.memory, dtype, writable=kind not in (SNAPSHOT, WHOLE))
     if is_memmap and kind == FILE:
         handle: Any = current.buffers[spec[0]][0]

@@ -55,5 +55,9 @@ def find(address: int, nbytes: int) -> tuple[Segment, int] | None:
     return None
 
 
+def exist() -> bool:
+    return bool(_windows)
+
+
 def any_made_here() -> bool:
     return any((window := reference()) is not None and window.segment.wholes for _, reference in _windows)

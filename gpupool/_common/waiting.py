@@ -26,6 +26,8 @@ def until(wait: Callable[[float | None], _T], timeout: float | None, expired: ty
 
 
 def get(source: "queue.SimpleQueue[_T]", timeout: float | None = None) -> _T:
+    if LONGEST_SLEEP is None:
+        return source.get(True, timeout)
     return until(lambda seconds: source.get(timeout=seconds), timeout, queue.Empty)
 
 

@@ -2,11 +2,13 @@
 
 import contextvars
 import functools
+import pickle
 import time
+import types
 from collections.abc import Callable
 from typing import Any
 
-from gpupool._common import codec, lone
+from gpupool._common import codec, lone, tensors
 from gpupool._common.codec import Packed
 from gpupool._common.functions import OwnFunction, WithConstants
 from gpupool._common.landing import Landing
@@ -16,9 +18,11 @@ from gpupool._parent.catalog import Catalog, Scope
 from gpupool._parent.core.model import Pace
 from gpupool._parent.costs import Costs
 from gpupool._parent.drafts import CallDraft
+from gpupool._parent.expectations import Expectations
 from gpupool._parent.parts import Part
 from gpupool._parent.site import Site
 
+_FUNCTIONS = types.FunctionType, types.BuiltinFunctionType
 _NO_ARGUMENTS = codec.pack_plain(())
 _NO_CALL = Packed(((None, (), {}), None, ()), 0)
 
@@ -51,6 +55,17 @@ class Call:
     def nothing(self) -> Packed:
         """An item with no arguments, for a task that only needs this call's globals and modes."""
         return _NO_CALL if self.function is None else _NO_ARGUMENTS
+
+
+def _by_name(origin: Origin, function: Any, args: tuple[Any, ...]) -> tuple[Call, Packed, Callable[[], None]] | None:
+    """With plain arguments, an importable function needs no draft."""
+    if naming.under_its_name(function) is not function:
+        return None
+    expected = Expectations()
+    expected.add_named(function)
+    call, data = Call(origin, None, None), pickle.dumps((function, args, {}), 5)
+    call.expected = tuple(expected.values)
+    return call, Packed((data, (), ()), len(data)), functools.partial(modules.watch.check_files, expected.modules)
 
 
 class Encoder:
@@ -108,6 +123,13 @@ class Encoder:
         self, origin: Origin, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[Call, Packed, Callable[[], None]]:
         """Also returns what gives this call's warnings, which a filter may turn into errors."""
+        if (
+            not kwargs
+            and type(function) in _FUNCTIONS
+            and codec.is_plain(args)
+            and (quick := _by_name(origin, function, args))
+        ):
+            return quick
         scope, began = Scope(), time.perf_counter()
         call, item = self.single(origin, function, args, kwargs, scope)
         seconds = time.perf_counter() - began
@@ -154,11 +176,18 @@ class MapEncoder:
     def warn(self) -> None:
         modules.watch.check_files(self._scope.modules)
 
-    def item(self, args: tuple[Any, ...]) -> Packed:
+    def item(self, args: tuple[Any, ...], on_copied: Callable[[], None] | None) -> Packed:
+        """With `on_copied`, the bytes of `args` may be read later."""
         if codec.is_plain(args):
             return codec.pack_plain(args)
         if len(args) == 1 and (payload := lone.pack(args[0], self._encoder.to_device)):
             return Packed(payload, payload[2][0][1])
+        is_bare = len(args) == 1 and tensors.is_bare(args[0])
+        draft = codec.Bare(args[0], self._encoder.to_device) if is_bare else self._draft(args)
+        site = self._encoder.site
+        return site.pack(draft) if on_copied is None else site.pack_later(draft, on_copied)
+
+    def _draft(self, args: tuple[Any, ...]) -> CallDraft:
         what = f"an argument of {self._origin.name}"
         draft = self._encoder.draft(args, what, None, args)
         if self._weights and not self._weights.isdisjoint(map(id, draft.leaves)):
@@ -170,4 +199,4 @@ class MapEncoder:
             self._encoder.catalog.extend(self._scope, draft, may_join=False)
             self._scope.readings.clear()
             self.call = Call(self._origin, self._scope, self._part)
-        return self._encoder.site.pack(draft)
+        return draft

@@ -1,5 +1,8 @@
 """Which GPUs the caller can see, found without initialising CUDA in it."""
 
+import contextlib
+import subprocess
+import sys
 from typing import NamedTuple
 
 import torch
@@ -11,6 +14,13 @@ from gpupool._parent.launcher import Launcher
 _CUDA, _HIP = "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"
 _PROBE_SECONDS = 300
 _ATTEMPTS = 2
+_COUNT_GPUS = """
+import ctypes
+driver, version, count = ctypes.CDLL({!r}), ctypes.c_int(), ctypes.c_int()
+if not (driver.cuInit(0) or driver.cuDriverGetVersion(ctypes.byref(version))) and version.value // 1000 >= {}:
+    driver.cuDeviceGetCount(ctypes.byref(count))
+print(count.value)
+"""
 
 
 class GPUs(NamedTuple):
@@ -52,8 +62,22 @@ def find_gpus(launcher: Launcher) -> GPUs:
     return GPUs([entry.strip() for entry in entries], why_none)
 
 
+def _ask_the_driver(environment: dict[str, str]) -> int:
+    """Without torch, and so while the workers' launcher is still importing it. 0 if only torch can tell."""
+    if torch.version.cuda:
+        program = _COUNT_GPUS.format(launch.CUDA_DRIVER, int(torch.version.cuda.partition(".")[0]))
+        with contextlib.suppress(OSError, ValueError, subprocess.SubprocessError):
+            command = [sys.executable, "-I", "-S", "-c", program]
+            return int(
+                subprocess.run(command, input=b"", capture_output=True, env=environment, timeout=_PROBE_SECONDS).stdout
+            )
+    return 0
+
+
 def _probe(launcher: Launcher) -> Found:
     """Ask a throwaway child."""
+    if count := _ask_the_driver(launcher.environment):
+        return Found(count, "")
     for _ in range(_ATTEMPTS):
         process = launcher.launch(launcher.environment)
         try:

@@ -60,6 +60,11 @@ class Dispatcher:
         """Whether every worker has a long queue, which only quick tasks make."""
         return all(len(seat.queue) >= _LONG_QUEUE and seat.load >= CAPACITY // 2 for seat in self.scheduler.seats)
 
+    def awaits_one_within(self, seconds: float) -> bool:
+        """Whether just one task is out, of a kind that takes less than that."""
+        busy = [seat.queue for seat in self.scheduler.seats if seat.queue]
+        return len(busy) == 1 and len(busy[0]) == 1 and (next(iter(busy[0])).pace.seconds or seconds) < seconds
+
     def broken_error(self) -> BrokenPoolError:
         assert self.broken is not None
         return failures.broken(*self.broken)
@@ -85,8 +90,14 @@ class Dispatcher:
         if not queue:
             return bool(self.at_once)
         until = time.perf_counter() + _FEEDING_SECONDS
-        while queue and (queue[0].is_over or scheduler.has_room()):
-            if (task := self._next_task()) is not None:
+        while queue and ((seat := scheduler.room()) or queue[0].is_over):
+            if (task := self._next_task()) is None:
+                pass
+            elif seat and task.rank is None:
+                task.stage = Stage.SCHEDULED
+                scheduler.add_to(seat, task)
+                self._send(self.links[seat.rank], task)
+            else:
                 self._schedule(task)
             if time.perf_counter() > until:
                 return True
@@ -131,12 +142,7 @@ class Dispatcher:
         for instruction in instructions:
             match instruction:
                 case Send(rank, job):
-                    link = self.links[rank]
-                    link.send(cast(Task, job))
-                    if job.nbytes > _WORTH_A_WRITE:
-                        link.flush()
-                    if self.timeout and link.check_at is None:
-                        link.check_at = time.perf_counter() + self.timeout
+                    self._send(self.links[rank], cast(Task, job))
                 case Recall(rank):
                     self.recall(self.links[rank], patience=0)
                 case Launch(rank) if not (self.closing and self.is_idle()) and not self.terminated:
@@ -145,6 +151,13 @@ class Dispatcher:
                     self.dismiss(self.links[rank], EXIT_GRACE)
                 case GiveUp(rank):
                     self._give_up(rank)
+
+    def _send(self, link: Link, task: Task) -> None:
+        link.send(task)
+        if task.nbytes > _WORTH_A_WRITE:
+            link.flush()
+        if self.timeout and link.check_at is None:
+            link.check_at = time.perf_counter() + self.timeout
 
     def recall(self, link: Link, patience: float = _RECALL_PATIENCE) -> None:
         self.scheduler.recalled(link.rank, link.recall(patience))
@@ -158,7 +171,8 @@ class Dispatcher:
 
     def on_done(self, link: Link, done: Done) -> None:
         task = link.finish(done)
-        self.carry_out(self.scheduler.finished(link.rank, task, done.seconds))
+        if instructions := self.scheduler.finished(link.rank, task, done.seconds):
+            self.carry_out(instructions)
         link.ledger.record(done)
         if done.out_of_memory or self.scheduler.seats[link.rank].exhaustions:
             self._weigh_memory(link, done.out_of_memory)

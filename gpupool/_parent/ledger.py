@@ -26,7 +26,10 @@ class Ledger:
         if gpu_memory is not None:
             self.gpu_memory = gpu_memory
         # A rank that failed inside a process group has sent its outcome before.
-        self.failures += not done.outcomes or any([traceback is not None for _, traceback in done.outcomes])  # noqa: C419
+        is_failure = not done.outcomes
+        for _, traceback in done.outcomes:
+            is_failure |= traceback is not None
+        self.failures += is_failure
 
     def record_loss(self, counted: bool) -> None:
         """`counted`: the task had been reported done."""

@@ -7,12 +7,13 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from gpupool._common import handles, lone, rebuild
+from gpupool._common import handles, lone, machine, rebuild
 from gpupool._common.arena import Block
 from gpupool._common.codec import Packed
 from gpupool._common.errors import RemoteTraceback, TransferError, culprit
+from gpupool._common.layout import LARGE
 from gpupool._common.loans import Borrower
-from gpupool._common.memory import Segment
+from gpupool._common.memory import Segment, system
 from gpupool._common.messages import (
     Attach,
     Done,
@@ -36,6 +37,10 @@ from gpupool._parent.launcher.process import Process
 from gpupool._parent.ledger import Ledger
 from gpupool._parent.recorder import Recorder
 from gpupool._parent.task import Resident, Results, Task
+
+# With this much of one worker's still alive, the reader is taken to keep its results.
+_KEPT_RESULTS, _KEPT_BYTES = 3, 128 << 20
+_WORTH_OWN_WRITE, _WORTH_COPYING_OUT = 2 << 20, 8 << 20
 
 
 class Link:
@@ -70,10 +75,13 @@ class Link:
         self.step_due: float | None = None
         self.connected = True
         self._landed = 0
+        self._has_large_results = False
         self._results = Borrower(ring)
         self._lent: dict[Place, Block] = {}
         self._ticket = 0
         self._unissued: list[int] = []
+        # Tickets from the first whose arguments are still being copied.
+        self._held_up: collections.deque[int] = collections.deque()
         self._last_call = 0
         self._first_variables: contextvars.Context | None = None
 
@@ -89,24 +97,31 @@ class Link:
     def begin(self, setup: Setup, initializer: tuple[Call, Packed] | None) -> None:
         self.channel.put(setup)
         self._first_variables = initializer[0].origin.variables if initializer else None
-        run = initializer and tuple(self._run(0, initializer[0], [initializer[1]], in_place=False))
+        run = initializer and self._run(0, initializer[0], [initializer[1]], in_place=False)
         self.channel.put(Initialize(run))
 
     def describe(self, call: Call) -> tuple[Any, ...]:
         """The fields of a `Run` that has only the function and globals of `call`."""
-        return tuple(self._run(0, call, [], in_place=False))
+        return self._run(0, call, [], in_place=False)
 
     def send(self, task: Task) -> None:
         self._ticket += 1
-        in_place = not task.retries and task.rank is None  # the ranks of a `run_all` have one copy between them
-        self.channel.put(self._run(self._ticket, task.call, task.items, in_place, task.action))
         self.tasks[self._ticket] = task
-        self._unissued.append(self._ticket)
         task.whereabouts = self.process.board, self._ticket
+        if self._held_up or (task.nbytes >= LARGE and task.is_being_copied()):
+            self._held_up.append(self._ticket)
+        else:
+            self._put(self._ticket, task)
+
+    def _put(self, ticket: int, task: Task) -> None:
+        in_place = not task.retries and task.rank is None  # the ranks of a `run_all` have one copy between them
+        self.channel.put_fields(Run, self._run(ticket, task.call, task.items, in_place, task.action))
+        self._unissued.append(ticket)
 
     def _run(
         self, ticket: int, call: Call, items: list[Packed], in_place: bool, action: tuple[Any, ...] | None = None
-    ) -> Run:
+    ) -> tuple[Any, ...]:
+        """The fields of a `Run`."""
         channel = self.channel
         expected: tuple[Expectation, ...] = ()
         if call.id != self._last_call:
@@ -116,28 +131,23 @@ class Link:
                     for segment in part.packed.segments:
                         channel.attach(segment)
                     channel.put(part.message)
+        payloads = []
         for item in items:
+            payloads.append(item.payload)
             for segment in item.segments:
                 channel.attach(segment)
-        payloads = [item.payload for item in items]
-        return Run(
-            ticket,
-            call.origin.context,
-            call.part_ids,
-            call.deleted,
-            call.function,
-            payloads,
-            in_place,
-            expected,
-            action,
-        )
+        context = call.origin.context
+        return ticket, context, call.part_ids, call.deleted, call.function, payloads, in_place, expected, action
 
     def flush(self) -> bool:
         """Returns whether anything is left to write."""
+        while self._held_up and not (task := self.tasks[self._held_up[0]]).is_being_copied():
+            self._put(self._held_up.popleft(), task)
         if self._unissued:
             self.process.issue(self._unissued)
             self._unissued = []
-        if self._results.ended:
+        # A busy worker can wait for small blocks until it is written to anyway.
+        if self._results.ended and (self._has_large_results or self.channel.has_unsent or not self.tasks):
             for release in self._results.releases():
                 self.channel.put(release)
         if not (self.connected and self.channel.has_unsent):
@@ -148,7 +158,8 @@ class Link:
 
     def recall(self, patience: float) -> list[Task]:
         """Take back every task that the worker has not claimed. See `Process.take_back`."""
-        unclaimed, self._unissued = self.process.take_back(patience) + self._unissued, []
+        unclaimed = [*self.process.take_back(patience), *self._unissued, *self._held_up]
+        self._unissued, self._held_up = [], collections.deque()
         return self.take(unclaimed)
 
     def take(self, tickets: list[int]) -> list[Task]:
@@ -238,13 +249,25 @@ class Link:
                 if isinstance(place, bytes):
                     memory.append(rebuild.own_copy(place))
                 elif len(place) == 2:
-                    memory.append(self._results.borrow(place, nbytes))
+                    memory.append(self._receive(place, nbytes))
                 else:
                     memory.append(handles.open_handle(place, nbytes, self._results, windows))
         except BaseException:
             self._decline(payload, start=len(memory))
             raise
         return rebuild.load(payload, memory)
+
+    def _receive(self, place: Place, nbytes: int) -> rebuild.Memory:
+        """In place, unless results are being kept: new private memory costs a third of new shared memory."""
+        self._has_large_results = nbytes >= _WORTH_OWN_WRITE
+        if nbytes < _WORTH_COPYING_OUT or not self._results.has_on_loan(_KEPT_RESULTS, _KEPT_BYTES):
+            return self._results.borrow(place, nbytes)
+        machine.require_memory(nbytes)
+        storage = rebuild.own_memory(nbytes)
+        system.prefer_huge_pages(storage.data_ptr(), nbytes)
+        self._results.copy_out(place, nbytes, storage.data_ptr(), storage)
+        self._results.decline(place)
+        return storage
 
     def discard(self, done: Done) -> None:
         for payload, _ in done.outcomes:

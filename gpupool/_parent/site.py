@@ -29,8 +29,12 @@ class Site(abc.ABC):
         """Does not wait. `OSError` if no worker can ever be started."""
 
     @abc.abstractmethod
-    def pack(self, draft: codec.Draft) -> codec.Packed:
+    def pack(self, draft: codec.Pickled) -> codec.Packed:
         """Take the snapshot, in a place that the workers can reach. Any thread may ask."""
+
+    def pack_later(self, draft: codec.Pickled, on_copied: Notify) -> codec.Packed:
+        """See `codec.pack_later`."""
+        return self.pack(draft)
 
     @abc.abstractmethod
     def meeting_point(self, until: contextlib.ExitStack) -> str | tuple[str, int]:
@@ -69,8 +73,11 @@ class ThisMachine(Site):
     def launch(self, rank: int, notify: Notify) -> Process:
         return self._launcher.launch(self.setups[rank].environment, notify)
 
-    def pack(self, draft: codec.Draft) -> codec.Packed:
+    def pack(self, draft: codec.Pickled) -> codec.Packed:
         return codec.pack(draft, self._arena)
+
+    def pack_later(self, draft: codec.Pickled, on_copied: Notify) -> codec.Packed:
+        return codec.pack_later(draft, self._arena, on_copied)
 
     def meeting_point(self, until: contextlib.ExitStack) -> str:
         """A `TCPStore` would listen on the network."""

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple, NoReturn
 
 from gpupool._common import forks, waiting
 from gpupool._common.channel import READ, WRITE, Selector
+from gpupool._common.channel.spinning import spin
 from gpupool._common.codec import Packed
 from gpupool._common.errors import summarise
 from gpupool._common.messages import (
@@ -49,6 +50,8 @@ if TYPE_CHECKING:
 
 # Waking us costs a worker more than a small task does, so a stream of small results is read in batches.
 _NAP_SECONDS = 0.001
+# A result that is due this soon is worth staying awake for.
+_IMMINENT = 0.0003
 
 
 class Plan(NamedTuple):
@@ -140,7 +143,9 @@ class Supervisor:
         timeout = 0 if busy or self.mailbox else deadline - time.perf_counter()
         if timeout > _NAP_SECONDS and self.dispatcher.is_well_ahead():
             time.sleep(_NAP_SECONDS)
-        events = self._selector.select(timeout)
+        is_imminent = timeout > _IMMINENT and self.dispatcher.awaits_one_within(_IMMINENT)
+        events = spin(self._selector.select, 2 * _IMMINENT) if is_imminent else None
+        events = events or self._selector.select(timeout)
         self.mailbox.asleep = False
         for (handler, link), mask in events:
             if link is None:

@@ -34,14 +34,25 @@ class Sink(Protocol):
 class Task(Job):
     """Its arguments' memory is reserved for as long as anything refers to it."""
 
-    __slots__ = ("action", "attempts", "call", "index", "items", "queued_bytes", "sink", "stage", "whereabouts")
+    __slots__ = (
+        "action",
+        "attempts",
+        "call",
+        "index",
+        "is_over",
+        "items",
+        "queued_bytes",
+        "sink",
+        "stage",
+        "whereabouts",
+    )
 
     def __init__(self, call: Call, items: list[Packed], sink: Sink, retries: int, index: int | None = None) -> None:
         """`index` is its place in its map."""
         nbytes = items[0].weight if len(items) == 1 else sum(item.weight for item in items)
-        super().__init__(call.origin.pace, nbytes, retries)
+        Job.__init__(self, call.origin.pace, nbytes, retries)
         self.call, self.items, self.sink, self.index = call, items, sink, index
-        self.stage = Stage.QUEUED
+        self.stage, self.is_over = Stage.QUEUED, False
         self.action: tuple[Any, ...] | None = None
         # What its snapshot added to the count of queued bytes.
         self.queued_bytes = 0
@@ -50,9 +61,8 @@ class Task(Job):
         # While it is with a worker: that worker's board, and its ticket there.
         self.whereabouts: tuple[Board, int] | None = None
 
-    @property
-    def is_over(self) -> bool:
-        return self.stage is Stage.ENDED or self.stage is Stage.CANCELLED
+    def is_being_copied(self) -> bool:
+        return any(item.copying is not None and not item.copying.is_done() for item in self.items)
 
     def is_running(self) -> bool:
         """Any thread may ask."""
@@ -61,7 +71,7 @@ class Task(Job):
 
     def end(self, results: Results) -> None:
         if not self.is_over:
-            self.stage = Stage.ENDED
+            self.stage, self.is_over = Stage.ENDED, True
             self.sink.settle(self, results)
 
     def fail(self, error: BaseException) -> None:
@@ -69,7 +79,7 @@ class Task(Job):
 
     def cancel(self) -> None:
         if not self.is_over:
-            self.stage, self.items = Stage.CANCELLED, []
+            self.stage, self.is_over, self.items = Stage.CANCELLED, True, []
             self.sink.withdrawn(self)
 
 

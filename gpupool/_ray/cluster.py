@@ -68,7 +68,7 @@ class Cluster(Site):
         self._processes.add(process := RemoteProcess(self._hosts[rank], self.setups[rank], self._store, notify))
         return process
 
-    def pack(self, draft: codec.Draft) -> codec.Packed:
+    def pack(self, draft: codec.Pickled) -> codec.Packed:
         return self._store.pack(draft)
 
     def meeting_point(self, until: contextlib.ExitStack) -> tuple[str, int]:

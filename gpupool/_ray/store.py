@@ -56,7 +56,7 @@ class Store(Arena):
     def require(self, nbytes: int) -> None:
         """Ray spills to disk what does not fit."""
 
-    def pack(self, draft: codec.Draft) -> codec.Packed:
+    def pack(self, draft: codec.Pickled) -> codec.Packed:
         packed = codec.pack(draft, self, write=self._write, sends=Sends.SNAPSHOTS)
         for segment in packed.segments:
             # Now, so that a store with no room fails this call, and not the pool.

@@ -4,15 +4,13 @@ import time
 
 import torch
 
-from gpupool._common import copying, lone, machine, rebuild
-from gpupool._common.arena import Block
+from gpupool._common import codec, copying, lone, machine, rebuild
 from gpupool._common.channel import Stream
+from gpupool._common.codec import Moves
 from gpupool._common.layout import Span
 from gpupool._common.loans import bytes_at
 from gpupool._common.memory import Segment
 from gpupool._common.messages import DOWNLOAD, Payload
-
-Moves = list[tuple[Span, Block]]
 
 
 def private_copy(segment: Segment, offset: int, nbytes: int) -> torch.UntypedStorage:
@@ -37,30 +35,17 @@ class Device:
     def free_memory(self) -> int:
         return machine.free_memory()
 
+    def release_cache(self) -> None:
+        pass
+
+    # Shared memory.
+
     def lock(self, segment: Segment) -> bool:
         """Prepare `segment` for copies that run beside a task. Returns whether they can."""
         return True
 
     def unlock(self, segment: Segment) -> None:
         pass
-
-    def upload_small(self, data: bytes) -> torch.UntypedStorage:
-        return rebuild.own_copy(data)
-
-    def upload(self, segment: Segment, offset: int, nbytes: int, ahead: bool) -> torch.UntypedStorage:
-        """An upload `ahead` is complete only after the next `wait_for_kernels`."""
-        return private_copy(segment, offset, nbytes)
-
-    def load_lone(self, payload: Payload) -> torch.Tensor:
-        return lone.load(payload)
-
-    def read_small(self, address: int, nbytes: int) -> bytes | None:
-        """From the device's own memory. None if torch has to do it."""
-        return None
-
-    def upload_own(self, storage: torch.UntypedStorage) -> torch.UntypedStorage:
-        """`storage` is ours, on the host, and nothing else uses it."""
-        return storage
 
     def map_live(self, segment: Segment, offset: int, nbytes: int) -> torch.UntypedStorage:
         """Shared memory itself, as memory of this device."""
@@ -69,15 +54,46 @@ class Device:
     def tidy(self) -> None:
         pass
 
+    # Copies that a task waits for.
+
+    def load_lone(self, payload: Payload) -> torch.Tensor:
+        return lone.load(payload)
+
+    def upload_small(self, data: bytes) -> torch.UntypedStorage:
+        return rebuild.own_copy(data)
+
+    def upload_own(self, storage: torch.UntypedStorage) -> torch.UntypedStorage:
+        """`storage` is ours, on the host, and nothing else uses it."""
+        return storage
+
+    def upload(self, segment: Segment, offset: int, nbytes: int) -> torch.UntypedStorage:
+        """It is complete after `wait_for_uploads`."""
+        return private_copy(segment, offset, nbytes)
+
+    def wait_for_uploads(self) -> None:
+        pass
+
+    def read_small(self, address: int, nbytes: int) -> bytes | None:
+        """From the device's own memory. None if torch has to do it."""
+        return None
+
     def download_small(self, spans: list[Span]) -> list[bytes]:
         return [span.read() for span in spans]
 
     def download(self, moves: Moves) -> None:
-        for span, block in moves:
-            span.write_to(block.address, block)
+        codec.write_each(moves)
+
+    # Copies beside a task, of memory that `lock` has accepted.
+
+    def upload_ahead(self, segment: Segment, offset: int, nbytes: int) -> torch.UntypedStorage:
+        """It is complete after `wait_for_upload`."""
+        return private_copy(segment, offset, nbytes)
+
+    def wait_for_upload(self, storage: torch.UntypedStorage) -> None:
+        pass
 
     def start_download(self, moves: Moves) -> bool:
-        """Fix the values now, and write to the landing pipe once they are in their blocks.
+        """Write to the landing pipe once the values are in their blocks.
 
         Returns False, having done nothing, if it cannot.
         """
@@ -88,12 +104,25 @@ class Device:
         self._landings.send(b"\0", wait=True)
         return True
 
-    def wait_for_task(self) -> bool:
-        """If copies are running beside the task, wait for its own stream, to tell their time from its."""
+    @property
+    def is_copying(self) -> bool:
+        """Whether it holds memory for copies, until the next wait."""
         return False
+
+    # Waiting.
+
+    def fence(self) -> None:
+        """Mark all work so far, on every stream. Until `wait_for_fence`, these copies queue behind it."""
+
+    def wait_for_task(self) -> float:
+        """Wait for the current stream. Returns the seconds that it worked since the fence: infinity for all of them."""
+        return 0.0
+
+    def wait_for_fence(self) -> None:
+        """Also for a `download` behind it. Raises if the device is beyond use."""
+
+    def wait_until_fixed(self) -> None:
+        """After `start_download`, and before any code of the user's, which might overwrite the values."""
 
     def wait_for_kernels(self) -> None:
         """Wait for all work and all copies, on every stream. Raises if the device is beyond use."""
-
-    def release_cache(self) -> None:
-        pass

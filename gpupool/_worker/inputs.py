@@ -37,9 +37,11 @@ class Inputs:
         buffers = payload[2]
         windows: dict[int, Window] = {}
         wholes: dict[int, dict[int, tuple[int, int]]] = {}
+        has_large = False
         for index, (place, nbytes, on_device) in enumerate(buffers):
             if index in ready:
                 continue
+            has_large |= on_device and nbytes >= LARGE
             if isinstance(place, bytes):
                 ready[index] = self._device.upload_small(place) if on_device else rebuild.own_copy(place)
             elif len(place) == 2:
@@ -51,13 +53,15 @@ class Inputs:
         for id, ranges in wholes.items():
             storages = self.residents.fetch(id, self.borrower.segment(id), list(ranges.values()))
             ready.update(zip(ranges, storages, strict=True))
+        if has_large:  # the task may read them on any stream
+            self._device.wait_for_uploads()
         return [ready[index] for index in range(len(buffers))]
 
     def _block(self, place: Place, nbytes: int, on_device: bool, borrowed: list[Place] | None) -> Memory:
         device, segment = self._device, self.borrower.segment(place[0])
         if on_device and not device.is_host:
             device.lock(segment)
-            return device.upload(segment, place[1], nbytes, ahead=False)
+            return device.upload(segment, place[1], nbytes)
         if borrowed is None:
             return private_copy(segment, place[1], nbytes)
         device.lock(segment)  # for the task's own `.cuda()`
@@ -77,7 +81,7 @@ class Inputs:
         if nbytes < LARGE:
             return self._device.upload_small(ctypes.string_at(segment.address + offset, nbytes))
         self._device.lock(segment)
-        return self._device.upload(segment, offset, nbytes, ahead=False)
+        return self._device.upload(segment, offset, nbytes)
 
     def forget(self, id: int) -> None:
         self.residents.forget(id)

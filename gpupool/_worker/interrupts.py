@@ -44,8 +44,8 @@ class Interrupts:
     def wanted(self) -> bool:
         return self.board.stop >= self.ticket > 0
 
-    def begin(self, ticket: int) -> None:
-        self.stop_clock()
+    def begin(self, ticket: int, now: float) -> None:
+        self.board.since = now + _SECONDS_OFF_THE_CLOCK
         self.board.started = self.ticket = ticket
 
     def start_clock(self) -> None:
@@ -56,7 +56,7 @@ class Interrupts:
 
     def allow(self) -> None:
         self.allowed = True
-        if self.wanted:
+        if self.board.stop >= self.ticket:
             self._on_signal()
 
     @contextlib.contextmanager

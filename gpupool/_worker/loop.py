@@ -1,14 +1,13 @@
 """The worker's loop. It is one thread, because hand-offs between threads cost more than a small task."""
 
-import collections
 import time
 
-from gpupool._common import loaders, tickets
+from gpupool._common import identity, loaders, machine, tickets
 from gpupool._common.channel import Channel, Pipe, Stream
+from gpupool._common.channel.spinning import spin
 from gpupool._common.errors import summarise
 from gpupool._common.layout import Sends
 from gpupool._common.messages import (
-    Attach,
     Clear,
     Define,
     EndService,
@@ -16,7 +15,6 @@ from gpupool._common.messages import (
     Initialize,
     Message,
     Ready,
-    Release,
     Run,
     Serve,
     StartFailed,
@@ -27,6 +25,7 @@ from gpupool._worker import reports
 from gpupool._worker.batches import Batches
 from gpupool._worker.capture import Capture
 from gpupool._worker.device import Device
+from gpupool._worker.inbox import Inbox
 from gpupool._worker.interrupts import Interrupts
 from gpupool._worker.namespace import Namespace
 from gpupool._worker.outbox import Outbox
@@ -36,6 +35,8 @@ from gpupool._worker.services import Services
 
 # How long an idle worker holds the device's copy of its last result, rather than stop to wait for it.
 _LINGER_SECONDS = 0.05
+# If the last task came this soon after the one before, the next is worth staying awake for.
+_BRISK_SECONDS = 0.001
 
 
 class Worker:
@@ -54,17 +55,21 @@ class Worker:
         loaders.listeners.append(lambda key: self._capture.send(Clear(key)))
         self._pipeline = Pipeline(device, self._outbox, Sends.NO_HANDLES if is_remote else Sends.OWN_HANDLES)
         self._namespace = Namespace(self._pipeline)
-        self._runner = Runner(self._pipeline, self._namespace, interrupts, self._outbox, is_remote)
+        self._inbox = Inbox(channel, self._pipeline)
+        self._runner = Runner(self._pipeline, self._namespace, interrupts, self._inbox, self._outbox, is_remote)
         self._board = interrupts.board
         self._services = Services(stream, self._board, lambda: self._runner.current is not None)
-        self._inbox: collections.deque[Run] = collections.deque()
         self._serving = True
+        worker = identity.current_worker()
+        self._has_a_core = worker is not None and 2 * worker.world_size <= machine.cores()
+        self._is_brisk = False
 
     def serve(self, first_messages: list[Message]) -> None:
         try:
-            self._handle(first_messages)
+            self._inbox.others += first_messages
+            self._handle()
             while self._serving:
-                if not self._inbox:
+                if not self._inbox.runs:
                     self._rest()
                 elif self._services:
                     self._serve_then_execute()
@@ -86,28 +91,39 @@ class Worker:
         self._board.busy_since = 0.0
 
     def _execute(self, run: Run) -> None:
-        self._send(self._runner.run(run, self._inbox[0] if self._inbox else None))
+        inbox = self._inbox
+        inbox.has_read_ahead = False
+        self._send(self._runner.run(run))
+        if self._pipeline.leaving:
+            self._pipeline.device.wait_until_fixed()
         # Reading is needed to see two tasks ahead, and to have blocks back before more are made.
-        if self._inbox and (len(self._inbox) < 3 or self._pipeline.has_lent):
-            self._handle(self._channel.receive(wait=False))
+        if inbox.runs and not inbox.has_read_ahead and (len(inbox.runs) < 3 or self._pipeline.has_lent):
+            inbox.read(wait=False)
             self._pipeline.tidy()
+        if inbox.others:
+            self._handle()
+
+    def _receive(self) -> None:
+        self._inbox.read(wait=True)
+        self._handle()
 
     def _claim(self) -> Run | None:
         """The next task that is ours to run. Those before it have been taken back."""
         ticket = tickets.claim(self._tickets)
         while self._serving:
-            while self._inbox:
-                if (run := self._inbox.popleft()).ticket == ticket:
+            while self._inbox.runs:
+                if (run := self._inbox.runs.popleft()).ticket == ticket:
                     return run
-                self._pipeline.unstage()
+                self._pipeline.unstage(run.items)
             if ticket is None:
                 break
-            self._handle(self._channel.receive(wait=True))
+            self._receive()
         return None
 
     def _rest(self) -> None:
         """Wait for messages, waking only to give back memory."""
-        if self._pipeline.leaving and (self._services or not self._channel.wait(_LINGER_SECONDS)):
+        began = time.perf_counter()
+        if self._pipeline.device.is_copying and (self._services or not self._channel.wait(_LINGER_SECONDS)):
             self._pipeline.settle()
         deadline = self._pipeline.tidy()
         if self._outbox.has_unsent or self._pipeline.inputs.borrower.ended:
@@ -116,9 +132,11 @@ class Worker:
             has_news = self._services.turn(deadline)
             self._capture.end_task()
         else:
-            has_news = deadline is None or self._channel.wait(deadline - time.perf_counter())
+            has_news = (self._is_brisk and spin(self._channel.wait, _BRISK_SECONDS)) or deadline is None
+            has_news = has_news or self._channel.wait((deadline or 0.0) - time.perf_counter())
         if has_news:
-            self._handle(self._channel.receive(wait=True))
+            self._receive()
+        self._is_brisk = self._has_a_core and time.perf_counter() - began < _BRISK_SECONDS
 
     def _send(self, message: Message | None) -> None:
         self._capture.end_task()
@@ -129,17 +147,12 @@ class Worker:
                 self._outbox.put(release)
         self._outbox.flush()
 
-    def _handle(self, messages: list[Message]) -> None:
-        for message in messages:
-            match message:
-                case Run():
-                    self._inbox.append(message)
-                case Release(place, reusable):
-                    self._pipeline.take_back(place, reusable)
+    def _handle(self) -> None:
+        inbox = self._inbox
+        while inbox.sort():
+            match message := inbox.others.popleft():
                 case Define():
                     self._namespace.define(message)
-                case Attach():
-                    self._pipeline.inputs.borrower.attach(message)
                 case Forget(id):
                     self._namespace.forget(id)
                     self._pipeline.inputs.forget(id)

@@ -10,6 +10,7 @@ from gpupool._worker.outbox import Outbox
 _LONGEST_GAP_IN_A_JOB = 1.0
 # Reading the allocator's figures costs as much as a small task.
 _SECONDS_BETWEEN_SAMPLES, _SECONDS_BETWEEN_IDLE_SAMPLES = 0.25, 0.002
+_TOO_SHORT_TO_RESERVE = 0.0001
 
 
 class Meter:
@@ -20,12 +21,13 @@ class Meter:
         self._ended = float("-inf")
         self._function: int | None = None
 
-    def begin(self, run: Run) -> None:
+    def begin(self, run: Run) -> float:
         self._mark = self._began = time.perf_counter()
         gap = self._began - self._ended
         same_map = run.function is not None and run.function == self._function
         self._starved = gap if gap < _LONGEST_GAP_IN_A_JOB or (same_map and self._ended > 0) else 0.0
         self._computing, self._function = 0.0, run.function
+        return self._began
 
     def lap(self, lane: int | None) -> None:
         """All since the last lap was spent in `lane`. None is copying that the device reports itself."""
@@ -35,11 +37,19 @@ class Meter:
         if self._device.spans is not None and lane is not None:
             self._device.spans.append((lane, start, self._mark))
 
+    def lap_computing(self, until: float) -> None:
+        """The task's kernels ran until then, or until now, while this thread did other things."""
+        start, self._mark = self._mark, min(until, time.perf_counter())
+        self._computing += self._mark - start
+        if self._device.spans is not None:
+            self._device.spans.append((COMPUTE, start, self._mark))
+
     def end(self, ticket: int, is_last: bool) -> tuple[float, Usage]:
         """`is_last`: no task is waiting."""
         now = self._ended = self._mark
         memory = None
-        if now - self._sampled > (_SECONDS_BETWEEN_IDLE_SAMPLES if is_last else _SECONDS_BETWEEN_SAMPLES):
+        may_have_changed = is_last and now - self._began > _TOO_SHORT_TO_RESERVE
+        if now - self._sampled > (_SECONDS_BETWEEN_IDLE_SAMPLES if may_have_changed else _SECONDS_BETWEEN_SAMPLES):
             memory, self._sampled = self._device.memory_held(), now
         if self._device.spans:
             self._report(ticket, is_last=False)

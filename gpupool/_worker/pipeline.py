@@ -1,25 +1,27 @@
 """Moving a task's bytes on and off the device.
 
-    uploads     | 2 |   | 3 |   | 4 |
-    compute     |   1   |   2   |   3   |        each bar is one wait for the whole device
-    downloads           | 1 |   | 2 |
+    uploads     | 2     | 3     | 4     |
+    compute     | 1     | 2     | 3     |        each bar is a fence: all work so far, on every stream
+    downloads           | 1     | 2     |
 
-The wait after each task gives a CUDA fault one owner, and ends the two copies that ran beside it.
+Waiting for the fence after each task gives a CUDA fault one owner. The copies that follow a fence are queued
+before that wait, so the link does not stand idle while the next task is set up.
 """
 
 import gc
 import time
-from typing import Any
+from typing import Any, cast
 
 import torch
 
-from gpupool._common import codec, lone, shared
+from gpupool._common import codec, lone, rebuild, shared, tensors
 from gpupool._common.arena import Arena, Block
-from gpupool._common.layout import Sends
+from gpupool._common.codec import Moves
+from gpupool._common.layout import LARGE, Sends
 from gpupool._common.memory import Segment
 from gpupool._common.messages import Payload, Place
-from gpupool._common.rebuild import Memory
-from gpupool._worker.device import Device, Moves
+from gpupool._common.rebuild import Built, Memory
+from gpupool._worker.device import Device
 from gpupool._worker.inputs import Inputs
 from gpupool._worker.outbox import Outbox
 
@@ -27,6 +29,21 @@ from gpupool._worker.outbox import Outbox
 _SHARE_BESIDE = 10
 # Asking the driver how much is free costs as much as a small task.
 _BUDGET_SECONDS = 0.25
+# A smaller copy is over sooner than it could be arranged to run beside a task.
+_WORTH_OVERLAPPING = 2 << 20
+
+# An item yet to run, and whether its task may use its blocks in place.
+Upcoming = tuple[Payload, bool]
+
+
+class _Staged:
+    """An item whose uploads have begun."""
+
+    def __init__(self, payload: Payload, nbytes: int) -> None:
+        self.payload, self.nbytes = payload, nbytes
+        self.ready: dict[int, Memory] = {}
+        # A bare tensor is made at once, while the GPU is busy anyway.
+        self.tensor: tuple[torch.Tensor, Built] | None = None
 
 
 class Pipeline:
@@ -37,7 +54,7 @@ class Pipeline:
         self._results = Arena(on_drop=device.unlock)
         # Results' blocks that the caller has not given back.
         self._lent: dict[Place, Block] = {}
-        self._staged: tuple[Payload, dict[int, Memory]] | None = None
+        self._staged: dict[int, _Staged] = {}
         # What tasks have shared and returned, until that has been said.
         self._handed_over: list[Segment] = []
         self._overlaps = True
@@ -52,9 +69,8 @@ class Pipeline:
 
     def fetch(self, payload: Payload, borrowed: list[Place] | None = None) -> list[Memory]:
         """The payload's buffers, each where it belongs. See `Inputs.fetch`."""
-        ready: dict[int, Memory] = {}
-        if self._staged and self._staged[0] is payload:
-            (_, ready), self._staged = self._staged, None
+        staged = self._claim(payload)
+        ready = {} if staged is None else staged.ready
         try:
             return self.inputs.fetch(payload, ready, borrowed)
         except torch.OutOfMemoryError:
@@ -62,34 +78,67 @@ class Pipeline:
         self.make_room()
         return self.inputs.fetch(payload, ready, borrowed)
 
-    def stage(self, payload: Payload, in_place: bool) -> None:
-        """Start the next task's uploads. Whatever stops them, it is uploaded in its turn instead."""
-        self._staged = None
-        uploads = self.inputs.uploads(payload, in_place)
-        if not uploads or not self._fits_beside(sum(nbytes for _, nbytes in uploads.values())):
-            return
-        staged: dict[int, Memory] = {}
+    def fetch_bare(self, payload: Payload, borrowed: list[Place] | None) -> tuple[torch.Tensor, Built]:
+        if (staged := self._staged.get(id(payload))) and staged.tensor:
+            self._claim(payload)
+            return staged.tensor
+        return rebuild.load(payload, self.fetch(payload, borrowed), built=(built := Built())), built
+
+    def _claim(self, payload: Payload) -> _Staged | None:
+        staged = self._staged.pop(id(payload), None)
+        for storage in staged.ready.values() if staged else ():
+            self.device.wait_for_upload(cast(torch.UntypedStorage, storage))
+        return staged
+
+    def stage(self, upcoming: list[Upcoming]) -> None:
+        """Start the uploads of the next tasks. Whatever stops one, it is uploaded in its turn instead."""
+        for payload, in_place in upcoming:
+            if id(payload) in self._staged or not (uploads := self.inputs.uploads(payload, in_place)):
+                continue
+            nbytes = sum([nbytes for _, nbytes in uploads.values()])
+            if nbytes >= _WORTH_OVERLAPPING and self._fits_beside(
+                sum([s.nbytes for s in self._staged.values()], nbytes)
+            ):
+                staged = self._staged[id(payload)] = _Staged(payload, nbytes)
+                self._start_uploads(staged, uploads)
+
+    def _start_uploads(self, staged: _Staged, uploads: dict[int, tuple[Place, int]]) -> None:
         try:
             for index, ((id, offset), nbytes) in uploads.items():
                 if self.device.lock(segment := self.inputs.borrower.segment(id)):
-                    staged[index] = self.device.upload(segment, offset, nbytes, ahead=True)
+                    staged.ready[index] = self.device.upload_ahead(segment, offset, nbytes)
         except (KeyError, MemoryError):  # taken back and its segment forgotten, or never mapped
             pass
         except torch.OutOfMemoryError:
             self._overlaps = False
-        self._staged = payload, staged
+        if staged.payload[0] is rebuild.BARE and staged.ready:
+            staged.tensor = rebuild.load(staged.payload, [staged.ready[0]], built=(built := Built())), built
 
-    def unstage(self) -> None:
-        self._staged = None
+    def unstage(self, items: list[Payload]) -> None:
+        """They will not run here."""
+        for item in items if self._staged else ():
+            self._staged.pop(id(item), None)
+
+    def is_worth_a_fence(self, value: Any) -> bool:
+        return type(value) is torch.Tensor and self.can_pack_early(value) and value.nbytes >= _WORTH_OVERLAPPING
+
+    def can_pack_early(self, value: Any) -> bool:
+        """Whether packing `value` reads nothing but bytes of the device, and so can queue behind a fence."""
+        return (
+            tensors.is_bare(value)
+            and value.nbytes >= LARGE
+            and value.is_cpu == self.device.is_host
+            and (value.is_contiguous() or value.is_contiguous(memory_format=torch.channels_last))
+        )
 
     def pack(self, value: Any, what: str, may_leave: bool) -> Payload:
-        """Fix `value` as it is now. The device must be idle."""
+        """Fix `value` as it is now. The device must be idle, or else fenced and `can_pack_early`."""
         self.leaving = False
         if codec.is_plain(value):
             return value, None, ()
         if payload := lone.pack(value, False, self.device.read_small):
             return payload
-        draft = codec.Draft(value, what)
+        draft = codec.Bare(value, False) if tensors.is_bare(value) else codec.Draft(value, what)
         # The caller opens a handle when it reads the result, which must be before we forget the segment.
         self._may_leave = may_leave and not shared.any_made_here()
         packed = codec.pack(draft, self._results, self.device.download_small, self._download, self._sends)
@@ -102,7 +151,8 @@ class Pipeline:
         return packed.payload
 
     def _download(self, moves: Moves) -> None:
-        fits = self._may_leave and self._fits_beside(sum(span.nbytes for span, _ in moves))
+        nbytes = sum([span.nbytes for span, _ in moves])
+        fits = self._may_leave and nbytes >= _WORTH_OVERLAPPING and self._fits_beside(nbytes)
         self.leaving = fits and self.device.start_download(moves)
         if not self.leaving:
             self.device.download(moves)
@@ -118,7 +168,7 @@ class Pipeline:
 
     def make_room(self) -> None:
         """After an out-of-memory: hold nothing on the device for another task, now or later."""
-        self._overlaps, self._staged = False, None
+        self._overlaps, self._staged = False, {}
         self.device.wait_for_kernels()
         self.inputs.residents.forget()
         gc.collect()

@@ -58,7 +58,7 @@ class Residents:
             del self._slabs[next(iter(self._slabs))]
         if 2 * (end - start) < segment.size:  # locking pays only if more of the segment is to come
             self._device.lock(segment)
-        return _Slab(self._device.upload(segment, start, end - start, ahead=False))
+        return _Slab(self._device.upload(segment, start, end - start))
 
     def forget(self, id: int | None = None) -> None:
         """One segment's, or all."""

@@ -2,8 +2,10 @@
 
 import contextlib
 import functools
+import itertools
 import os
 import sys
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -30,15 +32,16 @@ from gpupool._common.messages import (
     Run,
 )
 from gpupool._common.oom import is_out_of_memory
-from gpupool._common.rebuild import Built, Memory
+from gpupool._common.rebuild import BARE, Built, Memory
 from gpupool._worker import groups, reports
 from gpupool._worker.generators import Generators
 from gpupool._worker.imports import Imports, differences
+from gpupool._worker.inbox import Inbox
 from gpupool._worker.interrupts import Interrupt, Interrupts
 from gpupool._worker.meter import Meter
 from gpupool._worker.namespace import Namespace, Versions
 from gpupool._worker.outbox import Outbox
-from gpupool._worker.pipeline import Pipeline
+from gpupool._worker.pipeline import Pipeline, Upcoming
 from gpupool._worker.surroundings import Surroundings
 
 # A task quicker than this has not set up a framework that takes SIGINT, and cannot spare the system call.
@@ -56,13 +59,23 @@ class DeviceLost(Exception):
         self.report = report
 
 
+def _lost(fault: RuntimeError, error: BaseException | None) -> DeviceLost:
+    return DeviceLost(Poisoned(str(fault).partition("\n")[0], "" if error is None else reports.format_traceback(error)))
+
+
 class Runner:
     def __init__(
-        self, pipeline: Pipeline, namespace: Namespace, interrupts: Interrupts, outbox: Outbox, is_remote: bool
+        self,
+        pipeline: Pipeline,
+        namespace: Namespace,
+        interrupts: Interrupts,
+        inbox: Inbox,
+        outbox: Outbox,
+        is_remote: bool,
     ) -> None:
         self._pipeline, self._namespace, self._interrupts = pipeline, namespace, interrupts
         self._surroundings = Surroundings(Imports(on_lost=namespace.unbind), is_remote)
-        self._outbox = outbox
+        self._inbox, self._outbox = inbox, outbox
         self.meter = Meter(pipeline.device, outbox)
         self._pid = forks.pid
         self._out_of_memory = False
@@ -75,7 +88,7 @@ class Runner:
         self._group: contextlib.ExitStack | None = None
 
     def initialize(self, run: Run) -> BaseException | None:
-        _, error = self._attempt(run, run.items[0], None, None, first=True)
+        _, error = self._attempt(run, 0, None)
         self._surroundings.keep()
         if self._wrote_to_snapshot(run) and error is None:
             error = GPUPoolError(WRITE_TO_SNAPSHOT)
@@ -83,43 +96,79 @@ class Runner:
         self._interrupts.listen()
         return error
 
-    def run(self, run: Run, following: Run | None) -> Done:
-        meter = self.meter
-        meter.begin(run)
-        self._interrupts.begin(run.ticket)
+    def run(self, run: Run) -> Done:
+        meter, inbox = self.meter, self._inbox.runs
+        self._interrupts.begin(run.ticket, meter.begin(run))
         self.current, self._serving = run, None
         self._out_of_memory = False
         outcomes: list[Outcome] = []
         borrowed: list[Place] = []
         last = len(run.items) - 1
-        for index, item in enumerate(run.items):
-            if index < last:
-                ahead: tuple[Payload, bool] | None = run.items[index + 1], run.in_place
-            else:
-                ahead = following and (following.items[0], following.in_place)
-            value, error = self._attempt(run, item, ahead, borrowed if run.in_place else None, index == 0)
+        for index in range(last + 1):
+            value, error = self._attempt(run, index, borrowed if run.in_place else None)
             self._surroundings.leave()
-            self._wait_for_kernels(error, meter)
             if self._wrote_to_snapshot(run) and error is None:
                 error = GPUPoolError(WRITE_TO_SNAPSHOT)
+            outcome = None
+            if self._pipeline.device.is_copying or (
+                type(value) is torch.Tensor and self._pipeline.can_pack_early(value)
+            ):
+                outcome = self._work_while_waiting(run, index, value, error)
+            else:
+                self._wait_for_kernels(error)
+                meter.lap(COMPUTE)
             if index == last:
                 self._interrupts.stop_clock()
-            outcomes.append(self._pack_result(value, index == last) if error is None else self._pack_error(error))
+            if outcome is None:
+                outcome = self._pack_result(value, index == last) if error is None else self._pack_error(error)
+            outcomes.append(outcome)
             meter.lap(None if self._pipeline.leaving else DOWNLOAD)
             value = error = None
             if self._out_of_memory:
                 self._pipeline.make_room()
-            if self._interrupts.wanted:
+            if index < last and self._interrupts.wanted:
+                self._pipeline.unstage(run.items)
                 break
         if self._group is not None:
+            self._pipeline.device.wait_until_fixed()
             self._leave_group(run, outcomes)
         self.current = None
-        seconds, usage = meter.end(run.ticket, is_last=following is None)
+        seconds, usage = meter.end(run.ticket, is_last=not inbox)
         if seconds > _TOO_SHORT_FOR_SIGNALS:
             self._interrupts.listen()
         if self._namespace.notices_write(run):
             self._outbox.put(Notice(run.ticket, f"write {run.function}", _WRITE_WARNING))
-        return Done(run.ticket, outcomes, seconds, usage, borrowed, self._pipeline.leaving, self._out_of_memory)
+        fields = run.ticket, outcomes, seconds, usage, borrowed, self._pipeline.leaving, self._out_of_memory
+        return tuple.__new__(Done, fields)
+
+    def _work_while_waiting(self, run: Run, index: int, value: Any, error: BaseException | None) -> Outcome | None:
+        """While the task's kernels run, queue the copies that follow them. Returns its outcome, if that is packed."""
+        pipeline, device, outcome = self._pipeline, self._pipeline.device, None
+        returned = time.perf_counter()
+        if device.is_host and index == len(run.items) - 1:
+            self._interrupts.stop_clock()
+        try:
+            device.fence()
+            self._inbox.read_ahead()
+            if error is None and pipeline.can_pack_early(value):
+                outcome = self._pack_result(value, may_leave=index == len(run.items) - 1)
+            if not device.is_host:  # there the copies would hold up this result
+                pipeline.stage(self._upcoming(run, index, 2))
+            if outcome is not None and index == len(run.items) - 1 and self._inbox.runs and self._group is None:
+                self._surroundings.get_ready(self._inbox.runs[0].context)
+            self.meter.lap_computing(returned + device.wait_for_task())
+            device.wait_for_fence()
+        except RuntimeError as fault:
+            raise _lost(fault, error) from None
+        if outcome is None:
+            self.meter.lap(None)
+        return outcome
+
+    def _upcoming(self, run: Run, index: int, count: int) -> list[Upcoming]:
+        items = [(item, run.in_place) for item in run.items[index + 1 : index + 1 + count]]
+        for later in itertools.islice(self._inbox.runs, count):
+            items += [(item, later.in_place) for item in later.items[:count]]
+        return items[:count]
 
     def serve(self, run: Run, call: Callable[[Any], Any]) -> tuple[Any, BaseException | None]:
         """Give `call` the function of `run`, in its surroundings: between tasks, or for the task that is running."""
@@ -170,27 +219,29 @@ class Runner:
     def stop_serving(self) -> None:
         self._serving = None
 
-    def _attempt(
-        self, run: Run, item: Payload, ahead: tuple[Payload, bool] | None, borrowed: list[Place] | None, first: bool
-    ) -> tuple[Any, BaseException | None]:
-        interrupts = self._interrupts
+    def _attempt(self, run: Run, index: int, borrowed: list[Place] | None) -> tuple[Any, BaseException | None]:
+        interrupts, item, runs = self._interrupts, run.items[index], self._inbox.runs
         try:
             try:
                 memory: list[Memory] = []
                 if item[2]:
                     if item[0] is lone.MARK:
                         item = (self._pipeline.device.load_lone(item),), None, ()
+                    elif item[0] is BARE:
+                        item = (self._fetch_bare(item, borrowed),), None, ()
                     else:
                         memory = self._pipeline.fetch(item, borrowed)
                     self.meter.lap(UPLOAD)
-                if ahead and ahead[0][2] and ahead[0][0] is not lone.MARK:
-                    self._pipeline.stage(*ahead)
+                if (runs and runs[0].items[0][2] and runs[0].items[0][0] is not lone.MARK) or index + 1 < len(
+                    run.items
+                ):
+                    self._pipeline.stage(self._upcoming(run, index, 1))
                 interrupts.allow()
                 function, args, kwargs = self._load(run, item, memory)
                 del memory, item  # so that the task can free an argument that it has finished with
                 if run.action is not None:
                     function = self._act(run.action, function)
-                if first:
+                if not index:
                     interrupts.start_clock()
                 self.meter.lap(None)
                 if self._surroundings.inference:
@@ -203,6 +254,11 @@ class Runner:
                     os._exit(reports.exit_code(sys.exc_info()[1]))
         except BaseException as error:
             return None, error
+
+    def _fetch_bare(self, item: Payload, borrowed: list[Place] | None) -> torch.Tensor:
+        tensor, built = self._pipeline.fetch_bare(item, borrowed)
+        self._snapshots = Versions(built.snapshots) if built.snapshots else None
+        return tensor
 
     def _load(self, run: Run, item: Payload, memory: list[Memory]) -> Any:
         try:
@@ -257,21 +313,11 @@ class Runner:
         self._generators.close_all()
         self._wait_for_kernels(None)
 
-    def _wait_for_kernels(self, error: BaseException | None, meter: Meter | None = None) -> None:
-        device = self._pipeline.device
+    def _wait_for_kernels(self, error: BaseException | None) -> None:
         try:
-            if meter is None:
-                device.wait_for_kernels()
-            elif device.wait_for_task():
-                meter.lap(COMPUTE)
-                device.wait_for_kernels()
-                meter.lap(None)
-            else:
-                device.wait_for_kernels()
-                meter.lap(COMPUTE)
+            self._pipeline.device.wait_for_kernels()
         except RuntimeError as fault:
-            stack = "" if error is None else reports.format_traceback(error)
-            raise DeviceLost(Poisoned(str(fault).partition("\n")[0], stack)) from None
+            raise _lost(fault, error) from None
 
     def _pack_result(self, value: object, may_leave: bool) -> Outcome:
         try:

@@ -3,6 +3,7 @@
 import atexit
 import contextlib
 import functools
+import gc
 import os
 import sys
 import threading
@@ -27,6 +28,7 @@ from gpupool._worker.device import Device
 from gpupool._worker.interrupts import Interrupts
 from gpupool._worker.library import Library
 from gpupool._worker.loop import Worker
+from gpupool._worker.nvidia.device import NvidiaDevice
 
 
 @functools.cache
@@ -34,10 +36,13 @@ def _thread_pools() -> Any:
     return threadpoolctl.ThreadpoolController()
 
 
+@functools.cache
 def preload() -> None:
-    """Do once, before the forks, what each worker would otherwise do itself."""
+    """A fork server does this once, for all its workers."""
     _thread_pools()
     np.random.seed()
+    gc.freeze()  # a worker's collections then neither visit nor copy torch's own objects
+    gc.enable()
 
 
 def run_and_exit(ends: Ends, caller: int = 0, prepare: Callable[[], None] = lambda: None) -> NoReturn:
@@ -55,6 +60,7 @@ def run_and_exit(ends: Ends, caller: int = 0, prepare: Callable[[], None] = lamb
 
 
 def _run(ends: Ends, caller: int, prepare: Callable[[], None]) -> None:
+    preload()
     stream = Stream.adopt(ends.channel, caller)
     channel = forks.private(Channel(stream))
     interrupts = Interrupts(Board.open(ends.board), ends.dumps)
@@ -74,7 +80,7 @@ def _run(ends: Ends, caller: int, prepare: Callable[[], None]) -> None:
     landings = Stream.adopt(ends.landings, caller)
     try:
         _make_own(setup)
-        device = Device(landings) if setup.gpu_index is None else CudaDevice(landings, setup.max_locked)
+        device = _open_device(setup, landings)
     except Exception as error:
         channel.put(StartFailed(summarise(error), traceback.format_exc()))
         channel.flush(wait=True)
@@ -88,6 +94,12 @@ def _run(ends: Ends, caller: int, prepare: Callable[[], None]) -> None:
     for output in (sys.stdout, sys.stderr):
         with contextlib.suppress(Exception):
             output.flush()
+
+
+def _open_device(setup: Setup, landings: Stream) -> Device:
+    if setup.gpu_index is None:
+        return Device(landings)
+    return NvidiaDevice(landings, setup.max_locked) if torch.version.cuda else CudaDevice(landings)
 
 
 def _probe() -> Found:

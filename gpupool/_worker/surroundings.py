@@ -6,6 +6,7 @@ import logging
 import os
 import pickle
 import sys
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -14,6 +15,9 @@ import torch
 from gpupool._common import modes
 from gpupool._common.messages import Context
 from gpupool._worker.imports import Imports
+
+# After that, the folder may have been replaced.
+_SECONDS_READY = 0.1
 
 
 def _default_device() -> Any:
@@ -25,7 +29,7 @@ class Surroundings:
     def __init__(self, imports: Imports, is_remote: bool) -> None:
         self._imports = imports
         self._log_levels: dict[str, int] = {}
-        self._data = b""
+        self._data, self._ready_until = b"", 0.0
         self._path = list(sys.path)
         # Another machine has its packages in its own places.
         self._own_path = self._path if is_remote else []
@@ -40,7 +44,17 @@ class Surroundings:
     def inference(self) -> bool:
         return bool(self._modes[modes.INFERENCE])
 
+    def get_ready(self, data: bytes) -> None:
+        """Do the next `enter` now, while the GPU is busy. No task may run in between."""
+        if data == self._data:
+            self.enter(data)
+            self._ready_until = time.perf_counter() + _SECONDS_READY
+
     def enter(self, data: bytes) -> None:
+        if self._ready_until:
+            is_ready, self._ready_until = time.perf_counter() < self._ready_until, 0.0
+            if is_ready and data == self._data:
+                return
         if data != self._data:
             self._adopt(Context(*pickle.loads(data)))
             self._data = data

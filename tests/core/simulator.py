@@ -158,7 +158,7 @@ class Simulator:
     def settle(self):
         self._plan()
         if self.queue:
-            while self.queue and (self.scheduler.has_room() or self.scheduler.is_broken()):
+            while self.queue and (self.scheduler.room() or self.scheduler.is_broken()):
                 self._add(self.queue.popleft())
             if not self.queue:
                 self._plan()

@@ -82,7 +82,7 @@ def submit_many(sim, count, seconds, **options):
     return tasks
 
 
-@pytest.mark.parametrize(("seconds", "nbytes", "ahead"), [(QUICK, 0, CAPACITY), (SLOW, 0, 3), (QUICK, 1 << 30, 3)])
+@pytest.mark.parametrize(("seconds", "nbytes", "ahead"), [(QUICK, 0, CAPACITY), (SLOW, 0, 4), (QUICK, 1 << 30, 4)])
 def test_only_small_quick_tasks_are_sent_far_ahead_and_all_are_dealt_in_turn(seconds, nbytes, ahead):
     sim = warm(2)
     tasks = submit_many(sim, 3 * CAPACITY, seconds, nbytes=nbytes)
@@ -121,7 +121,7 @@ def test_pinned_tasks_keep_their_order_through_a_recall():
     tasks += [sim.submit(Task(Pace(), SLOW, rank=0), at_once=True) for _ in range(2)]
     sim.cancel(tasks.pop(0))
     sim.settle()
-    assert sim.workers[0].unclaimed == tasks[:3]
+    assert sim.workers[0].unclaimed == tasks[:4]
 
 
 def kill_every_worker(sim, once_ready):

@@ -51,6 +51,10 @@ class Conduit(abc.ABC):
     def put(self, message: Message) -> None:
         self._batch.append((_TAGS[type(message)], *message))
 
+    def put_fields(self, kind: type[Message], fields: tuple[Any, ...]) -> None:
+        """Making the message first would cost more than this does."""
+        self._batch.append((_TAGS[kind], *fields))
+
     def introduce(self, thing: Shared) -> bool:
         """Whether `thing` is new to the peer, which is told to forget it when it dies here."""
         if thing.id in self._known:

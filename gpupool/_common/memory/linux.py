@@ -3,6 +3,7 @@
 import ctypes
 import fcntl
 import io
+import mmap
 import os
 import sys
 
@@ -15,7 +16,7 @@ if sys.platform != "linux":
 __all__ = ["close", "cores", "map_file", "map_memory", "sizes", "unmap"]
 
 # Builds of Python for old systems, such as conda's, lack these names and `os.memfd_create`.
-_MADV_REMOVE, _MADV_POPULATE_WRITE = 9, 23
+_MADV_REMOVE, _MADV_HUGEPAGE, _MADV_POPULATE_WRITE = 9, 14, 23
 _MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
 _F_ADD_SEALS, _F_SEAL_SHRINK = 1033, 2
 
@@ -44,6 +45,11 @@ def create(size: int) -> int:
 
 def populate(address: int, nbytes: int) -> None:
     libc.madvise(address, nbytes, _MADV_POPULATE_WRITE)  # an old kernel refuses
+
+
+def prefer_huge_pages(address: int, nbytes: int) -> None:
+    """For private memory that has yet to be written."""
+    libc.madvise(address - address % mmap.PAGESIZE, nbytes, _MADV_HUGEPAGE)
 
 
 def discard(address: int, nbytes: int) -> None:

@@ -38,6 +38,10 @@ def populate(address: int, nbytes: int) -> None:
     """There is no portable way."""
 
 
+def prefer_huge_pages(address: int, nbytes: int) -> None:
+    """There is no portable way."""
+
+
 def discard(address: int, nbytes: int) -> None:
     """There is no portable way: the pages go with the last mapping."""
 

@@ -58,6 +58,10 @@ def populate(address: int, nbytes: int) -> None:
     """Windows has set the pages aside already."""
 
 
+def prefer_huge_pages(address: int, nbytes: int) -> None:
+    """They take a privilege that few users have."""
+
+
 def discard(address: int, nbytes: int) -> None:
     """A mapping cannot give back part of its memory: the pages go with its last view."""
 

@@ -3,10 +3,10 @@
 import enum
 from typing import NamedTuple
 
-# A task's weight is its share of a worker's queue. A worker holds three slow tasks (one running, one
-# uploading, one on its way), or enough quick ones to stay busy while the caller waits for the GIL.
+# A task's weight is its share of a worker's queue. A worker holds four slow tasks (one running, one
+# uploading, one about to, one on its way), or enough quick ones to stay busy while the caller waits for the GIL.
 HEAVY = 64
-CAPACITY = 3 * HEAVY
+CAPACITY = 4 * HEAVY
 _SECONDS_PER_UNIT = 50e-6
 _BYTES_PER_UNIT = 32 << 10
 
@@ -20,7 +20,8 @@ class Pace:
         self.seconds: float | None = None
 
     def record(self, seconds: float) -> None:
-        self.seconds = seconds if self.seconds is None else max(seconds, self.seconds / 2)
+        half = (self.seconds or 0.0) / 2
+        self.seconds = seconds if seconds > half else half
 
 
 class Job:
@@ -43,7 +44,8 @@ class Job:
     def weight(self) -> int:
         if self.pace.seconds is None:
             return HEAVY
-        return min(HEAVY, 1 + int(self.pace.seconds / _SECONDS_PER_UNIT) + self.nbytes // _BYTES_PER_UNIT)
+        weight = 1 + int(self.pace.seconds / _SECONDS_PER_UNIT) + self.nbytes // _BYTES_PER_UNIT
+        return weight if weight < HEAVY else HEAVY
 
 
 class State(enum.Enum):

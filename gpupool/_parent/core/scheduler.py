@@ -60,21 +60,24 @@ class Scheduler:
     def is_broken(self) -> bool:
         return all(seat.state is State.OUT for seat in self.seats)
 
-    def has_room(self) -> bool:
-        """Whether a task added now would be sent at once."""
-        return not self._backlog and self._lightest(self.seats) is not None
+    def room(self) -> Seat | None:
+        """Where a task added now would be sent at once."""
+        return None if self._backlog else self._lightest(self.seats)
 
     # Events about tasks.
 
     def add(self, job: Job) -> list[Instruction]:
+        if job.rank is None and (seat := self.room()):
+            self.add_to(seat, job)
+            return [Send(seat.rank, job)]
         job.order = self._serial()
-        if job.rank is not None:
-            self._put_back([job])
-            return self._deal()
-        if not self._backlog and (seat := self._lightest(self.seats)):
-            return [self._send(seat, job)]
         self._put_back([job])
-        return []
+        return [] if job.rank is None else self._deal()
+
+    def add_to(self, seat: Seat, job: Job) -> None:
+        """`add`, for a driver that has just asked for `room`, and sends the task itself."""
+        job.order = self._serial()
+        self._assign(seat, job)
 
     def withdraw(self, jobs: Collection[Job]) -> None:
         """Forget those of `jobs` that are waiting."""
@@ -88,10 +91,11 @@ class Scheduler:
         self._finished_weight += weight
         seat.load -= weight
         seat.finished += 1
-        seat.claimed = max(0, seat.claimed - 1)
+        if seat.claimed:
+            seat.claimed -= 1
         seat.stalled, seat.progress = False, self._finished_weight
         seat.residents += job.resides
-        return self._retire_if_spent(seat)
+        return self._retire_if_spent(seat) if seat.finished >= self._lifetime else []
 
     def left(self, rank: int) -> list[Instruction]:
         self.seats[rank].residents -= 1
@@ -241,17 +245,17 @@ class Scheduler:
         return seats
 
     def _lightest(self, seats: list[Seat], pinned: bool = False) -> Seat | None:
-        best = None
+        best, least = None, CAPACITY - 1
         for seat in seats:
             if (
-                seat.load < CAPACITY
+                seat.load <= least
+                and (best is None or seat.load < least or seat.last_dealt < best.last_dealt)
                 and seat.state is State.READY
                 and not seat.stalled
                 and (pinned or seat.exhaustions < EXHAUSTIONS_UNTIL_REST or self._may_try_again(seat))
                 and (seat.finished + len(seat.queue) < self._lifetime or seat.residents)
-                and (best is None or (seat.load, seat.last_dealt) < (best.load, best.last_dealt))
             ):
-                best = seat
+                best, least = seat, seat.load
         return best
 
     def _may_try_again(self, seat: Seat) -> bool:
@@ -259,9 +263,12 @@ class Scheduler:
         return not seat.queue and not (seat.resting and any(map(_is_healthy, self.seats)))
 
     def _send(self, seat: Seat, job: Job) -> Send:
+        self._assign(seat, job)
+        return Send(seat.rank, job)
+
+    def _assign(self, seat: Seat, job: Job) -> None:
         if not seat.queue:
             seat.progress = self._finished_weight
         weight = seat.queue[job] = job.weight()
         seat.load += weight
         seat.last_dealt = self._serial()
-        return Send(seat.rank, job)

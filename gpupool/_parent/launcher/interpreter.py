@@ -15,6 +15,6 @@ def _path() -> list[str]:
 
 def program(module: str, arguments: tuple[object, ...]) -> str:
     """It calls `main` in one of the worker's launchers, under this process's import path."""
-    return (
-        f"import sys; sys.path[:] = {_path()!a}; from gpupool._worker.launcher.{module} import main; main(*{arguments})"
-    )
+    # Collections take a tenth of the time of importing torch, and find nothing. The worker turns them on again.
+    prologue = f"import gc, sys; gc.disable(); sys.path[:] = {_path()!a}"
+    return f"{prologue}; from gpupool._worker.launcher.{module} import main; main(*{arguments})"

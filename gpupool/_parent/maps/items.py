@@ -63,10 +63,11 @@ class Items:
             rows = zip(*(c if s is None else _rows(s) for c, s in zip(columns, sequences, strict=True)), strict=False)
         self._rows = itertools.islice(rows, min(limits)) if limits else rows
 
-    def chunks(self, size: int) -> Iterator[Iterator[Arguments]]:
+    def chunks(self, size: int) -> Iterator[Iterable[Arguments]]:
         """Each chunk draws an item only when asked, so that one buffer may be refilled for the next."""
-        for first in self._rows:
-            yield itertools.chain([first], itertools.islice(self._rows, size - 1))
+        if size == 1:
+            return zip(self._rows)
+        return (itertools.chain([first], itertools.islice(self._rows, size - 1)) for first in self._rows)
 
 
 def _rows(sequence: Any) -> Iterator[Any]:

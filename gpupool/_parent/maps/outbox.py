@@ -26,9 +26,16 @@ class Outbox:
         self._closed = False
         self._reported, self._total, self._lock = 0, -1, threading.RLock()
 
+    @property
+    def _is_simple(self) -> bool:
+        return self.checkpoint is None and self.bar is None and not self._closed
+
     def settle(self, task: Task, results: Results) -> None:
         assert task.index is not None
-        self.report(task.index, results)
+        if self._is_simple and len(results) == 1 and results[0][1] is None and not self.known:
+            self.reports.put((task.index, results))  # all that the rest would do
+        else:
+            self.report(task.index, results)
 
     def report(self, index: int, results: Results) -> None:
         if self.known:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import TimeoutError
 from typing import Any, NamedTuple
 
-from gpupool._common import waiting
+from gpupool._common import forks, waiting
 from gpupool._common.errors import BrokenPoolError
 from gpupool._parent import naming, notebook
 from gpupool._parent.maps.checkpoint import Checkpoint
@@ -36,7 +36,7 @@ class Map:
     def __init__(
         self, pool: Pool, function: Callable[..., Any], iterables: Sequence[Iterable[Any]], options: MapOptions
     ) -> None:
-        self._pool, self._options = pool, options
+        self._pool, self._options, self._pid = pool, options, pool.supervisor.pid
         self._early: dict[int, Results | BaseException] = {}
         name, items = naming.describe(function), Items(iterables)
         self._outbox = outbox = Outbox(pool, name, None, None)
@@ -102,7 +102,8 @@ class Map:
                 self._tasks.cancel()
 
     def _next_report(self) -> tuple[int, Results | BaseException]:
-        self._pool.check_owner()
+        if self._pid != forks.pid:
+            self._pool.check_owner()
         self._outbox.cell = notebook.cell
         deadline = self._options.deadline
         try:

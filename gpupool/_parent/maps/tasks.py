@@ -1,7 +1,7 @@
 """Making a map's tasks, in order."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError
 from typing import Any
 
@@ -22,7 +22,8 @@ class Tasks:
         self.made = self._drawn = 0
         self.total = None if items.count is None else -(-items.count // chunksize)
         self._retries, self._recorder = pool.retries, pool.supervisor.recorder
-        self._chunks: Iterator[Iterator[Arguments]] = items.chunks(chunksize)
+        self._wake = pool.supervisor.mailbox.wake
+        self._chunks: Iterator[Iterable[Arguments]] = items.chunks(chunksize)
         self._encoder: MapEncoder | Exception | None
         try:
             self._encoder = MapEncoder(pool.encoder, function, items.constants)
@@ -34,7 +35,7 @@ class Tasks:
         if self.total == 0:
             self._finish()
 
-    def draw(self) -> Task | None:
+    def draw(self, on_copied: Callable[[], None] | None = None) -> Task | None:
         """Raises what the user's iterator raises."""
         began = self._recorder.is_on and time.perf_counter()
         chunk = next(self._chunks, None)
@@ -45,7 +46,7 @@ class Tasks:
         packed = []
         for position, args in enumerate(chunk):
             self._drawn += 1
-            if isinstance(item := self._prepare(index, position, args), Packed):
+            if isinstance(item := self._prepare(index, position, args, on_copied), Packed):
                 packed.append(item)
             else:
                 self.sink.known.setdefault(index, {})[position] = item
@@ -59,13 +60,15 @@ class Tasks:
         self.sink.report(index, [])
         return None
 
-    def _prepare(self, index: int, position: int, args: Arguments) -> Packed | Result:
+    def _prepare(
+        self, index: int, position: int, args: Arguments, on_copied: Callable[[], None] | None
+    ) -> Packed | Result:
         """The item to send, or its result if that is known without a worker."""
         encoder, checkpoint = self._encoder, self.sink.checkpoint
         try:
             if checkpoint is not None and (stored := checkpoint.look_up(index, position, args)):
                 return stored, None
-            return encoder.item(args) if isinstance(encoder, MapEncoder) else (None, encoder)
+            return encoder.item(args, on_copied) if isinstance(encoder, MapEncoder) else (None, encoder)
         except CheckpointError:
             raise
         except Exception as error:
@@ -73,7 +76,7 @@ class Tasks:
 
     def take(self) -> Task | None:
         try:
-            return self.draw()
+            return self.draw(self._wake)
         except BaseException as error:
             self.fail(error)
             return None

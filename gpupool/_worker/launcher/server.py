@@ -6,7 +6,6 @@ It runs no user code, never touches CUDA and computes nothing, so that its forks
 import contextlib
 import ctypes
 import fcntl
-import gc
 import multiprocessing
 import os
 import select
@@ -143,7 +142,6 @@ class _Server:
 def main(control: int) -> NoReturn:
     os.chdir("/")  # so that no folder of the caller's stays busy
     startup.preload()
-    gc.freeze()  # a worker's collections then neither visit nor copy torch's own objects
     _Server(socket.socket(fileno=control)).serve()
     sys.stderr.flush()
     os._exit(0)

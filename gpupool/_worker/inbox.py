@@ -1,0 +1,43 @@
+"""What the caller has sent and the worker has yet to act on."""
+
+import collections
+import contextlib
+
+from gpupool._common.channel import Channel
+from gpupool._common.messages import Attach, Message, Release, Run
+from gpupool._worker.pipeline import Pipeline
+
+
+class Inbox:
+    def __init__(self, channel: Channel, pipeline: Pipeline) -> None:
+        self._channel, self._pipeline = channel, pipeline
+        self.runs: collections.deque[Run] = collections.deque()
+        # For the loop to handle between tasks, in order.
+        self.others: collections.deque[Message] = collections.deque()
+        self.has_read_ahead = False
+
+    def read(self, wait: bool) -> None:
+        """Tasks and blocks are taken in at once, up to the first message that could disturb a running task."""
+        self.others += self._channel.receive(wait)
+        self.sort()
+
+    def read_ahead(self) -> None:
+        """In the middle of a task. If the caller has gone, the next read will say so."""
+        self.has_read_ahead = True
+        with contextlib.suppress(EOFError):
+            self.read(wait=False)
+
+    def sort(self) -> bool:
+        """Returns whether any other message is left."""
+        others = self.others
+        while others:
+            if type(message := others[0]) is Run:
+                self.runs.append(message)
+            elif type(message) is Release:
+                self._pipeline.take_back(*message)
+            elif type(message) is Attach:
+                self._pipeline.inputs.borrower.attach(message)
+            else:
+                return True
+            others.popleft()
+        return False
