@@ -119,7 +119,7 @@ def _describe(obj: object) -> str:
     return f"an object of type {kind.__module__}.{kind.__qualname__}".replace("builtins.", "")
 
 
-_REBUILDERS = frozenset({rebuild.tensor, rebuild.array, rebuild.known_class})
+_REBUILDERS = frozenset({tensors.dress, rebuild.tensor, rebuild.array, rebuild.known_class})
 
 
 class Packed:

@@ -11,11 +11,12 @@ from typing import Any
 import torch
 
 from gpupool._common import rebuild, shared, tensors
-from gpupool._common.codec import ATOMS, Draft
+from gpupool._common.codec import ATOMS, Draft, is_plain
 from gpupool._common.errors import TransferError
 from gpupool._common.messages import LIVE
 
 _SEQUENCES = (list, tuple, collections.deque)
+_PLAIN_CONTAINERS = {dict, collections.OrderedDict, list, set}
 
 
 def _contents(value: Any) -> Iterable[Any]:
@@ -34,6 +35,14 @@ def _holds_tensors(value: object) -> bool:
         return any(isinstance(leaf, torch.Tensor) for leaf in Draft(value, "an argument").leaves)
     except TransferError:
         return False  # pickling the whole call will name the cause
+
+
+def _has_own_way_to_move(root: torch.nn.Module) -> bool:
+    usual = torch.nn.Module
+    return getattr(root.to, "__func__", None) is not usual.to or any(
+        type(module)._apply is not usual._apply or isinstance(module, torch.jit.ScriptModule)
+        for module in root.modules()
+    )
 
 
 def _is_live(tensor: torch.Tensor) -> bool:
@@ -73,7 +82,9 @@ class Landing:
             for value in values:
                 if isinstance(value, torch.Tensor):
                     self._add_tensor(value)
-                elif type(value) not in ATOMS and id(value) not in self._seen:
+                elif not (
+                    is_plain(value) or (type(value) in _PLAIN_CONTAINERS and not value) or id(value) in self._seen
+                ):
                     self._seen.add(id(value))
                     pending.append(self._look_into(value, in_module))
 
@@ -85,7 +96,7 @@ class Landing:
     def _look_into(self, value: Any, in_module: bool) -> tuple[Iterable[Any], bool]:
         if isinstance(value, torch.nn.Module):
             # `.to` has little left to move, but an LSTM repacks its weights, which would end live sharing.
-            if not in_module and not any(map(_is_live, value.parameters())):
+            if not in_module and _has_own_way_to_move(value) and not any(map(_is_live, value.parameters())):
                 self.movers.append(value)
             return list(vars(value).values()), True
         if callable(getattr(type(value), "to", None)) and _holds_tensors(value):

@@ -1,5 +1,7 @@
 """How each kind of tensor, storage and torch module pickles: in terms of plain strided tensors."""
 
+import collections
+import copyreg
 import io
 from collections.abc import Callable
 from typing import Any
@@ -12,6 +14,19 @@ from gpupool._common import rebuild
 Reduction = tuple[Any, ...]
 
 _COMPRESSED_BY_ROW = (torch.sparse_csr, torch.sparse_bsr)
+_HOOKS = [name for name in vars(torch.nn.Module()) if "hooks" in name]
+_PICKLING = [
+    (name, getattr(torch.nn.Module, name, None))
+    for name in (
+        "__reduce_ex__",
+        "__reduce__",
+        "__getstate__",
+        "__setstate__",
+        "__getnewargs__",
+        "__getnewargs_ex__",
+        "__new__",
+    )
+]
 _PLAIN_REDUCERS = (torch.Tensor.__reduce_ex__, torch.nn.Parameter.__reduce_ex__)
 
 
@@ -20,7 +35,9 @@ def is_strided(tensor: torch.Tensor) -> bool:
     return (
         tensor.layout is torch.strided
         and (tensor.is_cpu or tensor.is_cuda)
-        and not (tensor.is_quantized or tensor.is_nested or tensor._is_zerotensor())
+        and not (tensor.is_quantized or tensor.is_nested)
+        # The first is enough but for empty ones, and the second would give up the GIL.
+        and (tensor.data_ptr() != 0 or not tensor._is_zerotensor())
     )
 
 
@@ -153,7 +170,7 @@ def _storage(flat: torch.Tensor, dtype: torch.dtype | None) -> torch.UntypedStor
 
 
 def reduce_module(module: torch.nn.Module) -> Any:
-    """The two kinds of module that refuse to pickle. Any other pickles as it likes."""
+    """Two kinds of module refuse to pickle, and the usual kind is slow to. Any other pickles as it likes."""
     if isinstance(module, torch.jit.ScriptModule):
         # The weights travel again beside the archive, so that they stay tied, and an optimizer's own.
         weights = weights_of(module)
@@ -162,7 +179,24 @@ def reduce_module(module: torch.nn.Module) -> Any:
         kind = parametrize.type_before_parametrizations(module)
         names = list(vars(module)["_modules"]["parametrizations"])
         return _parametrized, (kind, names), kind.__getstate__(module)  # type: ignore[call-arg]
-    return NotImplemented
+    if not _pickles_as_usual(type(module)):
+        return NotImplemented
+    # Each module has a dozen empty dicts of hooks, which would take most of the time.
+    state = module.__getstate__()  # type: ignore[no-untyped-call]
+    empty = [name for name in _HOOKS if type(hooks := state.get(name)) is collections.OrderedDict and not hooks]
+    state.update(dict.fromkeys(empty))
+    return copyreg.__newobj__, (type(module),), (state, " ".join(empty)), None, None, _fill_module  # type: ignore[attr-defined]
+
+
+def _pickles_as_usual(kind: type) -> bool:
+    return kind not in copyreg.dispatch_table and all(getattr(kind, name, None) is usual for name, usual in _PICKLING)
+
+
+def _fill_module(module: torch.nn.Module, parts: tuple[dict[str, Any], str]) -> None:
+    state, empty = parts
+    for name in empty.split():
+        state[name] = collections.OrderedDict()
+    module.__setstate__(state)  # type: ignore[no-untyped-call]
 
 
 def reduce_script_function(function: Any) -> Reduction:

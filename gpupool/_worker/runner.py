@@ -110,9 +110,7 @@ class Runner:
             if self._wrote_to_snapshot(run) and error is None:
                 error = GPUPoolError(WRITE_TO_SNAPSHOT)
             outcome = None
-            if self._pipeline.device.is_copying or (
-                type(value) is torch.Tensor and self._pipeline.can_pack_early(value)
-            ):
+            if self._pipeline.device.is_copying or self._pipeline.is_worth_a_fence(value):
                 outcome = self._work_while_waiting(run, index, value, error)
             else:
                 self._wait_for_kernels(error)
