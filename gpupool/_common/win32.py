@@ -27,7 +27,6 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "CreateEventW": (HANDLE, c_void_p, BOOL, BOOL, LPCWSTR),
     "CreateFileMappingW": (HANDLE, HANDLE, c_void_p, DWORD, DWORD, DWORD, LPCWSTR),
     "CreateFileW": (HANDLE, LPCWSTR, DWORD, DWORD, c_void_p, DWORD, DWORD, HANDLE),
-    "CreateIoCompletionPort": (HANDLE, HANDLE, HANDLE, c_size_t, DWORD),
     "CreateJobObjectW": (HANDLE, c_void_p, LPCWSTR),
     "CreateNamedPipeW": (HANDLE, LPCWSTR, *[DWORD] * 6, c_void_p),
     "CreatePipe": (BOOL, c_void_p, c_void_p, c_void_p, DWORD),

@@ -5,11 +5,11 @@ Named pipes, not sockets: when a process dies, Windows throws away what it had w
 
 import contextlib
 import ctypes
-import functools
 import os
 import secrets
 import sys
 import threading
+from collections.abc import Callable
 from ctypes.wintypes import DWORD, HANDLE
 from typing import Any, Protocol
 
@@ -46,16 +46,24 @@ class _Operation:
     def __init__(self, pipe: Handle) -> None:
         self.done, self._pipe = Handle.event(), pipe
         kernel.SetEvent(self.done.value)
-        # The lowest bit keeps completions out of the port.
-        self._state = _State(event=self.done.value | 1)
+        self._state = _State(event=self.done.value)
         self._has_failed = self.is_begun = False
         self._buffer: object = None
 
     def begin(self, call: Any, *arguments: Any) -> None:
-        self._buffer, self.is_begun = arguments, True
-        succeeded = call(self._pipe.value, *arguments, ctypes.byref(self._state))
-        self._has_failed = not succeeded and ctypes.get_last_error() != _PENDING
-        if self._has_failed:
+        ctypes.set_last_error(0)
+        try:
+            self._buffer, self.is_begun, self._has_failed = arguments, True, False
+            if not call(self._pipe.value, *arguments, ctypes.byref(self._state)):
+                self._fail_unless_pending()
+        except BaseException:  # Ctrl-C, on either side of the call
+            self._fail_unless_pending()
+            raise
+
+    def _fail_unless_pending(self) -> None:
+        """A call that fails at once leaves its event unset, for ever."""
+        if ctypes.get_last_error() != _PENDING:
+            self._has_failed = True
             kernel.SetEvent(self.done.value)
 
     def finish(self) -> int | None:
@@ -65,10 +73,15 @@ class _Operation:
         return None if self._has_failed or self._state.status else int(self._state.count)
 
 
-@functools.cache
-def _port() -> Handle:
-    """Nothing reads it. A pipe that has one keeps its calls going when the thread that made them ends."""
-    return Handle(kernel.CreateIoCompletionPort(win32.INVALID_HANDLE, None, 0, 0))
+class _Anchor:
+    """Windows cancels the calls of a thread that ends, so a thread's own storage keeps it until its write is done."""
+
+    def __init__(self, done: Handle) -> None:
+        self._done, self._thread = done, threading.get_ident()
+
+    def __del__(self, finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not finalizing() and self._thread == threading.get_ident():
+            win32.wait([self._done.value], None)
 
 
 def serve_pipe(name: str) -> Handle:
@@ -91,7 +104,7 @@ class Stream:
         self._is_shut = False
         # A waiting thread may begin a read while another closes.
         self._lock = threading.RLock()
-        win32.check(kernel.CreateIoCompletionPort(pipe.value, _port().value, 0, 0))
+        self._anchors = threading.local()
 
     @classmethod
     def adopt(cls, fd: int, peer: int) -> "Stream":
@@ -118,7 +131,10 @@ class Stream:
                 raise BrokenPipeError
             piece = bytes(data[:_LARGEST_WRITE])
             writing.begin(kernel.WriteFile, piece, len(piece), None)
-        if (wait or writing.done.is_set()) and writing.finish() is None:
+        if not (wait or writing.done.is_set()):
+            if not hasattr(self._anchors, "one"):
+                self._anchors.one = _Anchor(writing.done)
+        elif writing.finish() is None:
             raise BrokenPipeError
         return len(piece)
 
