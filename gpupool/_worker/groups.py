@@ -8,11 +8,14 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from gpupool._common import channel, identity
+from gpupool._common.errors import GPUPoolError
 
 _POLL_SECONDS = 0.002
+_NO_TRANSPORT = "unsupported gloo device"
 
 
 @contextlib.contextmanager
@@ -66,5 +69,14 @@ def join(store_path: str, backend: str, afterwards: contextlib.ExitStack) -> Non
     store = dist.FileStore(store_path, -1)  # type: ignore[attr-defined]
     _meet(store, "arrived", world_size)
     afterwards.callback(_leave, sys.excepthook)
-    dist.init_process_group(backend, store=store, rank=rank, world_size=world_size)
+    try:
+        dist.init_process_group(backend, store=store, rank=rank, world_size=world_size)
+    except RuntimeError as error:
+        if _NO_TRANSPORT not in str(error):
+            raise
+        raise GPUPoolError(
+            f"run_all cannot make a process group: this build of torch {torch.__version__} has no transport for gloo "
+            f'("{_NO_TRANSPORT}"). That is a bug in its builds for Windows, from 2.8 to at least 2.10. '
+            "Install one without it, such as 2.7.1, or leave out process_group=True."
+        ) from error
     _meet(store, "connected", world_size)  # or a quick rank could leave while another still dials it
