@@ -45,6 +45,8 @@ if sys.platform == "win32":
     # As a list of visible GPUs. An empty variable would count as unset.
     NO_GPU = "-1"
     CUDA_DRIVER = "nvcuda.dll"
+    # The C runtime removes a handler while it runs, and a second signal in that moment would end the process.
+    _raising = threading.Lock()
 
     def at_fork(**hooks: Callable[[], object]) -> None:
         """Nothing forks."""
@@ -53,7 +55,8 @@ if sys.platform == "win32":
         """The worker's launcher has a thread for it."""
 
     def interrupt_main_thread() -> None:
-        signal.raise_signal(signal.SIGINT)  # unlike `_thread.interrupt_main`, it also ends a `time.sleep`
+        with _raising:
+            signal.raise_signal(signal.SIGINT)  # unlike `_thread.interrupt_main`, it also ends a `time.sleep`
 
     def has_gpu_hardware() -> bool:
         return os.path.exists(os.path.join(os.environ.get("SYSTEMROOT", ""), "System32", CUDA_DRIVER))
