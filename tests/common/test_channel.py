@@ -1,5 +1,6 @@
 import contextlib
 import ctypes
+import errno
 import itertools
 import os
 import socket
@@ -94,3 +95,17 @@ def test_last_words_come_before_the_end_even_if_the_peer_left_ours_unread(ends):
     near.put(Stop())
     with pytest.raises(ConnectionError):
         near.flush(wait=True)
+
+
+def test_a_descriptor_for_which_macos_has_no_room_is_sent_later(ends, monkeypatch):
+    def full(*_):
+        raise OSError(errno.EMSGSIZE, "Message too long")
+
+    near, far = ends
+    near.attach(segment := Segment.create(PAGE))
+    with monkeypatch.context() as patch:
+        patch.setattr(socket.socket, "sendmsg", full)
+        near.flush(wait=False)
+    (message,) = deliver(near, far)
+    os.close(message.fd)
+    assert message.id == segment.id

@@ -3,6 +3,7 @@
 import array
 import collections
 import contextlib
+import errno
 import io
 import os
 import select
@@ -61,7 +62,10 @@ class Stream:
                 return self._sock.sendmsg(
                     [data], [(socket.SOL_SOCKET, socket.SCM_RIGHTS, array.array("i", [fd]))], flags
                 )
-            except BlockingIOError:
+            except OSError as error:
+                # The second is how macOS says that there is no room for a descriptor yet.
+                if error.errno not in (errno.EAGAIN, errno.EMSGSIZE):
+                    raise
                 if not wait:
                     return 0
             self.wait(None, WRITE)
