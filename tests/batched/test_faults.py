@@ -4,7 +4,6 @@ import contextlib
 import gc
 import os
 import pickle
-import signal
 import socket
 import threading
 
@@ -14,11 +13,12 @@ import pytest
 import torch
 
 from gpupool import WorkerCrashedError
-from gpupool._common.channel import Channel
+from gpupool._common.channel import Channel, Stream
 from gpupool._common.handshake import SIZE
 from gpupool._common.messages import Request
 from tests.support import leaks
-from tests.support.faults import OnUnpickle, die, fail_at_first, freeze
+from tests.support.faults import KILL, KILLED, OnUnpickle, die, fail_at_first, freeze
+from tests.support.forms import WINDOWS
 from tests.support.gates import PATIENCE, eventually
 from tests.support.models import Model, events
 from tests.support.predictors import ask, assert_closed, failure, outcomes
@@ -28,6 +28,8 @@ from tests.support.tasks import LARGE, SMALL, identity
 @contextlib.contextmanager
 def stranger(predict):
     """A connection to the one worker of this predictor, made without its secret."""
+    if WINDOWS:
+        pytest.skip("this stranger speaks through a Unix socket")
     [address] = predict._addresses
     with socket.socket(socket.AF_UNIX) as connection:
         connection.settimeout(PATIENCE)
@@ -38,7 +40,7 @@ def stranger(predict):
 def framed(message):
     """The bytes of a message that a worker would load, if a real client sent them."""
     near, far = socket.socketpair()
-    with far, contextlib.closing(Channel(near)) as channel:
+    with far, contextlib.closing(Channel(Stream(near))) as channel:
         channel.put(message)
         channel.flush(wait=False)
         return far.recv(1 << 16)
@@ -89,7 +91,7 @@ def test_silent_strangers_keep_nobody_out(solo, serve, fork):
 
 
 @pytest.mark.parametrize("size", [4000, LARGE])
-@pytest.mark.parametrize("stop", [freeze, lambda pid: os.kill(pid, signal.SIGKILL)], ids=["stalled", "dead"])
+@pytest.mark.parametrize("stop", [freeze, lambda pid: os.kill(pid, KILL)], ids=["stalled", "dead"])
 def test_a_client_that_never_reads_its_answers_harms_nobody(solo, serve, fork, gates, stop, size):
     running, submitted = gates(), gates()
     predict = serve(solo, lambda batch: running.hold(batch[:, None].repeat(1, size)))
@@ -114,7 +116,7 @@ def test_a_worker_keeps_nothing_of_clients_that_are_gone(new_pool, serve, fork):
     def come_and_die():
         client = fork(lambda: (predict(np.ones(LARGE)), die()))
         client.join(PATIENCE)
-        assert client.exitcode == -signal.SIGKILL
+        assert client.exitcode == KILLED
 
     come_and_die()
     before = held()
@@ -162,7 +164,7 @@ def test_another_process_hears_of_a_death_and_finds_the_new_worker(new_pool, ser
 def test_a_worker_that_died_while_idle_costs_no_call(new_pool, serve):
     executor = new_pool()
     predict = serve(executor, lambda batch: [os.getpid()])
-    os.kill(old := predict(0), signal.SIGKILL)
+    os.kill(old := predict(0), KILL)
     eventually(lambda: not psutil.pid_exists(old), "the worker to be reaped")
     assert executor.submit(os.getpid).result() == predict(0) != old
 

@@ -3,7 +3,6 @@
 import contextlib
 import os
 import pickle
-import signal
 import subprocess
 import sys
 import types
@@ -13,7 +12,7 @@ import numpy as np
 import pytest
 
 from gpupool import WorkerCrashedError
-from tests.support.faults import freeze, wait_until_gone
+from tests.support.faults import KILL, freeze, thaw, wait_until_gone
 from tests.support.gates import PATIENCE, Gate
 from tests.support.predictors import ask, assert_closed
 from tests.support.scripts import environment
@@ -43,14 +42,14 @@ def test_requests_do_not_pass_through_the_owner(owner):
     try:
         answers = ask(owner.predict, [np.ones(SMALL), np.ones(LARGE)])
     finally:
-        os.kill(owner.pid, signal.SIGCONT)
+        thaw(owner.pid)
     assert [answer.sum() for answer in answers] == [-SMALL, -LARGE]
 
 
 def test_the_owners_death_ends_calls_in_flight_and_later_ones(owner):
     running = owner.predict.submit("hold")
     [worker] = owner.gate.wait_for()
-    os.kill(owner.pid, signal.SIGKILL)
+    os.kill(owner.pid, KILL)
     assert isinstance(running.exception(PATIENCE / 2), RuntimeError | WorkerCrashedError)
     wait_until_gone(worker)
     assert_closed(owner.predict)

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 
+from tests.support.skips import needs_fork
 from tests.support.tasks import LARGE, SMALL, identity, kept, refill
 
 sizes = pytest.mark.parametrize("size", [SMALL, LARGE])
@@ -155,6 +156,7 @@ def test_an_argument_that_a_task_keeps_is_never_overwritten(solo, size):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@needs_fork
 def test_a_result_that_a_fork_inherited_is_never_overwritten(new_pool, gate):
     executor = new_pool()
     result = executor.submit(np.full, LARGE, 7, "float32").result()

@@ -10,7 +10,10 @@ import torch
 import torch.distributed as dist
 
 from gpupool import GPUPoolError, TaskInterruptedError, WorkerCrashedError, current_worker
+from tests.support import leaks
 from tests.support.faults import die
+from tests.support.forms import SLOWNESS, WINDOWS
+from tests.support.skips import not_on_windows
 from tests.support.tasks import LARGE, SMALL, throw
 
 VARIABLES = ["RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "NODE_RANK"]
@@ -24,6 +27,35 @@ def add_up(value=1):
     total = torch.tensor(value * (dist.get_rank() + 1), device=current_worker().device)
     dist.all_reduce(total)
     return total.item()
+
+
+@pytest.fixture(scope="module")
+def refusal(pool):
+    """Why this build of torch makes no process group, if it makes none."""
+    try:
+        pool.run_all(rank, process_group=True)
+    except GPUPoolError as error:
+        if not WINDOWS or "unsupported gloo device" not in str(error):
+            raise
+        return str(error)
+
+
+@pytest.fixture
+def gloo(refusal):
+    if refusal:
+        pytest.skip(f"torch {torch.__version__} for Windows was built with no transport for gloo")
+
+
+needs_gloo = pytest.mark.usefixtures("gloo")
+
+
+def test_a_torch_with_no_transport_for_gloo_is_named_as_the_cause(pool, refusal):
+    if not refusal:
+        pytest.skip("this torch makes process groups")
+    assert torch.__version__ in refusal and "2.7.1" in refusal
+    assert pool.run_all(lambda: (rank(), dist.is_initialized(), os.getenv("RANK"))) == [
+        (r, False, None) for r in (0, 1)
+    ]
 
 
 def test_it_runs_once_on_every_worker_and_returns_a_list_by_rank(new_pool, gate):
@@ -55,6 +87,7 @@ def test_a_busy_worker_is_waited_for_and_no_other_takes_its_turn(pool, gates):
         assert call.result() == [0, 1]
 
 
+@needs_gloo
 def test_it_reaches_replacement_workers(new_pool):
     executor = new_pool(2, max_tasks_per_child=1)
     assert [executor.run_all(add_up, process_group=True) for _ in range(2)] == [[3, 3]] * 2
@@ -69,6 +102,7 @@ def test_a_rank_out_of_service_is_an_error(new_pool, notices, process_group):
     assert executor.submit(rank).result() == 0
 
 
+@needs_gloo
 def test_after_shutdown_it_is_refused(new_pool):
     with new_pool() as executor:
         assert executor.run_all(add_up, process_group=True) == [1]
@@ -76,6 +110,7 @@ def test_after_shutdown_it_is_refused(new_pool):
         executor.run_all(rank)
 
 
+@needs_gloo
 def test_a_group_has_the_variables_of_a_worker_that_sees_one_gpu_and_ends_with_the_call(pool):
     def state():
         return dist.is_initialized(), dict(os.environ)
@@ -89,27 +124,28 @@ def test_a_group_has_the_variables_of_a_worker_that_sees_one_gpu_and_ends_with_t
     assert pool.run_all(state) == before
 
 
+@needs_gloo
 def test_groups_can_be_made_again_and_again_and_leave_nothing_open(pool):
-    def descriptors():
-        return len(os.listdir("/proc/self/fd"))
-
     pool.run_all(add_up, process_group=True)
-    before = pool.run_all(descriptors)
+    before = pool.run_all(leaks.count_open)
     assert [pool.run_all(add_up, i, process_group=True) for i in range(6)] == [[3 * i] * 2 for i in range(6)]
-    assert all(now < then + 6 for now, then in zip(pool.run_all(descriptors), before, strict=True))
+    assert all(now < then + 6 for now, then in zip(pool.run_all(leaks.count_open), before, strict=True))
 
 
+@needs_gloo
 def test_a_task_may_destroy_the_group_itself_as_scripts_do(pool):
     for _ in range(2):
         assert pool.run_all(lambda: (add_up(), dist.destroy_process_group())[0], process_group=True) == [3, 3]
 
 
+@needs_gloo
 def test_groups_from_several_threads_do_not_mix(pool):
     with ThreadPoolExecutor(3) as threads:
         results = threads.map(lambda i: pool.run_all(add_up, i, process_group=True), range(6))
     assert list(results) == [[3 * i] * 2 for i in range(6)]
 
 
+@not_on_windows("there, gloo listens on the address of the machine's name")
 def test_a_group_listens_on_this_machine_only(pool):
     def listening(caller):
         add_up()
@@ -129,6 +165,7 @@ def test_a_group_listens_on_this_machine_only(pool):
         (1, lambda: throw(KeyError("real")), KeyError, "python"),
     ],
 )
+@needs_gloo
 def test_one_ranks_failure_is_the_callers_error_and_releases_the_others(
     new_pool, gates, failing, failure, error, others_wait_in
 ):
@@ -140,8 +177,8 @@ def test_one_ranks_failure_is_the_callers_error_and_releases_the_others(
 
     executor, started, never = new_pool(3), gates(), gates()
     with ThreadPoolExecutor(1) as thread:
-        assert type(thread.submit(executor.run_all, task, process_group=True).exception(20)) is error
-        assert thread.submit(executor.run_all, add_up, process_group=True).result(20) == [6] * 3
+        assert type(thread.submit(executor.run_all, task, process_group=True).exception(20 * SLOWNESS)) is error
+        assert thread.submit(executor.run_all, add_up, process_group=True).result(20 * SLOWNESS) == [6] * 3
 
 
 def test_a_failure_without_a_group_is_raised_too(pool):
@@ -150,11 +187,12 @@ def test_a_failure_without_a_group_is_raised_too(pool):
     assert pool.run_all(rank) == [0, 1]
 
 
+@needs_gloo
 def test_an_interrupt_ends_a_group_that_is_stuck(new_pool, gate):
     executor = new_pool(2)
     with ThreadPoolExecutor(1) as thread:
         call = thread.submit(executor.run_all, lambda: add_up() if rank() else gate.hold(), process_group=True)
         gate.wait_for()
         executor.interrupt()
-        assert isinstance(call.exception(20), TaskInterruptedError)
+        assert isinstance(call.exception(20 * SLOWNESS), TaskInterruptedError)
     assert executor.run_all(add_up, process_group=True) == [3, 3]

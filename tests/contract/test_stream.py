@@ -1,5 +1,6 @@
 """`stream`: iterating over what a worker yields."""
 
+import contextlib
 import itertools
 import os
 import threading
@@ -93,6 +94,16 @@ def test_a_slow_reader_holds_the_producer_back_and_frees_its_worker(solo, count,
             solo.submit(int).result()
         assert len(gate.arrivals()) <= read + buffersize + 1
     stream.close()
+
+
+@pytest.mark.parametrize("size", [30, LARGE])
+def test_an_endless_stream_of_ones_never_gives_zeros(solo, size):
+    def ones():
+        while True:
+            yield torch.ones(1, size, device=current_worker().device)
+
+    with contextlib.closing(solo.stream(ones)) as stream:
+        assert [item.sum().item() for item in itertools.islice(stream, 200)] == [size] * 200
 
 
 def test_large_items_go_through_a_few_blocks_of_shared_memory(solo):

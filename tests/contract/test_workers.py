@@ -3,6 +3,7 @@
 import os
 from collections import Counter
 
+import psutil
 import pytest
 import torch
 
@@ -76,7 +77,7 @@ def test_the_caller_is_no_worker(pool):
 
 def test_workers_split_the_cores(pool, gate):
     threads = on_every_worker(pool, 2, gate, lambda: torch.get_num_threads())
-    assert sum(threads) <= max(2, len(os.sched_getaffinity(0)))
+    assert sum(threads) <= max(2, len(psutil.Process().cpu_affinity()))
 
 
 def test_workers_take_the_environment_that_the_caller_has_now(pool, new_pool, monkeypatch):

@@ -4,6 +4,7 @@ import importlib
 import threading
 
 from gpupool import TaskInterruptedError
+from tests.support.forms import SLOWNESS
 
 
 def test_an_interrupt_waits_for_an_import_to_finish(new_pool, gate, tmp_path, monkeypatch):
@@ -30,8 +31,8 @@ def test_a_future_whose_lock_is_held_does_not_stop_the_others(new_pool, gate):
     stuck, other = executor.submit(gate.hold, 1), executor.submit(int, 2)
     with stuck._condition:  # as Ctrl-C inside `wait` leaves it
         gate.open()
-        assert other.result(timeout=30) == 2
-    assert stuck.result(timeout=30) == 1
+        assert other.result(timeout=30 * SLOWNESS) == 2
+    assert stuck.result(timeout=30 * SLOWNESS) == 1
 
 
 def test_a_tasks_thread_finishes_before_its_worker_ends(new_pool, tmp_path):

@@ -10,18 +10,34 @@ import pytest
 import torch
 
 from gpupool import GPUPoolError, WorkerCrashedError, current_worker
-from tests.support.faults import OnPickle, OnUnpickle, die, freeze, segfault, wait_until_gone
+from tests.support.faults import (
+    KILL,
+    KILLED,
+    KILLED_WORDS,
+    OnPickle,
+    OnUnpickle,
+    die,
+    freeze,
+    segfault,
+    wait_until_gone,
+)
+from tests.support.forms import SLOWNESS, WINDOWS
+from tests.support.skips import needs_fork, needs_fork_server, not_on_windows
 from tests.support.tasks import LARGE, SMALL, identity, kept, on_every_worker, shell_holding_the_gil, throw
 
 # How to die, the exit code, what the message must say, and whether a stack can be had.
 DEATHS = {
-    "kill": (die, -signal.SIGKILL, "SIGKILL", False),
+    "kill": (die, KILLED, KILLED_WORDS, False),
     "terminate": (lambda: die(signal.SIGTERM), -signal.SIGTERM, "SIGTERM", False),
     "segfault": (segfault, -signal.SIGSEGV, "SIGSEGV", True),
     "abort": (os.abort, -signal.SIGABRT, "SIGABRT", True),
     "exit": (lambda: os._exit(37), 37, "37", False),
     "exit as if all were well": (lambda: os._exit(0), 0, "0", False),
 }
+if WINDOWS:
+    del DEATHS["terminate"]
+    DEATHS["segfault"] = segfault, 0xC0000005, "access violation", True
+    DEATHS["abort"] = os.abort, 3, "abort()", True
 
 
 @pytest.mark.parametrize(("death", "exitcode", "named", "has_stack"), DEATHS.values(), ids=DEATHS)
@@ -65,7 +81,7 @@ def test_the_replacement_keeps_the_rank_and_runs_the_initializer(new_pool, gates
 
     executor = new_pool(3, initializer=initializer, initargs=(torch.ones(LARGE),))
     before = sorted(on_every_worker(executor, 3, gates(), describe))
-    os.kill(before[1][2], signal.SIGKILL)
+    os.kill(before[1][2], KILL)
     wait_until_gone(before[1][2])
     after = sorted(on_every_worker(executor, 3, gates(), describe))
     assert [worker[:2] for worker in after] == [(rank, LARGE) for rank in range(3)]
@@ -80,7 +96,7 @@ def test_a_task_sent_to_a_worker_that_dies_first_is_sent_again(new_pool, value):
     futures = [executor.submit(identity, value) for _ in range(3)]
     # A round trip through another pool gives this one time to send.
     other.submit(int).result()
-    os.kill(pid, signal.SIGKILL)
+    os.kill(pid, KILL)
     assert [future.result() == value for future in futures] == [True] * 3
 
 
@@ -98,6 +114,7 @@ def test_a_value_that_kills_its_worker_costs_only_its_own_task(new_pool, gate, c
     assert (before.result(), after.result()) == (1, 2)
 
 
+@not_on_windows("it needs a POSIX shell")
 def test_a_death_half_way_through_sending_a_result(new_pool, gate):
     executor = new_pool()
     sending, after = executor.submit(lambda: gate.hold("x" * 20_000_000)), executor.submit(abs, -2)
@@ -111,6 +128,7 @@ def test_a_death_half_way_through_sending_a_result(new_pool, gate):
     assert executor.submit(os.getpid).result() != pid
 
 
+@needs_fork
 def test_a_death_is_seen_though_the_workers_own_fork_lives_on(new_pool, gate):
     def task():
         if os.fork() == 0:
@@ -121,7 +139,7 @@ def test_a_death_is_seen_though_the_workers_own_fork_lives_on(new_pool, gate):
         gate.wait_for()
         die()
 
-    assert isinstance(new_pool().submit(task).exception(timeout=30), WorkerCrashedError)
+    assert isinstance(new_pool().submit(task).exception(timeout=30 * SLOWNESS), WorkerCrashedError)
     wait_until_gone(*gate.arrivals())
 
 
@@ -159,12 +177,13 @@ def test_asking_to_exit_is_only_that_tasks_exception(new_pool, call, kind):
     assert executor.submit(os.getpid).result() == pid
 
 
+@needs_fork_server
 def test_a_dead_fork_server_is_replaced(new_pool, gate):
     executor = new_pool()
     server = executor.submit(os.getppid).result()
     running, waiting = executor.submit(gate.hold), executor.submit(abs, -2)
     gate.wait_for()
-    os.kill(server, signal.SIGKILL)
+    os.kill(server, KILL)
     wait_until_gone(server)
     gate.open()
     assert isinstance(running.exception(), WorkerCrashedError | None)

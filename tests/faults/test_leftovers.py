@@ -2,7 +2,6 @@
 
 import gc
 import os
-import signal
 import subprocess
 import sys
 import threading
@@ -14,9 +13,11 @@ import torch
 from gpupool import GPUPoolExecutor
 from tests.support import leaks
 from tests.support.checks import assert_passes, checks_in
-from tests.support.faults import wait_until_gone
+from tests.support.faults import KILL, wait_until_gone
+from tests.support.forms import WINDOWS
 from tests.support.gates import eventually
-from tests.support.scripts import environment
+from tests.support.scripts import SLEEPER, environment
+from tests.support.skips import not_on_windows
 from tests.support.tasks import LARGE
 
 PROGRAMS = Path(__file__).parent / "programs"
@@ -26,7 +27,7 @@ PROGRAMS = Path(__file__).parent / "programs"
 def test_nothing_is_left_of_a_pool(new_pool, gate, ending):
     def task(x):
         gate.hold()
-        return x + 1, os.getpid(), subprocess.Popen(["sleep", "120"]).pid
+        return x + 1, os.getpid(), subprocess.Popen(SLEEPER).pid
 
     # The fork server stays, so it must be there before the count.
     with new_pool() as first:
@@ -63,18 +64,19 @@ def test_killing_the_caller_ends_all_that_it_started(tmp_path):
     command = [sys.executable, PROGRAMS / "killed.py"]
     with subprocess.Popen(command, cwd=tmp_path, env=environment(), stdout=subprocess.PIPE) as caller:
         try:
-            fork, *pids = map(int, caller.stdout.readline().split())
-            assert all(map(leaks.is_alive, pids))
+            forks, pids = (list(map(int, caller.stdout.readline().split())) for _ in range(2))
+            assert len(pids) >= 4 and all(map(leaks.is_alive, pids))
         finally:
             caller.kill()
     try:
         wait_until_gone(*pids)
-        assert leaks.is_alive(fork)
+        assert WINDOWS or leaks.is_alive(*forks)
     finally:
-        for pid in filter(leaks.is_alive, [fork, *pids]):
-            os.kill(pid, signal.SIGKILL)
+        for pid in filter(leaks.is_alive, forks + pids):
+            os.kill(pid, KILL)
 
 
 @pytest.mark.parametrize("name", checks_in(PROGRAMS / "disturbed.py"))
+@not_on_windows("it forks, and sets limits that Windows lacks")
 def test_a_caller_that_is_interrupted_forks_or_is_short_of_descriptors(name):
     assert_passes(PROGRAMS / "disturbed.py", name)

@@ -9,6 +9,7 @@ import torch
 
 from gpupool import GPUPoolError, TaskTimeoutError, WorkerCrashedError
 from tests.support.faults import die, fail_at_first, stubborn, stuck_in_c, wait_until_gone
+from tests.support.forms import WINDOWS
 from tests.support.tasks import LARGE, identity, throw
 
 # Tasks that must not time out get this long, which leaves room for a busy machine.
@@ -80,7 +81,9 @@ def test_a_task_that_runs_too_long_is_stopped_and_says_where_it_was(new_pool, ga
     assert isinstance(error, TaskTimeoutError) and isinstance(error, GPUPoolError)
     assert not isinstance(error, TimeoutError | cf.TimeoutError)
     assert (error.timeout, str(error.device)) == (LIMIT, "cpu")
-    assert all("slow_task" in text for text in (error.function, error.stack, str(error)))
+    assert all("slow_task" in text for text in (error.function, str(error)))
+    # On Windows, the thread that takes the stack needs the GIL.
+    assert "slow_task" in error.stack or (WINDOWS and stuck is stuck_in_c)
     assert (after.result() == before.result()) == survives
     if not survives:
         wait_until_gone(before.result())

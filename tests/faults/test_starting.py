@@ -7,7 +7,7 @@ from concurrent.futures.process import BrokenProcessPool
 import pytest
 
 from gpupool import BrokenPoolError, GPUPoolError, WorkerCrashedError, current_worker
-from tests.support.faults import OnUnpickle, die, segfault, warned
+from tests.support.faults import SEGFAULT_WORDS, OnUnpickle, die, segfault, warned
 from tests.support.gates import PATIENCE, eventually
 from tests.support.tasks import throw
 
@@ -19,7 +19,7 @@ failures = pytest.mark.parametrize(
     [
         (functools.partial(throw, OSError("no such weights")), "no such weights", 1),
         (functools.partial(throw, SystemExit("wrong driver")), "wrong driver", 1),
-        (segfault, "SIGSEGV", 3),
+        (segfault, SEGFAULT_WORDS, 3),
     ],
     ids=["raises", "exits", "crashes"],
 )

@@ -12,6 +12,7 @@ import pytest
 from gpupool import GPUPoolError, TaskInterruptedError
 from tests.support.faults import stubborn, stuck_in_c, wait_until_gone
 from tests.support.gates import PATIENCE
+from tests.support.skips import not_on_windows
 from tests.support.tasks import identity, kept, on_every_worker
 
 
@@ -94,6 +95,7 @@ def test_ending_the_workers_ends_every_future_and_closes_the_pool(new_pool, gate
 
 
 @pytest.mark.parametrize(("method", "noticed"), [("terminate_workers", 1), ("kill_workers", 0)])
+@not_on_windows("Windows has only one way to end a process")
 def test_a_task_can_notice_terminate_but_not_kill(new_pool, gates, method, noticed):
     def task():
         signal.signal(signal.SIGTERM, lambda *_: (handled.arrive(), os._exit(1)))

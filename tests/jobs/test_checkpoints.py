@@ -15,6 +15,7 @@ import torch
 from gpupool import GPUPoolError
 from tests.jobs.tasks import awkward_items, stamp, stamp_unless_blocked
 from tests.support.scripts import environment, run_script, write_script
+from tests.support.skips import not_on_windows
 from tests.support.tasks import LARGE
 from tests.support.tensors import assert_identical, noise
 
@@ -191,6 +192,7 @@ def test_a_run_that_is_killed_resumes_in_another_process(pool, run, path, tmp_pa
     assert list(pool.map(stamp, awkward_items(), checkpoint=tmp_path / "awkward")) == awkward.split()
 
 
+@not_on_windows("it fills the disk by a limit on file size, which Windows lacks")
 def test_a_full_disk_is_an_error_and_what_was_stored_stays(tmp_path):
     source = """
         import os, resource

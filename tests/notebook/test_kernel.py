@@ -11,6 +11,7 @@ from tests.support.kernels import running_kernel
 FIRST_CELL = """
     import concurrent.futures, logging, os, pickle, sys, threading, traceback, uuid, warnings
     from gpupool import GPUPoolExecutor, per_worker
+    from tests.support.forms import SLOWNESS
     from tests.support.gates import eventually
 
     @per_worker
@@ -19,7 +20,7 @@ FIRST_CELL = """
 
     def models(gate):
         futures = [ex.submit(lambda: (gate.meet(2), load())) for _ in range(2)]
-        return sorted(future.result(20) for future in futures)
+        return sorted(future.result(20 * SLOWNESS) for future in futures)
 
     def arrive_once_waiting(gate):
         def waiting():

@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 
 from gpupool import GPUPoolError
+from tests.support.forms import PORTABLE
 from tests.support.memory import backing
+from tests.support.skips import not_on_windows
 from tests.support.tasks import LARGE, identity
 
 VALUES = np.arange(float(LARGE)).reshape(600, -1)
@@ -17,6 +19,8 @@ VIEWS = {
     "a plain array": lambda array: np.asarray(array)[1:].view(np.int32),
 }
 
+by_file = pytest.mark.skipif(PORTABLE, reason="the portable form sends a memmap's values")
+
 
 @pytest.fixture
 def path(tmp_path):
@@ -25,6 +29,7 @@ def path(tmp_path):
 
 
 @pytest.mark.parametrize("name", VIEWS)
+@by_file
 def test_the_worker_reads_the_same_file(solo, path, name):
     view = VIEWS[name](np.load(path, mmap_mode="r"))
     where, values = solo.submit(lambda array: (backing(array), array), view).result()
@@ -32,6 +37,7 @@ def test_the_worker_reads_the_same_file(solo, path, name):
     assert np.array_equal(values, VIEWS[name](VALUES))
 
 
+@by_file
 def test_an_offset_a_relative_path_and_a_map(pool, path, monkeypatch):
     monkeypatch.chdir(path.parent)
     array = np.memmap(path.name, np.float64, "r", offset=path.stat().st_size - VALUES[-90:].nbytes, shape=(3, 15_000))
@@ -56,6 +62,7 @@ def test_a_tasks_write_reaches_neither_the_file_nor_the_next_task(solo, path, mo
 
 
 @pytest.mark.parametrize("replaced", [False, True], ids=["deleted", "replaced"])
+@not_on_windows("Windows lets nobody delete a file that is mapped")
 def test_a_file_that_is_gone_never_gives_other_values(solo, path, replaced):
     array = np.load(path, mmap_mode="r")
     path.unlink()

@@ -8,7 +8,8 @@ import sys
 import tempfile
 import traceback
 
-from tests.support.scripts import environment
+from tests.support.forms import SLOWNESS
+from tests.support.scripts import APART, environment
 
 MARK = "check: "
 CLEAN_EXIT = "exits_cleanly"
@@ -28,24 +29,24 @@ def checks_in(script):
     return [*re.findall(r"^@check\ndef (\w+)", script.read_text(), re.MULTILINE), CLEAN_EXIT]
 
 
-def assert_passes(script, name):
-    failures = _failures(script)
+def assert_passes(script, name, python=sys.executable):
+    failures = _failures(script, python)
     failure = failures.get(name, f"the script never finished this check\n{failures[CLEAN_EXIT]}")
     assert failure is None, failure
 
 
 @functools.cache
-def _failures(script):
+def _failures(script, python):
     """Run `script` in an empty folder, leading a process group as it would in a terminal."""
     with tempfile.TemporaryDirectory() as folder:
         try:
             done = subprocess.run(
-                [sys.executable, script],
+                [python, script],
                 cwd=folder,
                 env=environment(),
                 capture_output=True,
-                start_new_session=True,
-                timeout=150,
+                timeout=150 * SLOWNESS,
+                **APART,
             )
             status = done.returncode
         except subprocess.TimeoutExpired as expired:

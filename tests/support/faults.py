@@ -8,19 +8,29 @@ import signal
 import psutil
 
 from tests.support import leaks
+from tests.support.forms import WINDOWS
 from tests.support.gates import eventually
 
+# Windows has no signals to kill with: the number becomes the exit code.
+KILL = 9 if WINDOWS else signal.SIGKILL
+# The exit code that follows, and how a message names it and a segmentation fault.
+KILLED, KILLED_WORDS, SEGFAULT_WORDS = (9, "code 9", "access violation") if WINDOWS else (-KILL, "SIGKILL", "SIGSEGV")
 
-def die(number=signal.SIGKILL):
+
+def die(number=KILL):
     os.kill(os.getpid(), number)
 
 
 def segfault():
-    ctypes.string_at(0)
+    """Not through a call, whose fault ctypes would catch on Windows."""
+    return ctypes.c_char.from_address(1).value
 
 
 def stuck_in_c(gate):
     """Deadlock while holding the GIL, where no signal handler of Python's can run."""
+    if WINDOWS:
+        gate.arrive()
+        ctypes.PyDLL("kernel32").Sleep(-1)
     lock, mutex = ctypes.PyDLL(None).pthread_mutex_lock, ctypes.create_string_buffer(128)
     lock(mutex)
     gate.arrive()
@@ -64,8 +74,14 @@ class OnUnpickle:
 
 
 def freeze(pid):
+    if WINDOWS:
+        return psutil.Process(pid).suspend()
     os.kill(pid, signal.SIGSTOP)
     eventually(lambda: psutil.Process(pid).status() == psutil.STATUS_STOPPED, f"process {pid} to stop")
+
+
+def thaw(pid):
+    psutil.Process(pid).resume()
 
 
 def wait_until_gone(*pids):

@@ -4,7 +4,9 @@ import os
 import time
 from pathlib import Path
 
-PATIENCE = 60
+from tests.support.forms import SLOWNESS
+
+PATIENCE = 60 * SLOWNESS
 
 
 def eventually(condition, what="the condition", patience=PATIENCE):
@@ -24,7 +26,7 @@ class Gate:
         self.folder.mkdir(parents=True)
 
     def arrive(self):
-        (self.folder / f"at-{os.getpid()}-{time.monotonic_ns()}").touch()
+        (self.folder / f"at-{os.getpid()}-{time.perf_counter_ns()}").touch()
 
     def hold(self, value=None):
         """In a task: say that we are here, and wait for `open`."""

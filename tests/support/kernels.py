@@ -1,4 +1,4 @@
-"""A real Jupyter kernel, reached through sockets in a folder of its own."""
+"""A real Jupyter kernel, reached through sockets in a folder of its own, or on Windows through the loopback."""
 
 import asyncio
 import collections
@@ -9,6 +9,7 @@ import textwrap
 
 import pytest
 
+from tests.support.forms import WINDOWS
 from tests.support.gates import PATIENCE
 from tests.support.scripts import environment
 
@@ -77,11 +78,10 @@ def running_kernel(folder):
     pytest.importorskip("ipykernel")
     jupyter = pytest.importorskip("jupyter_client")
     # Jupyter's blocking classes never close their event loop, and a socket's path must be short.
-    with contextlib.closing(asyncio.new_event_loop()) as loop, tempfile.TemporaryDirectory() as private:
+    with contextlib.closing(asyncio.SelectorEventLoop()) as loop, tempfile.TemporaryDirectory() as private:
         wait = loop.run_until_complete
         manager = jupyter.AsyncKernelManager(
-            transport="ipc",
-            ip=f"{private}/socket",
+            **({"ip": "127.0.0.1"} if WINDOWS else {"transport": "ipc", "ip": f"{private}/socket"}),
             connection_file=f"{private}/kernel.json",
             kernel_spec_manager=jupyter.kernelspec.KernelSpecManager(kernel_dirs=[]),  # so: this interpreter
         )

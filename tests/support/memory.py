@@ -7,13 +7,30 @@ from pathlib import Path
 
 import torch
 
+from gpupool._common import shared
 from tests.support import leaks
+from tests.support.forms import WINDOWS
 from tests.support.gates import eventually
+
+if WINDOWS:
+    from tests.support import windows
+
+
+def _backing_on_windows(address):
+    """Windows tells neither where in a file a view begins, nor which memory it shows unless given its handle."""
+    if (view := windows.view_at(address)) is None:
+        return None
+    if file := windows.file_at(address):
+        return file, None
+    found = shared.find(address, 1)
+    return windows.name_of(found[0].fd) if found else (os.getpid(), view), address - view
 
 
 def backing(data):
     """The inode and offset of the first element, equal wherever it is mapped. None for a process's own memory."""
     address = data.data_ptr() if isinstance(data, torch.Tensor) else data.ctypes.data
+    if WINDOWS:
+        return _backing_on_windows(address)
     for line in Path("/proc/self/maps").read_text().splitlines():
         span, _, offset, _, inode, *_ = line.split()
         start, end = (int(edge, 16) for edge in span.split("-"))
@@ -24,15 +41,17 @@ def backing(data):
 
 def holders(inode):
     """Those of this process and its workers that have this shared memory mapped or open."""
-    found = set()
-    for pid in {os.getpid(), *leaks.workers()}:
+    pids, found = {os.getpid(), *leaks.workers()}, set()
+    if WINDOWS:
+        return {pid for pid in pids if inode in windows.sections_of(pid)}
+    for pid in pids:
         with contextlib.suppress(OSError):
             lines = Path(f"/proc/{pid}/maps").read_text().splitlines()
-            if any("memfd:" in line and int(line.split()[4]) == inode for line in lines):
+            if any(leaks.SHARED in line and int(line.split()[4]) == inode for line in lines):
                 found.add(pid)
             for link in Path(f"/proc/{pid}/fd").iterdir():
                 with contextlib.suppress(OSError):
-                    if "memfd:" in os.readlink(link) and link.stat().st_ino == inode:
+                    if leaks.SHARED in os.readlink(link) and link.stat().st_ino == inode:
                         found.add(pid)
     return found
 

@@ -5,6 +5,7 @@ import multiprocessing
 
 import pytest
 
+from tests.support.forms import WINDOWS
 from tests.support.gates import PATIENCE
 
 
@@ -22,7 +23,7 @@ def serve():
         yield make
 
 
-class Client(multiprocessing.get_context("fork").Process):
+class Client(multiprocessing.get_context(None if WINDOWS else "fork").Process):
     """A fork of this process that calls `function`."""
 
     def __init__(self, function):
@@ -41,6 +42,8 @@ class Client(multiprocessing.get_context("fork").Process):
 @pytest.fixture
 def fork():
     """Starts clients, and ends them at the end."""
+    if WINDOWS:
+        pytest.skip("its clients are forks, and Windows has no fork")
     started = []
 
     def start(function):

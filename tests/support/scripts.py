@@ -6,7 +6,12 @@ import sys
 import textwrap
 from pathlib import Path
 
+from tests.support.forms import SLOWNESS, WINDOWS
+
 ROOT = Path(__file__).parents[2]
+# As in a terminal of its own, where its Ctrl-C reaches nothing else.
+APART = {"creationflags": subprocess.CREATE_NO_WINDOW} if WINDOWS else {"start_new_session": True}
+SLEEPER = [sys.executable, "-c", "import time; time.sleep(600)"]
 
 
 def environment(**extra):
@@ -29,7 +34,7 @@ def run_python(*arguments, cwd=None, stdin=None, status=0, **env):
         input=stdin,
         capture_output=True,
         text=True,
-        timeout=150,
+        timeout=150 * SLOWNESS,
     )
     assert done.returncode == status, f"exit status {done.returncode}\n{done.stdout}\n{done.stderr}"
     return done

@@ -2,10 +2,14 @@
 
 import ctypes
 import shlex
+import subprocess
+import sys
 
 import torch
 
 from gpupool import current_worker
+from tests.support.forms import WINDOWS
+from tests.support.gates import PATIENCE
 
 # Counts of float32 elements on either side of the size at which a tensor leaves the message.
 SMALL, LARGE = 16, 300_000
@@ -39,6 +43,11 @@ def shell_holding_the_gil(command):
 
 def hold_the_gil(gate):
     """Wait for `gate` to open, inside one C call."""
+    if WINDOWS:
+        program = "import os, sys, time\nwhile not os.path.exists(sys.argv[1]): time.sleep(0.01)"
+        waiter = subprocess.Popen([sys.executable, "-c", program, gate.folder / "open"])
+        ctypes.PyDLL("kernel32").WaitForSingleObject(ctypes.c_void_p(int(waiter._handle)), 1000 * PATIENCE)
+        return waiter.kill()
     opened = shlex.quote(str(gate.folder / "open"))
     shell_holding_the_gil(f"for _ in $(seq 6000); do [ -e {opened} ] && break; sleep 0.01; done")
 

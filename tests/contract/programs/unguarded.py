@@ -18,12 +18,15 @@ import psutil
 import torch
 
 from tests.support.checks import check
+from tests.support.forms import WINDOWS
+from tests.support.gates import PATIENCE
 
 with open("runs.txt", "a") as runs:
     runs.write("once\n")
 
 forks = []
-os.register_at_fork(before=lambda: forks.append(1))
+if not WINDOWS:
+    os.register_at_fork(before=lambda: forks.append(1))
 
 
 def global_state():
@@ -31,7 +34,7 @@ def global_state():
         "start method": multiprocessing.get_start_method(allow_none=True),
         "picklers": (dict(copyreg.dispatch_table), dict(ForkingPickler._extra_reducers)),
         "signal handlers": {number: signal.getsignal(number) for number in signal.valid_signals()},
-        "blocked signals": signal.pthread_sigmask(signal.SIG_BLOCK, []),
+        "blocked signals": None if WINDOWS else signal.pthread_sigmask(signal.SIG_BLOCK, []),
         "environment": dict(os.environ),
         "threads": torch.get_num_threads(),
         "random": (random.getstate(), pickle.dumps(np.random.get_state()), torch.get_rng_state().tolist()),
@@ -61,7 +64,7 @@ executor = GPUPoolExecutor(1, initializer=load, initargs=("loaded",))
 
 
 def run(function, *arguments):
-    return executor.submit(function, *arguments).result(60)
+    return executor.submit(function, *arguments).result(PATIENCE)
 
 
 @check
