@@ -40,6 +40,7 @@ def once_asleep(monkeypatch):
     def arrange(action):
         def first(handles, milliseconds):
             if milliseconds:
+                monkeypatch.setattr(win32, "_first", real)
                 threading.Timer(0, action).start()
             return real(handles, milliseconds)
 
