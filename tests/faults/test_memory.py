@@ -10,6 +10,7 @@ import pytest
 import torch
 
 from gpupool import split_on_oom
+from tests.support.forms import FORKED
 from tests.support.tasks import identity, kept
 
 # `mmap` has this flag only from Python 3.13.
@@ -92,6 +93,7 @@ def test_split_on_oom_lets_other_errors_through_at_once(solo):
     assert (type(error), solo.submit(tried).result()) == (RuntimeError, [8])
 
 
+@pytest.mark.skipif(not FORKED, reason="only Linux's own form has memfds")
 def test_a_tensor_larger_than_any_block_so_far_needs_no_room_in_dev_shm(new_pool):
     def in_dev_shm():
         return {line for line in Path("/proc/self/maps").read_text().splitlines() if "/dev/shm" in line}

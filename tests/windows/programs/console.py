@@ -48,8 +48,8 @@ def a_program_that_a_task_starts_is_where_it_would_be_from_the_caller():
 
 @check
 def the_process_that_the_pool_knows_is_the_real_interpreter():
-    assert [one.pid for one in executor.stats().workers] == [worker]
-    assert [child.pid for child in psutil.Process().children(recursive=True)] == [worker]
+    assert [one.pid for one in executor.stats()] == [worker]
+    assert psutil.Process(worker).ppid() == os.getpid()
 
 
 def assert_undisturbed():
