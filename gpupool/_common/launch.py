@@ -75,7 +75,16 @@ else:
         os.register_at_fork(**hooks)
 
     def dump_on_request(fd: int) -> None:
-        faulthandler.register(DUMP_SIGNAL, fd, all_threads=False)
+        if PORTABLE:
+            signal.signal(DUMP_SIGNAL, _after_dump)
+        faulthandler.register(DUMP_SIGNAL, fd, all_threads=False, chain=PORTABLE)
+        if PORTABLE:
+            signal.siginterrupt(DUMP_SIGNAL, True)
+
+    def _after_dump(*_: object) -> None:
+        """Another process cannot choose a thread there. One signal goes to the main one, but two may go to any."""
+        signal.siginterrupt(DUMP_SIGNAL, True)  # each dump has system calls restart again
+        interrupt_main_thread()
 
     def interrupt_main_thread() -> None:
         signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)

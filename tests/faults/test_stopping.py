@@ -4,6 +4,7 @@ import concurrent.futures as cf
 import contextlib
 import os
 import signal
+import threading
 import time
 from concurrent.futures.process import BrokenProcessPool
 
@@ -130,3 +131,19 @@ def test_cancelling_from_four_threads_while_tasks_run(new_pool, gate, tmp_path):
     executor.shutdown()
     ran = [future.result() for future in futures if not future.cancelled()]
     assert ran == sorted(map(int, log.read_text().split())) == sorted(set(range(2000)) - cancelled)
+
+
+@not_on_windows("there, nothing ends a wait for a lock")
+def test_interrupt_after_interrupt_ends_a_wait_for_a_lock_among_other_threads(new_pool, gates):
+    def task(gate):
+        threading.Thread(target=time.sleep, args=(PATIENCE,), daemon=True).start()
+        threading.Timer(0.05, gate.arrive).start()
+        threading.Event().wait()
+
+    executor = new_pool()
+    pid = executor.submit(os.getpid).result()
+    for _ in range(5):
+        future = executor.submit(task, gate := gates())
+        assert gate.wait_for() == [pid]
+        executor.interrupt()
+        assert isinstance(future.exception(), TaskInterruptedError)

@@ -36,7 +36,7 @@ class PosixProcess(LocalProcess):
         return theirs.enter_context(far).fileno()
 
     def interrupt(self) -> None:
-        for number in (launch.DUMP_SIGNAL, signal.SIGINT):
+        for number in (launch.DUMP_SIGNAL,) if launch.PORTABLE else (launch.DUMP_SIGNAL, signal.SIGINT):
             # To the main thread: any other has no stack of the task's to dump, and no wait of its to end.
             if _tgkill is not None and self.pid is not None:
                 _tgkill(self.pid, self.pid, int(number))
