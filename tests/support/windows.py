@@ -51,9 +51,13 @@ def _handles_of(pid):
 
 
 def handles():
-    """The kind and number of each of this process's, but for the standard three, which pytest keeps replacing."""
+    """The kind and number of each of this process's.
+
+    Not the standard three, which pytest keeps replacing, nor those to itself, of which Jupyter leaks one per kernel.
+    """
     standard = set(map(msvcrt.get_osfhandle, range(3)))
-    return {(_about(handle, _TYPE), handle) for handle in _handles_of(os.getpid()) if handle not in standard}
+    ours = set(_handles_of(os.getpid())) - standard
+    return {(_about(handle, _TYPE), handle) for handle in ours if kernel.GetProcessId(HANDLE(handle)) != os.getpid()}
 
 
 def sections_of(pid):
