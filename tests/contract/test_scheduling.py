@@ -5,10 +5,11 @@ import time
 import pytest
 import torch
 
+from tests.support.forms import SLOWNESS
 from tests.support.tasks import LARGE, SMALL, hold_the_gil, identity
 
 # Shorter than a gate's patience, so that a task stuck behind a gate fails the test.
-SOON = 30
+SOON = 30 * SLOWNESS
 
 
 @pytest.mark.parametrize("stuck_in_c", [False, True])

@@ -14,6 +14,7 @@ kernel.OpenProcess.restype = HANDLE
 _HERE = HANDLE(-1)
 _ALL_HANDLES, _NAME, _TYPE = 64, 1, 2
 _MAY_DUPLICATE, _SAME_ACCESS = 0x40, 2
+_DISK, _FOLDER = 1, 0x10
 _MAPPED, _READ_WRITE, _WRITE_COPY = 0x40000, 0x04, 0x08
 
 
@@ -50,13 +51,19 @@ def _handles_of(pid):
     return [handle for owner, handle in entries if owner == pid]
 
 
+def _is_folder(handle):
+    facts = (DWORD * 13)()
+    is_on_disk = kernel.GetFileType(HANDLE(handle)) == _DISK  # asked of a pipe, the next question may wait
+    return is_on_disk and kernel.GetFileInformationByHandle(HANDLE(handle), facts) and facts[0] & _FOLDER
+
+
 def handles():
     """The kind and number of each of this process's.
 
-    Not the standard three, which pytest keeps replacing, nor those to itself, of which Jupyter leaks one per kernel.
+    Not the standard three and the working folder, which tests replace; nor those to itself, which Jupyter leaks.
     """
     standard = set(map(msvcrt.get_osfhandle, range(3)))
-    ours = set(_handles_of(os.getpid())) - standard
+    ours = {handle for handle in _handles_of(os.getpid()) if handle not in standard and not _is_folder(handle)}
     return {(_about(handle, _TYPE), handle) for handle in ours if kernel.GetProcessId(HANDLE(handle)) != os.getpid()}
 
 
