@@ -44,13 +44,15 @@ def global_state():
 
 
 before = global_state()
+# On Windows, a console is a child of the process that it was made for.
+consoles = psutil.Process().children() if WINDOWS else []
 
 from gpupool import GPUPoolExecutor  # noqa: E402
 
 
 @check
 def importing_starts_nothing():
-    assert psutil.Process().children() == []
+    assert psutil.Process().children() == consoles
     assert threading.active_count() == 1
 
 
