@@ -45,6 +45,8 @@ if sys.platform == "win32":
     # As a list of visible GPUs. An empty variable would count as unset.
     NO_GPU = "-1"
     CUDA_DRIVER = "nvcuda.dll"
+    # The C runtime removes a handler while it runs, and a second signal in that moment would end the process.
+    _raising = threading.Lock()
 
     def at_fork(**hooks: Callable[[], object]) -> None:
         """Nothing forks."""
@@ -53,7 +55,8 @@ if sys.platform == "win32":
         """The worker's launcher has a thread for it."""
 
     def interrupt_main_thread() -> None:
-        signal.raise_signal(signal.SIGINT)  # unlike `_thread.interrupt_main`, it also ends a `time.sleep`
+        with _raising:
+            signal.raise_signal(signal.SIGINT)  # unlike `_thread.interrupt_main`, it also ends a `time.sleep`
 
     def has_gpu_hardware() -> bool:
         return os.path.exists(os.path.join(os.environ.get("SYSTEMROOT", ""), "System32", CUDA_DRIVER))
@@ -72,7 +75,16 @@ else:
         os.register_at_fork(**hooks)
 
     def dump_on_request(fd: int) -> None:
-        faulthandler.register(DUMP_SIGNAL, fd, all_threads=False)
+        if PORTABLE:
+            signal.signal(DUMP_SIGNAL, _after_dump)
+        faulthandler.register(DUMP_SIGNAL, fd, all_threads=False, chain=PORTABLE)
+        if PORTABLE:
+            signal.siginterrupt(DUMP_SIGNAL, True)
+
+    def _after_dump(*_: object) -> None:
+        """Another process cannot choose a thread there. One signal goes to the main one, but two may go to any."""
+        signal.siginterrupt(DUMP_SIGNAL, True)  # each dump has system calls restart again
+        interrupt_main_thread()
 
     def interrupt_main_thread() -> None:
         signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
