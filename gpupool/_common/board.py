@@ -15,6 +15,7 @@ class Board(ctypes.Structure):
         ("stop", ctypes.c_int64),
         ("busy_since", ctypes.c_double),
         ("batches", ctypes.c_int64),
+        ("landed", ctypes.c_uint32),
     )
     # By the worker: the last ticket that it started, and when that task's clock began.
     started: int
@@ -24,6 +25,8 @@ class Board(ctypes.Structure):
     # By the worker: when its running task began or else 0, and a count that is odd while it runs a batch.
     busy_since: float
     batches: int
+    # By the worker's GPU, where the landing pipe is written by a thread that a task can hold up: how many results.
+    landed: int
     segment: Segment
 
     @classmethod
@@ -32,3 +35,6 @@ class Board(ctypes.Structure):
         board = cls.from_address(segment.address)
         board.segment = segment
         return board
+
+
+LANDED_AT: int = vars(Board)["landed"].offset

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import contextvars
+import math
 import time
 from collections.abc import Callable
 from typing import Any
@@ -40,6 +41,7 @@ from gpupool._parent.task import Resident, Results, Task
 
 # With this much of one worker's still alive, the reader is taken to keep its results.
 _KEPT_RESULTS, _KEPT_BYTES = 3, 128 << 20
+_SECONDS_TO_LAND = 0.05
 _WORTH_OWN_WRITE, _WORTH_COPYING_OUT = 2 << 20, 8 << 20
 
 
@@ -73,8 +75,10 @@ class Link:
         self.check_at: float | None = None
         self.rest_until: float | None = None
         self.step_due: float | None = None
+        self.landing_due: float | None = None
         self.connected = True
-        self._landed = 0
+        # Results that the landing pipe has told of, and those that have been read.
+        self._landed = self._unloaded = 0
         self._has_large_results = False
         self._results = Borrower(ring)
         self._lent: dict[Place, Block] = {}
@@ -86,8 +90,8 @@ class Link:
         self._first_variables: contextvars.Context | None = None
 
     def next_deadline(self) -> float:
-        never = float("inf")
-        return min(self.kill_at or never, self.check_at or never, self.rest_until or never, self.step_due or never)
+        deadlines = self.kill_at, self.check_at, self.rest_until, self.step_due, self.landing_due
+        return min(filter(None, deadlines)) if any(deadlines) else math.inf
 
     def doom(self, grace: float) -> None:
         self.kill_at = min(self.kill_at or float("inf"), time.perf_counter() + grace)
@@ -206,9 +210,10 @@ class Link:
         return count is not None
 
     def next_landed(self) -> tuple[Task | None, Done] | None:
-        if not (self._landed and self.leaving):
+        if not self.leaving or self._unloaded >= max(self._landed, self.process.board.landed):
+            self.landing_due = time.perf_counter() + _SECONDS_TO_LAND if self.leaving else None
             return None
-        self._landed -= 1
+        self._unloaded += 1
         return self.leaving.popleft()
 
     def results(self, task: Task, outcomes: list[Outcome]) -> Results:

@@ -80,7 +80,7 @@ def _run(ends: Ends, caller: int, prepare: Callable[[], None]) -> None:
     landings = Stream.adopt(ends.landings, caller)
     try:
         _make_own(setup)
-        device = _open_device(setup, landings)
+        device = _open_device(setup, landings, interrupts.board)
     except Exception as error:
         channel.put(StartFailed(summarise(error), traceback.format_exc()))
         channel.flush(wait=True)
@@ -96,10 +96,10 @@ def _run(ends: Ends, caller: int, prepare: Callable[[], None]) -> None:
             output.flush()
 
 
-def _open_device(setup: Setup, landings: Stream) -> Device:
+def _open_device(setup: Setup, landings: Stream, board: Board) -> Device:
     if setup.gpu_index is None:
         return Device(landings)
-    return NvidiaDevice(landings, setup.max_locked) if torch.version.cuda else CudaDevice(landings)
+    return NvidiaDevice(landings, board, setup.max_locked) if torch.version.cuda else CudaDevice(landings)
 
 
 def _probe() -> Found:

@@ -290,3 +290,22 @@ def test_arrays_arrive_equal_and_writable(solo, tmp_path, name, side):
 
 def test_a_masked_array_keeps_its_mask(trip):
     assert trip(np.ma.masked_less(np.arange(4), 2)).tolist() == [None, None, 2, 3]
+
+
+def test_a_module_keeps_its_hooks_and_its_empty_ones_are_its_own(solo):
+    def task(model):
+        model[1].register_forward_hook(lambda module, args, output: output + 1)
+        return model(torch.ones(1)).item(), list(vars(model[2]))
+
+    model = torch.nn.Sequential(torch.nn.Identity(), torch.nn.Identity(), torch.nn.Identity())
+    model[0].register_forward_hook(lambda module, args, output: output * 10)
+    assert solo.submit(task, model).result() == (11, list(vars(model[2])))
+
+
+def test_a_submodule_with_its_own_way_to_move_is_asked_to(solo):
+    class Repacks(torch.nn.Linear):
+        def _apply(self, fn):
+            self.was_moved = True
+            return super()._apply(fn)
+
+    assert solo.submit(lambda model: model[0].was_moved, torch.nn.Sequential(Repacks(1, 1))).result()

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from gpupool import WorkerCrashedError
 from tests.support.tasks import SMALL, hold_the_gil, kept, refill
 
 pytestmark = pytest.mark.gpu
@@ -78,3 +79,46 @@ def test_arguments_and_results_do_not_pile_up_on_the_device(solo):
     before = solo.submit(torch.cuda.memory_allocated).result()
     assert all(only_value(got) == -1 for got in solo.map(torch.neg, [torch.ones(HUGE // 4)] * 20))
     assert solo.submit(torch.cuda.memory_allocated).result() - before < 4 * HUGE
+
+
+def test_an_upload_ahead_spares_memory_that_queued_kernels_still_use(solo):
+    def task(x):
+        scratch = [x + 1 for _ in range(3)]
+        torch.cuda._sleep(A_WHILE // 4)
+        return sum(scratch)  # freed on return, long before the GPU reads it
+
+    inputs = [torch.full((HUGE // 4,), float(i)) for i in range(16)]
+    assert [only_value(got) for got in solo.map(task, inputs)] == [3 * (i + 1) for i in range(16)]
+
+
+def test_the_next_task_may_overwrite_a_result_from_any_stream(solo):
+    def task(value):
+        with torch.cuda.stream(kept().setdefault("other", torch.cuda.Stream())):
+            return refill(4 * HUGE, value)
+
+    assert [only_value(got) for got in solo.map(task, range(12))] == list(range(12))
+
+
+@pytest.mark.parametrize("size", [20_000, HUGE])
+def test_an_argument_is_whole_on_any_stream(solo, size):
+    def task(x):
+        with torch.cuda.stream(kept().setdefault("other", torch.cuda.Stream())):
+            return x[-1000:].sum().item()
+
+    assert list(solo.map(task, [torch.full((size,), float(i)) for i in range(12)])) == list(range(0, 12_000, 1000))
+
+
+def test_more_small_results_than_are_downloaded_at_once(solo):
+    got = solo.submit(lambda: [torch.full((15_000,), float(i), device="cuda" if i % 7 else "cpu") for i in range(200)])
+    assert list(map(only_value, got.result())) == list(range(200))
+
+
+def test_a_fault_behind_a_large_result_is_its_own_tasks_and_no_result_is_wrong(new_pool):
+    def task(x, index):
+        return x + x[torch.tensor([index], device="cuda")]
+
+    inputs, indices = [torch.full((HUGE,), float(i)) for i in range(8)], [0, 0, 0, 0, 2 * HUGE, 0, 0, 0]
+    got = list(new_pool(devices=[0]).map(task, inputs, indices, return_exceptions=True))
+    assert isinstance(got[4], WorkerCrashedError) and "ruined the CUDA context" in str(got[4])
+    assert [only_value(got[i]) for i in (0, 1, 2, 5, 6, 7)] == [0, 2, 4, 10, 12, 14]
+    assert "leaving the GPU" in str(got[3]) if isinstance(got[3], WorkerCrashedError) else only_value(got[3]) == 6

@@ -11,8 +11,9 @@ from gpupool import current_worker
 from tests.support.forms import WINDOWS
 from tests.support.gates import PATIENCE
 
-# Counts of float32 elements on either side of the size at which a tensor leaves the message.
-SMALL, LARGE = 16, 300_000
+# Counts of float32 elements on either side of the size at which a tensor leaves the message, and of the size at
+# which it is copied beside a task.
+SMALL, LARGE = 16, 530_000
 
 _kept = {}
 

@@ -6,6 +6,7 @@ import weakref
 import torch
 
 from gpupool._common import codec, lone, rebuild
+from gpupool._common.board import Board
 from gpupool._common.channel import Stream
 from gpupool._common.codec import Moves
 from gpupool._common.layout import Span
@@ -32,9 +33,9 @@ def _current_stream() -> int:
 
 
 class NvidiaDevice(CudaDevice):
-    def __init__(self, landings: Stream, max_locked: int) -> None:
+    def __init__(self, landings: Stream, board: Board, max_locked: int) -> None:
         super().__init__(landings)
-        self._driver, self._locks, self._lanes = driver.load(), PageLocks(max_locked), Lanes(landings)
+        self._driver, self._locks, self._lanes = driver.load(), PageLocks(max_locked), Lanes(landings, board)
         # Where small results arrive.
         try:
             self._scratch = torch.empty(_SCRATCH, dtype=torch.uint8, device="cpu", pin_memory=True)

@@ -23,6 +23,7 @@ _SIGNATURES = {
     "cuMemcpyHtoDAsync_v2": _COPY,
     "cuStreamSynchronize": (c_void_p,),
     "cuStreamWaitEvent": (c_void_p, c_void_p, c_uint),
+    "cuStreamWriteValue32_v2": (c_void_p, c_void_p, c_uint, c_uint),
 }
 
 

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from gpupool._common.board import Board
 from gpupool._common.channel import Stream
 from gpupool._common.messages import DOWNLOAD, UPLOAD
 from gpupool._worker.nvidia import driver
@@ -37,8 +38,8 @@ class _Traffic:
 
 
 class Lanes:
-    def __init__(self, landings: Stream) -> None:
-        self._driver, self._courier = driver.load(), Courier(landings)
+    def __init__(self, landings: Stream, board: Board) -> None:
+        self._driver, self._courier = driver.load(), Courier(landings, board)
         self._context = driver.new("cuCtxGetCurrent")
         # Not from torch's pool: that hands the same streams to tasks, and makes every wait for the device slower.
         self._up, self._down = (driver.new("cuStreamCreate", _APART_FROM_THE_DEFAULT_STREAM) for _ in range(2))
