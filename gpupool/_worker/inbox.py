@@ -2,10 +2,11 @@
 
 import collections
 import contextlib
+import itertools
 
 from gpupool._common.channel import Channel
 from gpupool._common.messages import Attach, Message, Release, Run
-from gpupool._worker.pipeline import Pipeline
+from gpupool._worker.pipeline import Pipeline, Upcoming
 
 
 class Inbox:
@@ -26,6 +27,13 @@ class Inbox:
         self.has_read_ahead = True
         with contextlib.suppress(EOFError):
             self.read(wait=False)
+
+    def upcoming(self, run: Run, index: int, count: int) -> list[Upcoming]:
+        """The `count` items after that one."""
+        items = [(item, run.in_place) for item in run.items[index + 1 : index + 1 + count]]
+        for later in itertools.islice(self.runs, count):
+            items += [(item, later.in_place) for item in later.items[:count]]
+        return items[:count]
 
     def sort(self) -> bool:
         """Returns whether any other message is left."""

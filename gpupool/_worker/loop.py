@@ -25,12 +25,13 @@ from gpupool._worker import reports
 from gpupool._worker.batches import Batches
 from gpupool._worker.capture import Capture
 from gpupool._worker.device import Device
+from gpupool._worker.finisher import DeviceLost
 from gpupool._worker.inbox import Inbox
 from gpupool._worker.interrupts import Interrupts
 from gpupool._worker.namespace import Namespace
 from gpupool._worker.outbox import Outbox
 from gpupool._worker.pipeline import Pipeline
-from gpupool._worker.runner import DeviceLost, Runner
+from gpupool._worker.runner import Runner
 from gpupool._worker.services import Services
 
 # How long an idle worker holds the device's copy of its last result, rather than stop to wait for it.

@@ -16,18 +16,19 @@ _TOO_SHORT_TO_RESERVE = 0.0001
 class Meter:
     def __init__(self, device: Device, outbox: Outbox) -> None:
         self._device, self._outbox = device, outbox
-        self._mark = self._began = self._sampled = 0.0
+        self._mark = self.began = self._sampled = 0.0
         self._computing = self._starved = 0.0
         self._ended = float("-inf")
+        self._memory: int | None = None
         self._function: int | None = None
 
     def begin(self, run: Run) -> float:
-        self._mark = self._began = time.perf_counter()
-        gap = self._began - self._ended
+        self._mark = self.began = time.perf_counter()
+        gap = self.began - self._ended
         same_map = run.function is not None and run.function == self._function
         self._starved = gap if gap < _LONGEST_GAP_IN_A_JOB or (same_map and self._ended > 0) else 0.0
         self._computing, self._function = 0.0, run.function
-        return self._began
+        return self.began
 
     def lap(self, lane: int | None) -> None:
         """All since the last lap was spent in `lane`. None is copying that the device reports itself."""
@@ -47,13 +48,16 @@ class Meter:
     def end(self, ticket: int, is_last: bool) -> tuple[float, Usage]:
         """`is_last`: no task is waiting."""
         now = self._ended = self._mark
-        memory = None
-        may_have_changed = is_last and now - self._began > _TOO_SHORT_TO_RESERVE
-        if now - self._sampled > (_SECONDS_BETWEEN_IDLE_SAMPLES if may_have_changed else _SECONDS_BETWEEN_SAMPLES):
-            memory, self._sampled = self._device.memory_held(), now
+        self.sample_memory(now, is_last)
+        memory, self._memory = self._memory, None
         if self._device.spans:
             self._report(ticket, is_last=False)
-        return now - self._began, (self._computing, self._starved, memory)
+        return now - self.began, (self._computing, self._starved, memory)
+
+    def sample_memory(self, now: float, is_last: bool) -> None:
+        may_have_changed = is_last and now - self.began > _TOO_SHORT_TO_RESERVE
+        if now - self._sampled > (_SECONDS_BETWEEN_IDLE_SAMPLES if may_have_changed else _SECONDS_BETWEEN_SAMPLES):
+            self._memory, self._sampled = self._device.memory_held(), now
 
     def other_work(self) -> None:
         """The time until the next task is not all spent waiting."""

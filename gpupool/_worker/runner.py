@@ -1,24 +1,20 @@
-"""Running one task: for each of its items, fetch, call, wait for the kernels, and pack what came of it."""
+"""Running one task: for each of its items, fetch, call, and have it finished."""
 
 import contextlib
 import functools
-import itertools
 import os
 import sys
-import time
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from gpupool._common import forks, lone
-from gpupool._common.errors import GPUPoolError, TransferError, summarise
+from gpupool._common.errors import GPUPoolError
 from gpupool._common.functions import OwnFunction
 from gpupool._common.layout import WRITE_TO_SNAPSHOT
 from gpupool._common.messages import (
     ADVANCE,
-    COMPUTE,
-    DOWNLOAD,
     JOIN,
     OPEN,
     UPLOAD,
@@ -28,12 +24,12 @@ from gpupool._common.messages import (
     Outcome,
     Payload,
     Place,
-    Poisoned,
     Run,
 )
 from gpupool._common.oom import is_out_of_memory
 from gpupool._common.rebuild import BARE, Built, Memory
 from gpupool._worker import groups, reports
+from gpupool._worker.finisher import Finisher
 from gpupool._worker.generators import Generators
 from gpupool._worker.imports import Imports, differences
 from gpupool._worker.inbox import Inbox
@@ -41,26 +37,15 @@ from gpupool._worker.interrupts import Interrupt, Interrupts
 from gpupool._worker.meter import Meter
 from gpupool._worker.namespace import Namespace, Versions
 from gpupool._worker.outbox import Outbox
-from gpupool._worker.pipeline import Pipeline, Upcoming
+from gpupool._worker.pipeline import Pipeline
 from gpupool._worker.surroundings import Surroundings
 
-# A task quicker than this has not set up a framework that takes SIGINT, and cannot spare the system call.
-_TOO_SHORT_FOR_SIGNALS = 0.005
 _NO_ITEM: Payload = ((), None, ())
 _WRITE_WARNING = (
     "a task wrote to a tensor that its map sends once to each worker (in the function, a partial or a repeat). "
     "Later tasks on that worker see the write; other workers and the caller do not. "
     "Train a copy.deepcopy of it, or call .eval() on the model."
 )
-
-
-class DeviceLost(Exception):
-    def __init__(self, report: Poisoned) -> None:
-        self.report = report
-
-
-def _lost(fault: RuntimeError, error: BaseException | None) -> DeviceLost:
-    return DeviceLost(Poisoned(str(fault).partition("\n")[0], "" if error is None else reports.format_traceback(error)))
 
 
 class Runner:
@@ -78,7 +63,7 @@ class Runner:
         self._inbox, self._outbox = inbox, outbox
         self.meter = Meter(pipeline.device, outbox)
         self._pid = forks.pid
-        self._out_of_memory = False
+        self._finisher = Finisher(pipeline, inbox, self.meter, interrupts, self._surroundings)
         self._generators = Generators()
         self.current: Run | None = None
         # The batched function whose surroundings are still in place, since nothing else has run.
@@ -92,7 +77,7 @@ class Runner:
         self._surroundings.keep()
         if self._wrote_to_snapshot(run) and error is None:
             error = GPUPoolError(WRITE_TO_SNAPSHOT)
-        self._wait_for_kernels(error)
+        self._finisher.wait_for_kernels(error)
         self._interrupts.listen()
         return error
 
@@ -100,7 +85,7 @@ class Runner:
         meter, inbox = self.meter, self._inbox.runs
         self._interrupts.begin(run.ticket, meter.begin(run))
         self.current, self._serving = run, None
-        self._out_of_memory = False
+        self._finisher.out_of_memory = False
         outcomes: list[Outcome] = []
         borrowed: list[Place] = []
         last = len(run.items) - 1
@@ -109,20 +94,9 @@ class Runner:
             self._surroundings.leave()
             if self._wrote_to_snapshot(run) and error is None:
                 error = GPUPoolError(WRITE_TO_SNAPSHOT)
-            outcome = None
-            if self._pipeline.device.is_copying or self._pipeline.is_worth_a_fence(value):
-                outcome = self._work_while_waiting(run, index, value, error)
-            else:
-                self._wait_for_kernels(error)
-                meter.lap(COMPUTE)
-            if index == last:
-                self._interrupts.stop_clock()
-            if outcome is None:
-                outcome = self._pack_result(value, index == last) if error is None else self._pack_error(error)
-            outcomes.append(outcome)
-            meter.lap(None if self._pipeline.leaving else DOWNLOAD)
+            outcomes.append(self._finisher.finish(run, index, value, error))
             value = error = None
-            if self._out_of_memory:
+            if self._finisher.out_of_memory:
                 self._pipeline.make_room()
             if index < last and self._interrupts.wanted:
                 self._pipeline.unstage(run.items)
@@ -132,41 +106,10 @@ class Runner:
             self._leave_group(run, outcomes)
         self.current = None
         seconds, usage = meter.end(run.ticket, is_last=not inbox)
-        if seconds > _TOO_SHORT_FOR_SIGNALS:
-            self._interrupts.listen()
         if self._namespace.notices_write(run):
             self._outbox.put(Notice(run.ticket, f"write {run.function}", _WRITE_WARNING))
-        fields = run.ticket, outcomes, seconds, usage, borrowed, self._pipeline.leaving, self._out_of_memory
+        fields = run.ticket, outcomes, seconds, usage, borrowed, self._pipeline.leaving, self._finisher.out_of_memory
         return tuple.__new__(Done, fields)
-
-    def _work_while_waiting(self, run: Run, index: int, value: Any, error: BaseException | None) -> Outcome | None:
-        """While the task's kernels run, queue the copies that follow them. Returns its outcome, if that is packed."""
-        pipeline, device, outcome = self._pipeline, self._pipeline.device, None
-        returned = time.perf_counter()
-        if device.is_host and index == len(run.items) - 1:
-            self._interrupts.stop_clock()
-        try:
-            device.fence()
-            self._inbox.read_ahead()
-            if error is None and pipeline.can_pack_early(value):
-                outcome = self._pack_result(value, may_leave=index == len(run.items) - 1)
-            if not device.is_host:  # there the copies would hold up this result
-                pipeline.stage(self._upcoming(run, index, 2))
-            if outcome is not None and index == len(run.items) - 1 and self._inbox.runs and self._group is None:
-                self._surroundings.get_ready(self._inbox.runs[0].context)
-            self.meter.lap_computing(returned + device.wait_for_task())
-            device.wait_for_fence()
-        except RuntimeError as fault:
-            raise _lost(fault, error) from None
-        if outcome is None:
-            self.meter.lap(None)
-        return outcome
-
-    def _upcoming(self, run: Run, index: int, count: int) -> list[Upcoming]:
-        items = [(item, run.in_place) for item in run.items[index + 1 : index + 1 + count]]
-        for later in itertools.islice(self._inbox.runs, count):
-            items += [(item, later.in_place) for item in later.items[:count]]
-        return items[:count]
 
     def serve(self, run: Run, call: Callable[[Any], Any]) -> tuple[Any, BaseException | None]:
         """Give `call` the function of `run`, in its surroundings: between tasks, or for the task that is running."""
@@ -176,7 +119,7 @@ class Runner:
             board.batches += 1
             value, error = self._call_for_clients(run, call, self._interrupts.start_clock)
             self._surroundings.leave()
-            self._wait_for_kernels(error)
+            self._finisher.wait_for_kernels(error)
             board.batches += 1
             self.meter.other_work()
         else:
@@ -233,7 +176,7 @@ class Runner:
                 if (runs and runs[0].items[0][2] and runs[0].items[0][0] is not lone.MARK) or index + 1 < len(
                     run.items
                 ):
-                    self._pipeline.stage(self._upcoming(run, index, 1))
+                    self._pipeline.stage(self._inbox.upcoming(run, index, 1))
                 interrupts.allow()
                 function, args, kwargs = self._load(run, item, memory)
                 del memory, item  # so that the task can free an argument that it has finished with
@@ -309,30 +252,4 @@ class Runner:
 
     def end(self) -> None:
         self._generators.close_all()
-        self._wait_for_kernels(None)
-
-    def _wait_for_kernels(self, error: BaseException | None) -> None:
-        try:
-            self._pipeline.device.wait_for_kernels()
-        except RuntimeError as fault:
-            raise _lost(fault, error) from None
-
-    def _pack_result(self, value: object, may_leave: bool) -> Outcome:
-        try:
-            return self._pipeline.pack(value, "the result", may_leave), None
-        except BaseException as error:
-            self._wait_for_kernels(error)
-            return self._pack_error(error)
-
-    def _pack_error(self, error: BaseException) -> Outcome:
-        self._out_of_memory |= is_out_of_memory(error)
-        reports.annotate(error)
-        text = reports.format_traceback(error)
-        try:
-            payload = self._pipeline.pack(error, "the exception", may_leave=False)
-        except BaseException as failure:
-            stand_in = TransferError(f"the task raised {summarise(error)}; {summarise(failure).partition(': ')[2]}")
-            payload = self._pipeline.pack(stand_in, "the exception", may_leave=False)
-        # Its frames hold the task's tensors, and one of them holds the exception.
-        BaseException.with_traceback(error, None)
-        return payload, text
+        self._finisher.wait_for_kernels(None)
