@@ -40,7 +40,9 @@ def _holds_tensors(value: object) -> bool:
 def _has_own_way_to_move(root: torch.nn.Module) -> bool:
     usual = torch.nn.Module
     return getattr(root.to, "__func__", None) is not usual.to or any(
-        type(module)._apply is not usual._apply or isinstance(module, torch.jit.ScriptModule)
+        type(module)._apply is not usual._apply
+        or not tensors.pickles_as_usual(type(module))
+        or isinstance(module, torch.jit.ScriptModule)
         for module in root.modules()
     )
 
@@ -61,6 +63,7 @@ class Landing:
         # With their schedulers. Filled in as the value is pickled, which is before this list is.
         self.optimizers: list[Any] = []
         self._seen: set[int] = set()
+        self._has_module = False
 
     def add_function(self, function: Any) -> None:
         while isinstance(function, functools.partial):
@@ -95,6 +98,7 @@ class Landing:
 
     def _look_into(self, value: Any, in_module: bool) -> tuple[Iterable[Any], bool]:
         if isinstance(value, torch.nn.Module):
+            self._has_module = True
             # `.to` has little left to move, but an LSTM repacks its weights, which would end live sharing.
             if not in_module and _has_own_way_to_move(value) and not any(map(_is_live, value.parameters())):
                 self.movers.append(value)
@@ -108,7 +112,7 @@ class Landing:
 
     def around(self, value: object) -> object:
         """What to pickle in place of `value`."""
-        if self.movers or any(tensor.requires_grad for tensor in self.tensors.values()):
+        if self.movers or self._has_module or any(tensor.requires_grad for tensor in self.tensors.values()):
             self.value = value
             return self
         return value

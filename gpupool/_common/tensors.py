@@ -179,7 +179,7 @@ def reduce_module(module: torch.nn.Module) -> Any:
         kind = parametrize.type_before_parametrizations(module)
         names = list(vars(module)["_modules"]["parametrizations"])
         return _parametrized, (kind, names), kind.__getstate__(module)  # type: ignore[call-arg]
-    if not _pickles_as_usual(type(module)):
+    if not pickles_as_usual(type(module)):
         return NotImplemented
     # Each module has a dozen empty dicts of hooks, which would take most of the time.
     state = module.__getstate__()  # type: ignore[no-untyped-call]
@@ -188,7 +188,7 @@ def reduce_module(module: torch.nn.Module) -> Any:
     return copyreg.__newobj__, (type(module),), (state, " ".join(empty)), None, None, _fill_module  # type: ignore[attr-defined]
 
 
-def _pickles_as_usual(kind: type) -> bool:
+def pickles_as_usual(kind: type) -> bool:
     return kind not in copyreg.dispatch_table and all(getattr(kind, name, None) is usual for name, usual in _PICKLING)
 
 

@@ -265,9 +265,9 @@ class Link:
     def _receive(self, place: Place, nbytes: int) -> rebuild.Memory:
         """In place, unless results are being kept: new private memory costs a third of new shared memory."""
         self._has_large_results = nbytes >= _WORTH_OWN_WRITE
-        if nbytes < _WORTH_COPYING_OUT or not self._results.has_on_loan(_KEPT_RESULTS, _KEPT_BYTES):
+        is_kept = nbytes >= _WORTH_COPYING_OUT and self._results.has_on_loan(_KEPT_RESULTS, _KEPT_BYTES)
+        if not is_kept or nbytes > machine.free_memory():
             return self._results.borrow(place, nbytes)
-        machine.require_memory(nbytes)
         storage = rebuild.own_memory(nbytes)
         system.prefer_huge_pages(storage.data_ptr(), nbytes)
         self._results.copy_out(place, nbytes, storage.data_ptr(), storage)

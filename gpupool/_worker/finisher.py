@@ -15,6 +15,7 @@ from gpupool._worker.surroundings import Surroundings
 
 # A task quicker than this has not set up a framework that takes SIGINT, and cannot spare the system call.
 _TOO_SHORT_FOR_SIGNALS = 0.005
+_SLOWEST_LINK = 2e9  # bytes a second
 
 
 class DeviceLost(Exception):
@@ -55,15 +56,16 @@ class Finisher:
         """While the task's kernels run, queue the copies that follow them. Returns its outcome, if that is packed."""
         pipeline, device, inbox, outcome = self._pipeline, self._device, self._inbox, None
         returned, is_last = time.perf_counter(), index == len(run.items) - 1
-        if device.is_host and is_last:
-            self._interrupts.stop_clock()
+        is_early = error is None and pipeline.can_pack_early(value)
         try:
             device.fence()
-            inbox.read_ahead()
-            if error is None and pipeline.can_pack_early(value):
-                outcome = self._pack_result(value, is_last)
-            if not device.is_host:  # there the copies would hold up this result
-                pipeline.stage(inbox.upcoming(run, index, 2))
+            # Moving values is no running time, and the wait below may include this one's download.
+            with self._interrupts.off_the_clock(extra=value.nbytes / _SLOWEST_LINK if is_early else 0.0):
+                inbox.read_ahead()
+                if is_early:
+                    outcome = self._pack_result(value, is_last)
+                if not device.is_host:  # there the copies would hold up this result
+                    pipeline.stage(inbox.upcoming(run, index, 2))
             if outcome is not None and is_last and inbox.runs and run.action is None:
                 self._surroundings.get_ready(inbox.runs[0].context)
                 self._meter.sample_memory(time.perf_counter(), is_last=False)

@@ -27,7 +27,6 @@ class Inbox:
         self.has_read_ahead = True
         with contextlib.suppress(EOFError):
             self.read(wait=False)
-        self._pipeline.tidy()
 
     def upcoming(self, run: Run, index: int, count: int) -> list[Upcoming]:
         """The `count` items after that one."""

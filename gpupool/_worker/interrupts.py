@@ -54,6 +54,16 @@ class Interrupts:
     def stop_clock(self, for_ever: bool = False) -> None:
         self.board.since = float("inf") if for_ever else time.perf_counter() + _SECONDS_OFF_THE_CLOCK
 
+    @contextlib.contextmanager
+    def off_the_clock(self, extra: float) -> Iterator[None]:
+        """The task also gets `extra` seconds."""
+        since, began = self.board.since, time.perf_counter()
+        self.stop_clock()
+        try:
+            yield
+        finally:
+            self.board.since = since + time.perf_counter() - began + extra
+
     def allow(self) -> None:
         self.allowed = True
         if self.board.stop >= self.ticket:

@@ -101,6 +101,8 @@ class Worker:
         if inbox.runs and not inbox.has_read_ahead and (len(inbox.runs) < 3 or self._pipeline.has_lent):
             inbox.read(wait=False)
             self._pipeline.tidy()
+        elif self._pipeline.has_handed_over:
+            self._pipeline.tidy()
         if inbox.others:
             self._handle()
 

@@ -67,6 +67,10 @@ class Pipeline:
     def has_lent(self) -> bool:
         return bool(self._lent)
 
+    @property
+    def has_handed_over(self) -> bool:
+        return bool(self._handed_over)
+
     def fetch(self, payload: Payload, borrowed: list[Place] | None = None) -> list[Memory]:
         """The payload's buffers, each where it belongs. See `Inputs.fetch`."""
         staged = self._claim(payload)
@@ -124,12 +128,15 @@ class Pipeline:
 
     def can_pack_early(self, value: Any) -> bool:
         """Whether packing `value` reads nothing but bytes of the device, and so can queue behind a fence."""
-        return (
-            tensors.is_bare(value)
-            and value.nbytes >= LARGE
-            and value.is_cpu == self.device.is_host
-            and (value.is_contiguous() or value.is_contiguous(memory_format=torch.channels_last))
-        )
+        try:
+            return (
+                tensors.is_bare(value)
+                and value.nbytes >= LARGE
+                and value.is_cpu == self.device.is_host
+                and (value.is_contiguous() or value.is_contiguous(memory_format=torch.channels_last))
+            )
+        except RuntimeError:  # it has no storage, which packing will report
+            return False
 
     def pack(self, value: Any, what: str, may_leave: bool) -> Payload:
         """Fix `value` as it is now. The device must be idle, or else fenced and `can_pack_early`."""

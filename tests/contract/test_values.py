@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 
+from gpupool import current_worker
 from tests.support.tasks import LARGE, SMALL, identity
 from tests.support.tensors import DTYPES, assert_identical, layout, noise
 
@@ -309,3 +310,24 @@ def test_a_submodule_with_its_own_way_to_move_is_asked_to(solo):
             return super()._apply(fn)
 
     assert solo.submit(lambda model: model[0].was_moved, torch.nn.Sequential(Repacks(1, 1))).result()
+
+
+def test_a_module_with_its_own_pickling_is_moved_once_it_is_rebuilt(solo):
+    class Rebuilds(torch.nn.Linear):
+        def __setstate__(self, state):
+            super().__init__(1, 1)
+
+    device, expected = solo.submit(
+        lambda model: (model.weight.device, current_worker().device), Rebuilds(1, 1)
+    ).result()
+    assert device == expected
+
+
+def test_the_optimizer_of_a_frozen_model_follows_it(solo):
+    def task(model, optimizer):
+        return optimizer.state[model.weight]["exp_avg"].device == model.weight.device == current_worker().device
+
+    model = torch.nn.Linear(1, 1)
+    model(torch.ones(1)).backward()
+    (optimizer := torch.optim.Adam(model.parameters())).step()
+    assert solo.submit(task, model.requires_grad_(False), optimizer).result()

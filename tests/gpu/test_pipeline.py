@@ -122,3 +122,8 @@ def test_a_fault_behind_a_large_result_is_its_own_tasks_and_no_result_is_wrong(n
     assert isinstance(got[4], WorkerCrashedError) and "ruined the CUDA context" in str(got[4])
     assert [only_value(got[i]) for i in (0, 1, 2, 5, 6, 7)] == [0, 2, 4, 10, 12, 14]
     assert "leaving the GPU" in str(got[3]) if isinstance(got[3], WorkerCrashedError) else only_value(got[3]) == 6
+
+
+def test_moving_a_huge_result_is_no_running_time(new_pool):
+    executor = new_pool(devices=[0], task_timeout=0.3, initializer=refill, initargs=(2**30, 0))
+    assert executor.submit(refill, 2**30, 7).result()[-1] == 7
