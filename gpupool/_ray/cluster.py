@@ -86,7 +86,7 @@ class Cluster(Site):
 
     def close(self) -> None:
         for host in self._hosts:
-            host.give_up()
+            host.close()
         for process in list(self._processes):
             process.listener.join(_SECONDS_TO_CLOSE)
         self._store.close()

@@ -29,13 +29,13 @@ class Reservation:
             if not self.session.is_current():
                 raise ConnectionError("its Ray session has been shut down")
             if self._actor is None:
-                is_gpu = self._resource == "GPU"
-                options: dict[str, Any] = (
-                    {"num_gpus": 1, "num_cpus": 0} if is_gpu else {"num_cpus": 1, "scheduling_strategy": "SPREAD"}
-                )
-                options |= {"max_concurrency": self._threads, "max_restarts": 0}
-                self._actor = ray.remote(Host).options(**options).remote(*self._arguments)
+                self._actor = self._create()
             return self._actor
+
+    def _create(self) -> Any:
+        options: dict[str, Any] = {"num_gpus": 1, "num_cpus": 0} if self._resource == "GPU" else {"num_cpus": 1}
+        options |= {"scheduling_strategy": "SPREAD", "max_concurrency": self._threads, "max_restarts": 0}
+        return ray.remote(Host).options(**options).remote(*self._arguments)
 
     def give_up(self, actor: Any = None) -> None:
         """End `actor`, or whichever there is, and with it its workers."""
@@ -45,6 +45,9 @@ class Reservation:
                 if self.session.is_current():
                     with contextlib.suppress(Exception):  # the cluster may have gone
                         ray.kill(actor)
+
+    def close(self) -> None:
+        self.give_up()
 
     def shortage(self) -> str | None:
         if ray.available_resources().get(self._resource, 0) >= 1:

@@ -1,0 +1,65 @@
+"""A pytest plugin that gives the other suites a `RayGPUPoolExecutor` wherever they ask for a `GPUPoolExecutor`."""
+
+import collections
+import fnmatch
+
+import pytest
+import torch
+
+import gpupool
+from benchmarks import isolation
+from gpupool._ray import cluster
+from gpupool._ray.reservation import Reservation
+from gpupool.ray import RayGPUPoolExecutor
+from tests.ray import nodes
+
+# Patterns for the tests that do not apply to a cluster, by reason.
+SKIPS = {
+    "it makes its pools in a program of its own": ["contract/test_scripts.py::*"],
+}
+
+
+class Routed(RayGPUPoolExecutor):
+    def __init__(self, max_workers=None, **options):
+        super().__init__(max_workers=max_workers, **options)
+
+
+class Reused(Reservation):
+    """Hands its host on to a later pool, because a new host takes seconds to import torch. Workers are always new."""
+
+    idle = collections.defaultdict(collections.deque)
+
+    def _create(self):
+        idle = self.idle[self._arguments]
+        return idle.popleft() if idle else super()._create()
+
+    def close(self):
+        with self._lock:
+            if self._actor is not None:
+                self.idle[self._arguments].append(self._actor)
+                self._actor = None
+
+
+if not isolation.is_inside():
+    raise pytest.UsageError(nodes.OUTSIDE)
+# On import, which is before any conftest has taken the name.
+gpupool.GPUPoolExecutor = Routed
+cluster.Reservation = Reused
+
+
+def pytest_collection_modifyitems(items):
+    for reason, patterns in SKIPS.items():
+        for item in items:
+            if any(fnmatch.fnmatch(item.nodeid, f"tests/{pattern}") for pattern in patterns):
+                item.add_marker(pytest.mark.skip(reason))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def two_nodes():
+    from tests.conftest import has_gpu
+
+    # Several pools are open at once, and each reserves its own GPUs. They are all one GPU, which NCCL would refuse.
+    with nodes.connected(gpus=4 if has_gpu() else 0), pytest.MonkeyPatch.context() as patch:
+        patch.setattr(torch.distributed, "is_nccl_available", lambda: False)
+        yield
+        Reused.idle.clear()
