@@ -70,7 +70,7 @@ class RemoteChannel(Conduit):
             self._lent[block.place] = block
             return block.place
 
-        for fields in pickle.loads(data):
+        for fields in pickle.loads(data) if data else ():
             match message := restore(fields):
                 case Done() if arrays:
                     message = message._replace(outcomes=wire.with_blocks_moved(message.outcomes, keep))

@@ -1,13 +1,8 @@
 """The actor that holds one device of the cluster, and starts its workers. It never imports torch."""
 
-import contextlib
 import os
-import secrets
 import socket
-import threading
 import traceback
-from multiprocessing import AuthenticationError
-from multiprocessing.connection import Connection, Listener
 from typing import Any
 
 import ray
@@ -17,6 +12,7 @@ from gpupool._common.loans import Bytes
 from gpupool._common.messages import Setup
 from gpupool._parent.launcher import Launcher
 from gpupool._ray import wire
+from gpupool._ray.questions import Desk
 from gpupool._ray.relay import Relay
 
 
@@ -50,20 +46,7 @@ class Host:
         self._threads = max(1, min(machine.cores(), int(resources.get("CPU", 1))) // neighbours)
         self._max_locked = machine.lockable(self._launcher.environment, neighbours)
         self._relays: dict[int, Relay] = {}
-        self._by_rank: dict[int, Relay] = {}
-        self._library = f"\0gpupool-{secrets.token_hex(16)}", secrets.token_bytes(32)
-        listener = Listener(self._library[0], backlog=socket.SOMAXCONN, authkey=self._library[1])
-        threading.Thread(target=self._keep_library, args=(listener,), daemon=True).start()
-
-    def _keep_library(self, listener: Listener) -> None:
-        while True:
-            with contextlib.suppress(OSError, EOFError, AuthenticationError):
-                threading.Thread(target=self._look_up, args=(listener.accept(),), daemon=True).start()
-
-    def _look_up(self, connection: Connection) -> None:
-        with connection, contextlib.suppress(OSError, EOFError):
-            rank, name, folders = connection.recv()
-            connection.send(self._by_rank[rank].ask(name, folders))
+        self._desk = Desk()
 
     def start(self, key: int, setup: Setup) -> str:
         """The other calls name the worker by `key`. Returns this node's address."""
@@ -71,9 +54,10 @@ class Host:
             environment=self._launcher.environment,
             threads=self._threads,
             max_locked=self._max_locked,
-            library=self._library,
+            library=(self._desk.address, self._desk.key),
         )
-        self._relays[key] = self._by_rank[setup.rank] = Relay(self._launcher, setup, self._node[:16], ray.get)
+        relay = self._relays[key] = Relay(self._launcher, setup, self._node[:16], ray.get)
+        self._desk.by_rank[setup.rank] = relay.questions
         return str(ray.util.get_node_ip_address())
 
     def receive(self, key: int) -> tuple[wire.Report, list[Bytes]]:

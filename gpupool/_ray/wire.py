@@ -10,6 +10,9 @@ from gpupool._parent.launcher.process import Ending
 # Raise it with any change to these types or to the messages, so that another version on a node is an error.
 PROTOCOL = 1
 
+# A module that a worker wants: a number for the answer, its name, and its package's folders.
+Question = tuple[int, str, list[str] | None]
+
 
 class Cargo(NamedTuple):
     """What the caller would have attached as a segment."""
@@ -32,14 +35,15 @@ class Report(NamedTuple):
     messages: bytes
     # How many large buffers go with them. Each one's place is (0, its index).
     buffers: int
+    # How many deliveries have reached the worker.
+    deliveries: int
     pid: int | None
     # The host's clock, and the worker's board.
     now: float
     started: int
     since: float
     dumps: str
-    # Modules that the worker wants: a number for the answer, a name, and its package's folders.
-    questions: list[tuple[int, str, list[str] | None]]
+    questions: list[Question]
     ending: Ending | None
     stillbirth: tuple[str, str] | None
 

@@ -1,0 +1,50 @@
+"""On a node: a worker's messages on their way to the caller, with its large buffers as arrays for Ray to store."""
+
+import collections
+import pickle
+from collections.abc import Callable
+
+from gpupool._common.channel.frames import flatten
+from gpupool._common.loans import Borrower, Bytes
+from gpupool._common.messages import Attach, Done, Failed, Forget, Message, Place
+from gpupool._ray import wire
+
+
+class Outbound:
+    def __init__(self, ring: Callable[[object], object]) -> None:
+        """The worker has a block back, and `ring` is called, once Ray has stored it and dropped the array."""
+        self.results = Borrower(ring)
+        # In order. A result that is still leaving the GPU holds up those behind it.
+        self.waiting: collections.deque[Message] = collections.deque()
+        self.landed = 0
+
+    def take(self, has_ended: bool) -> tuple[bytes, list[Bytes]]:
+        """The messages that can go, pickled unless there are none, and their buffers."""
+        messages: list[Message] = []
+        arrays: list[Bytes] = []
+
+        def lift(place: Place, nbytes: int) -> Place:
+            arrays.append(self.results.borrow(place, nbytes))
+            return 0, len(arrays) - 1
+
+        while self.waiting:
+            match message := self.waiting.popleft():
+                case Done(leaving=True) if not self.landed:
+                    if not has_ended:
+                        self.waiting.appendleft(message)
+                        break
+                case Done():
+                    self.landed -= message.leaving
+                    outcomes = wire.with_blocks_moved(message.outcomes, lift)
+                    messages.append(
+                        Done(message.ticket, outcomes, message.seconds, message.usage, [], False, message.out_of_memory)
+                    )
+                case Failed(ticket, outcome):
+                    messages.append(Failed(ticket, *wire.with_blocks_moved([outcome], lift)))
+                case Attach():
+                    self.results.attach(message)
+                case Forget(id):
+                    self.results.forget(id)
+                case _:
+                    messages.append(message)
+        return pickle.dumps(list(map(flatten, messages)), pickle.HIGHEST_PROTOCOL) if messages else b"", arrays
