@@ -12,7 +12,7 @@ from gpupool._common.channel import Bell, Conduit
 from gpupool._common.channel.frames import restore
 from gpupool._common.loans import Bytes
 from gpupool._common.memory import Segment
-from gpupool._common.messages import Done, Failed, Forget, Message, Place, Release, Setup, Traced
+from gpupool._common.messages import Done, Failed, Forget, Message, Place, Release, Setup, Stop, Traced
 from gpupool._ray import wire
 from gpupool._ray.store import Store
 
@@ -22,7 +22,7 @@ class RemoteChannel(Conduit):
         super().__init__(notify)
         self._store, self._deliver = store, deliver
         self.bell = Bell()
-        self.is_open = False
+        self.is_open = self.is_dismissed = False
         self.tickets: list[int] = []
         self._cargo: list[wire.Cargo] = []
         self._deliveries = 0
@@ -40,6 +40,7 @@ class RemoteChannel(Conduit):
             del block
             self._notify()  # so that the arena is tidied
         elif type(message) is not Setup:  # the host has had it
+            self.is_dismissed |= type(message) is Stop
             super().put(message)
 
     def attach(self, segment: Segment) -> None:
@@ -65,6 +66,7 @@ class RemoteChannel(Conduit):
             block = self.arena.allocate(nbytes)
             copying.copy(block.address, arrays[place[1]].ctypes.data, nbytes, (block, arrays))
             if block.segment not in self._shown:
+                block.segment.close_descriptor()  # no other process maps it
                 self._shown.add(block.segment)
                 self._inbox.append(block.segment)
             self._lent[block.place] = block

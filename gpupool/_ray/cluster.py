@@ -24,6 +24,10 @@ from gpupool._ray.store import Store
 _SECONDS_TO_CLOSE = 5.0
 
 
+def _count(nodes: list[dict[str, float]], resource: str) -> int:
+    return sum(int(node.get(resource, 0)) for node in nodes)
+
+
 class Cluster(Site):
     sends = Sends.SNAPSHOTS
 
@@ -42,14 +46,17 @@ class Cluster(Site):
     def _reserve(self, kind: str | None, options: Options) -> list[Reservation]:
         """By rank. The host fills in the rest of each setup, for its own machine."""
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
-        gpus, cpus = (sum(int(node.get(name, 0)) for node in nodes) for name in ("GPU", "CPU"))
+        gpus, cpus, free = _count(nodes, "GPU"), _count(nodes, "CPU"), ray.available_resources()
         if kind == "cuda" and not gpus:
             raise ValueError("devices asks for cuda, but the Ray cluster has no GPU. See `ray status`")
         indices: list[int | None]
         if gpus and kind != "cpu":
             count = options.max_workers or gpus * (options.workers_per_device or 1)
             indices = [rank % gpus for rank in range(count)]
-            each = [Reservation(self._session, "GPU", indices.count(index), 0) for index in range(min(gpus, count))]
+            each = [
+                Reservation(self._session, "GPU", indices.count(index), 0, fits=index + 1 <= free.get("GPU", 0))
+                for index in range(min(gpus, count))
+            ]
             hosts = [each[rank % gpus] for rank in range(count)]
         else:
             machines = max(1, sum(node.get("CPU", 0) >= 1 for node in nodes))
@@ -59,7 +66,10 @@ class Cluster(Site):
                     f"{count} CPU workers need a CPU each, and the Ray cluster has {cpus}. Ask for fewer, or add nodes"
                 )
             indices = [None] * count
-            hosts = [Reservation(self._session, "CPU", 1, math.ceil(count / machines)) for _ in indices]
+            hosts = [
+                Reservation(self._session, "CPU", 1, math.ceil(count / machines), fits=rank + 1 <= free.get("CPU", 0))
+                for rank in range(count)
+            ]
         self.devices = ["cpu" if index is None else f"cuda:{index}" for index in indices]
         self.setups = [Setup({}, list(sys.argv), rank, count, index, None, 0) for rank, index in enumerate(indices)]
         return hosts
@@ -73,8 +83,8 @@ class Cluster(Site):
 
     def meeting_point(self, until: contextlib.ExitStack) -> tuple[str, int]:
         """On the one address that Ray uses. Left to itself, a `TCPStore` listens on all."""
-        self._session.check()
-        host = ray.util.get_node_ip_address()
+        with self._session.in_use():
+            host = ray.util.get_node_ip_address()
         listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
         port, stores = listener.getsockname()[1], torch.distributed
         kept = [stores.TCPStore(host, port, None, True, wait_for_workers=False, master_listen_fd=listener.detach())]  # type: ignore[attr-defined]

@@ -1,22 +1,23 @@
 """The Ray session that pools use. The last of them closes it, if the first opened it."""
 
+import contextlib
+import os
 import threading
+from collections.abc import Iterator
+from typing import Any
 
 import ray
+import ray.util.client
 
 from gpupool._parent import notices
 
+_SHUT_DOWN = "the pool's Ray session has been shut down"
+_NO_CLIENT = "Ray Client cannot carry a pool: run the caller on a node of the cluster, with 'auto'"
+
 _lock = threading.RLock()
-# What we gave `ray.init`, the session that it made, and the pools that use that.
+# What we gave `ray.init`, what stands for the session that it made, and the pools that use that.
 _opened: tuple[str | None, object] | None = None
 _users: set["Session"] = set()
-
-
-def _identity() -> object:
-    if not ray.is_initialized():
-        return None
-    context = ray.get_runtime_context()
-    return context.get_job_id(), context.get_node_id()
 
 
 class Session:
@@ -24,26 +25,41 @@ class Session:
         global _opened
         if address is not None and not isinstance(address, str):
             raise TypeError(f"address must be a cluster's, such as 'auto', not {address!r}. Give max_workers by name")
-        if address is not None and address.startswith("ray://"):
-            raise ValueError("Ray Client cannot carry a pool: run the caller on a node of the cluster, with 'auto'")
+        if (address or os.environ.get("RAY_ADDRESS", "")).startswith("ray://") or ray.util.client.ray.is_connected():
+            raise ValueError(_NO_CLIENT)
         with _lock:
-            if not ray.is_initialized():
+            if is_new := not ray.is_initialized():
                 ray.init(address, include_dashboard=False)
-                _opened = address, _identity()
+            context = ray.get_runtime_context()
+            # Ray makes a new node object for each session, and drops it early in a shutdown. Job and node ids would
+            # do, but asking for them is slow, and starts a cluster if there is none.
+            self._worker: Any = context.worker
+            self._identity = self._worker.node
+            if is_new:
+                _opened = address, self._identity
                 _users.clear()
-            elif address not in (None, "auto", in_use := ray.get_runtime_context().gcs_address, _opened and _opened[0]):
-                notices.warn(f"a Ray session is open already, at {in_use}, so this pool uses it and not {address}.")
-            self._identity = _identity()
-            if _opened is not None and _opened[1] == self._identity:
+            is_ours = _opened is not None and _opened[1] is self._identity
+            if address not in (None, "auto", context.gcs_address, _opened[0] if _opened and is_ours else None):
+                notices.warn(
+                    f"a Ray session is open already, at {context.gcs_address}, so this pool uses it and not {address}."
+                )
+            if is_ours:
                 _users.add(self)
 
-    def check(self) -> None:
-        """Before each call of Ray's, which would otherwise start a new cluster in silence."""
-        if not ray.is_initialized():
-            raise ConnectionError("its Ray session has been shut down")
-
     def is_current(self) -> bool:
-        return _identity() == self._identity
+        return self._worker.node is self._identity
+
+    @contextlib.contextmanager
+    def in_use(self) -> Iterator[None]:
+        """Around each call of Ray's, which after a shutdown would start a new cluster in silence."""
+        if not self.is_current():
+            raise ConnectionError(_SHUT_DOWN)
+        try:
+            yield
+        except (SystemExit, Exception):  # a shutdown ends a wait with the first, and other calls with anything
+            if self.is_current():
+                raise
+            raise ConnectionError(_SHUT_DOWN) from None
 
     def close(self) -> None:
         with _lock:

@@ -26,8 +26,8 @@ class _Stored:
 
     reference: Any
 
-    def __init__(self) -> None:
-        self.id = new_id()
+    def __init__(self, session: Session) -> None:
+        self._session, self.id = session, new_id()
         self.place: Place = self.id, 0
 
     @property
@@ -36,7 +36,8 @@ class _Stored:
 
     @functools.cached_property
     def _bytes(self) -> Bytes:
-        return cast(Bytes, ray.get(self.reference))
+        with self._session.in_use():
+            return cast(Bytes, ray.get(self.reference))
 
     @property
     def address(self) -> int:
@@ -51,7 +52,7 @@ class Store(Arena):
         self._sharing = threading.Lock()
 
     def allocate(self, nbytes: int) -> Block:
-        return cast(Block, _Stored())
+        return cast(Block, _Stored(self._session))
 
     def require(self, nbytes: int) -> None:
         """Ray spills to disk what does not fit."""
@@ -70,8 +71,8 @@ class Store(Arena):
             cast(_Stored, block).reference = self._put(span.on_host())
 
     def _put(self, data: Bytes) -> Any:
-        self._session.check()
-        return ray.put(data)
+        with self._session.in_use():
+            return ray.put(data)
 
     def cargo(self, segment: Segment | _Stored) -> Cargo:
         if isinstance(segment, _Stored):

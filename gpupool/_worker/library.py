@@ -2,7 +2,10 @@
 
 import importlib.abc
 import importlib.machinery
+import io
+import linecache
 import sys
+import types
 from collections.abc import Sequence
 from multiprocessing.connection import Client
 
@@ -12,6 +15,12 @@ from gpupool._common.messages import Module
 class _Loader(importlib.abc.SourceLoader):
     def __init__(self, file: str, source: bytes) -> None:
         self._file, self._source = file, source
+
+    def exec_module(self, module: types.ModuleType) -> None:
+        # Or tracebacks would quote this machine's file of that name, or the source from before a reload.
+        source = self.get_source(module.__name__) or ""
+        linecache.cache[self._file] = len(source), None, io.StringIO(source).readlines(), self._file
+        super().exec_module(module)
 
     def get_filename(self, fullname: str) -> str:
         return self._file

@@ -4,7 +4,6 @@ import collections
 import fnmatch
 
 import pytest
-import torch
 
 import gpupool
 from benchmarks import isolation
@@ -58,8 +57,9 @@ def pytest_collection_modifyitems(items):
 def two_nodes():
     from tests.conftest import has_gpu
 
-    # Several pools are open at once, and each reserves its own GPUs. They are all one GPU, which NCCL would refuse.
+    # Several pools are open at once and each reserves its own GPU, so Ray has several. A pool sees the one there is.
+    count = cluster._count
     with nodes.connected(gpus=4 if has_gpu() else 0), pytest.MonkeyPatch.context() as patch:
-        patch.setattr(torch.distributed, "is_nccl_available", lambda: False)
+        patch.setattr(cluster, "_count", lambda of, kind: min(count(of, kind), 1 if kind == "GPU" else 1000))
         yield
         Reused.idle.clear()
