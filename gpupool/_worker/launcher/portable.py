@@ -1,6 +1,7 @@
 """A worker that starts as a new interpreter, on any POSIX system."""
 
 import os
+import signal
 import subprocess
 import sys
 from typing import NoReturn
@@ -16,6 +17,7 @@ _WATCHDOG = "exec 3<&0; (trap '' INT TERM HUP; read _ <&3; kill -KILL 0) >/dev/n
 
 
 def main(fds: tuple[int, ...], lifeline: int) -> NoReturn:
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())  # the thread that started us may block some, as Ray's do
     for fd in fds:
         os.set_inheritable(fd, False)
     os.set_blocking(lifeline, True)

@@ -141,6 +141,7 @@ class _Server:
 
 def main(control: int) -> NoReturn:
     os.chdir("/")  # so that no folder of the caller's stays busy
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())  # the thread that started us may block some, as Ray's do
     startup.preload()
     _Server(socket.socket(fileno=control)).serve()
     sys.stderr.flush()
