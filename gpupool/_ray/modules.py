@@ -1,7 +1,8 @@
 """Finding the source of the caller's own modules, for workers that have no copy. Nothing is imported for it."""
 
+import os
 import sys
-from importlib.machinery import ModuleSpec
+from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 
 from gpupool._common import code
@@ -11,6 +12,13 @@ from gpupool._common.messages import Module
 def _spec_of(name: str, folders: list[str] | None) -> ModuleSpec | None:
     if (spec := getattr(sys.modules.get(name), "__spec__", None)) is not None:
         return spec  # type: ignore[no-any-return]
+    if folders is not None and name.rpartition(".")[0] not in sys.modules:
+        # Under its full name, a bare folder's spec would look for a package that only the worker has imported.
+        spec = PathFinder.find_spec(name.rpartition(".")[2], folders)
+        if spec is not None and spec.origin is None:
+            inner = [os.path.join(folder, spec.name) for folder in folders]
+            spec.submodule_search_locations = list(filter(os.path.isdir, inner))
+        return spec
     finders = (finder.find_spec(name, folders) for finder in sys.meta_path if hasattr(finder, "find_spec"))
     return next(filter(None, finders), None)
 
