@@ -14,7 +14,26 @@ from tests.ray import nodes
 
 # Patterns for the tests that do not apply to a cluster, by reason.
 SKIPS = {
-    "it makes its pools in a program of its own": ["contract/test_scripts.py::*"],
+    "it makes its pools in a program of its own, as test_sessions.py does for a cluster": [
+        "contract/test_scripts.py::*",
+    ],
+    "Ray chooses the devices, so a list of them is refused": [
+        "contract/test_workers.py::test_a_bad_argument_is_refused_at_once[[]{'devices': 2}*",
+        "contract/test_workers.py::test_workers_are_counted_and_ranked[[]{'devices': [[]*",
+    ],
+    "a cluster has a CPU worker for each node": [
+        "contract/test_workers.py::test_without_a_gpu_the_default_is_one_cpu_worker_and_cuda_is_refused",
+        "contract/test_workers.py::test_workers_are_counted_and_ranked[[]{'devices': 'cpu'}*",
+    ],
+    "each node's workers split its cores, and these two nodes have the same ones": [
+        "contract/test_workers.py::test_workers_split_the_cores",
+    ],
+    "workers take their node's environment": [
+        "contract/test_workers.py::test_workers_take_the_environment_that_the_caller_has_now",
+    ],
+    "a group that spans nodes listens on the cluster's network": [
+        "contract/test_run_all.py::test_a_group_listens_on_this_machine_only",
+    ],
 }
 
 
@@ -59,7 +78,7 @@ def two_nodes():
 
     # Several pools are open at once and each reserves its own GPU, so Ray has several. A pool sees the one there is.
     count = cluster._count
-    with nodes.connected(gpus=4 if has_gpu() else 0), pytest.MonkeyPatch.context() as patch:
+    with nodes.connected(gpus=4 if has_gpu() else 0, store=5 << 30), pytest.MonkeyPatch.context() as patch:
         patch.setattr(cluster, "_count", lambda of, kind: min(count(of, kind), 1 if kind == "GPU" else 1000))
         yield
         Reused.idle.clear()
