@@ -9,15 +9,32 @@ from typing import Any
 import ray
 import ray.util.client
 
+from gpupool._common import forks
 from gpupool._parent import notices
 
 _SHUT_DOWN = "the pool's Ray session has been shut down"
 _NO_CLIENT = "Ray Client cannot carry a pool: run the caller on a node of the cluster, with 'auto'"
+_SECONDS_TO_LET_GO = 30.0
 
 _lock = threading.RLock()
 # What we gave `ray.init`, what stands for the session that it made, and the pools that use that.
 _opened: tuple[str | None, object] | None = None
 _users: set["Session"] = set()
+
+
+class _Brake:
+    """Holds up a `ray.shutdown()` until a pool has noticed it and ended.
+
+    Ray ends the process if another thread so much as drops a reference during a shutdown, and has no hook for one.
+    But early on it empties its map of serialization contexts, so that is where this is kept.
+    """
+
+    def __init__(self, closed: threading.Event) -> None:
+        self._closed, self._pid = closed, forks.pid
+
+    def __del__(self) -> None:
+        if self._pid == forks.pid:
+            self._closed.wait(_SECONDS_TO_LET_GO)
 
 
 class Session:
@@ -45,6 +62,8 @@ class Session:
                 )
             if is_ours:
                 _users.add(self)
+            self._closed = threading.Event()
+            self._worker.serialization_context_map[self._closed] = _Brake(self._closed)
 
     def is_current(self) -> bool:
         return self._worker.node is self._identity
@@ -62,6 +81,8 @@ class Session:
             raise ConnectionError(_SHUT_DOWN) from None
 
     def close(self) -> None:
+        self._closed.set()
+        self._worker.serialization_context_map.pop(self._closed, None)
         with _lock:
             if self in _users:
                 _users.remove(self)

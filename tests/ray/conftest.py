@@ -19,7 +19,10 @@ def nodes():
         pytest.skip(cluster_nodes.OUTSIDE)
     if importlib.util.find_spec("ray") is None:
         pytest.skip("needs Ray")
-    with cluster_nodes.connected(gpus=1, store=cluster_nodes.SMALL_STORE) as nodes, pytest.MonkeyPatch.context() as patch:
+    with (
+        cluster_nodes.connected(gpus=1, store=cluster_nodes.SMALL_STORE) as nodes,
+        pytest.MonkeyPatch.context() as patch,
+    ):
         patch.setenv("CLUSTER_UNDER_TEST", nodes.address)
         yield nodes
 

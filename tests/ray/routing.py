@@ -37,6 +37,10 @@ SKIPS = {
 }
 
 
+# Hosts between pools, by their arguments.
+_idle = collections.defaultdict(collections.deque)
+
+
 class Routed(RayGPUPoolExecutor):
     def __init__(self, max_workers=None, **options):
         super().__init__(max_workers=max_workers, **options)
@@ -45,16 +49,14 @@ class Routed(RayGPUPoolExecutor):
 class Reused(Reservation):
     """Hands its host on to a later pool, because a new host takes seconds to import torch. Workers are always new."""
 
-    idle = collections.defaultdict(collections.deque)
-
     def _create(self):
-        idle = self.idle[self._arguments]
+        idle = _idle[self._arguments]
         return idle.popleft() if idle else super()._create()
 
     def close(self):
         with self._lock:
             if self._actor is not None:
-                self.idle[self._arguments].append(self._actor)
+                _idle[self._arguments].append(self._actor)
                 self._actor = None
 
 
@@ -81,4 +83,4 @@ def two_nodes():
     with nodes.connected(gpus=4 if has_gpu() else 0, store=5 << 30), pytest.MonkeyPatch.context() as patch:
         patch.setattr(cluster, "_count", lambda of, kind: min(count(of, kind), 1 if kind == "GPU" else 1000))
         yield
-        Reused.idle.clear()
+        _idle.clear()

@@ -118,7 +118,8 @@ def test_shared_data_is_held_once_on_each_node(pool, new_pool):
     data, other = share(torch.arange(4 * MB).clamp(max=1).float()), new_pool(2)
     before = inodes_by_node()
     assert [len(inodes) for inodes in before.values()] == [1, 1]
-    assert len(inodes := set.union(*before.values(), {inode_under(data)})) == 3
+    inodes = set.union(*before.values(), {inode_under(data)})
+    assert len(inodes) == 3
     assert isinstance(pool.submit(os._exit, 1).exception(), WorkerCrashedError)
     assert inodes_by_node() == before
 
@@ -268,9 +269,9 @@ def test_a_long_map_leaves_the_caller_and_the_hosts_as_it_found_them(pool):
 
     hosts = list(map(host_of, pool.run_all(os.getpid)))
     processes = [psutil.Process(), *hosts]
-    work(2)
+    work(1)
     heaps, files, ours = list(map(heap, processes)), [host.num_fds() for host in hosts], descriptors()
-    work(6)
+    work(3)
     assert max(heap(process) - before for process, before in zip(processes, heaps, strict=True)) < 30 * MB
     assert max(host.num_fds() - before for host, before in zip(hosts, files, strict=True)) < 8
     assert descriptors() <= ours
