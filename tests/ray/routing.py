@@ -34,6 +34,17 @@ SKIPS = {
     "a group that spans nodes listens on the cluster's network": [
         "contract/test_run_all.py::test_a_group_listens_on_this_machine_only",
     ],
+    "each device has its own fork server, so two pools do not share one": [
+        "faults/test_deaths.py::test_a_dead_fork_server_is_replaced",
+    ],
+    "it expects the caller's own pages, and a node has a copy of them": [
+        "sharing/test_snapshots.py::*travels_as_a_handle*",
+        "sharing/test_snapshots.py::test_a_handle_works_as_a_global_*",
+        "sharing/test_snapshots.py::test_a_map_over_slices_reads_each_in_place",
+        "sharing/test_snapshots.py::test_it_outlives_workers_and_pools_*",
+        "sharing/test_snapshots.py::test_the_memory_is_freed_when_a_worker_is_last_to_let_go[[]False]",
+    ],
+    "writable sharing belongs to one machine": ["sharing/test_snapshots.py::test_the_memory_is_freed_*[[]True]"],
 }
 
 

@@ -24,6 +24,7 @@ MB = 1 << 20
 def test_cpu_workers_go_one_to_a_node_and_see_no_gpu(pool):
     assert len(set(map(raylet_of, pool.run_all(os.getpid)))) == 2
     assert pool.run_all(os.getenv, "CUDA_VISIBLE_DEVICES") == ["", ""]
+    assert pool.run_all(lambda: "ray" in sys.modules) == [False, False]
 
 
 def test_large_tensors_go_through_the_store_and_not_in_pickles(pool, gate, monkeypatch):
