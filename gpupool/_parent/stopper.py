@@ -119,7 +119,7 @@ class Stopper:
             link.check_at = min(now, since) + self._dispatcher.timeout
         else:
             self._dispatcher.recall(link)
-            if next(reversed(link.tasks)) == ticket:
+            if next(reversed(link.tasks)) == ticket and link.process.has_overrun(ticket, self._dispatcher.timeout):
                 self._stop(link, ticket, _OVERDUE_GRACE)
                 link.overdue = True
             link.check_at = now + self._dispatcher.timeout

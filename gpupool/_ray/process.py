@@ -25,7 +25,7 @@ from gpupool._ray.wire import Delivery, Report
 _SECONDS_TO_KILL = 10.0
 # While a host has yet to start: between looks at whether it is still wanted, and at whether there is room for it.
 _SECONDS_BETWEEN_LOOKS, _SECONDS_BETWEEN_ASKING = 0.1, 2.0
-# After this much silence from a host, we see whether it has had all that we sent.
+# After this much silence from a host, we see whether it has had all that we sent, or do without its answer.
 _SECONDS_OF_SILENCE = 2.0
 # The most by which two machines' clocks are taken to drift apart, in seconds a second.
 _DRIFT = 1e-3
@@ -98,6 +98,13 @@ class RemoteProcess(Process):
                 ray.get(receipt, timeout=0)
                 return oldest
         return self.board.started
+
+    def has_overrun(self, ticket: int, seconds: float) -> bool:
+        """Our copy does not show that a task has returned until its result has been stored."""
+        with contextlib.suppress(RayError, ConnectionError):
+            if (answer := self._tell("has_overrun", ticket, seconds)) is not None:
+                return bool(self._get(answer, _SECONDS_OF_SILENCE))
+        return True
 
     def take_landings(self) -> None:
         """The host has waited for them."""

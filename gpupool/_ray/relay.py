@@ -37,7 +37,8 @@ class Relay:
         self._open: set[int] = set()
         self._delivered = self._recalled = 0
         self._void: collections.deque[int] = collections.deque(maxlen=_MOST_VOID_TICKETS)
-        self._reported = 0, False
+        # The last ticket started and whether its clock was running, as of the last report; and when that was.
+        self._reported, self._reported_at = (0, False), 0.0
         self._wants_dumps = self._has_ended = self._is_closed = False
         self._is_connected = True
         self._selector.watch(self._bell, self._bell.clear)
@@ -91,6 +92,10 @@ class Relay:
                 self._bell.ring()
             return list(self._void)
 
+    def has_overrun(self, ticket: int, seconds: float) -> bool:
+        board = self._process.board
+        return board.started == ticket and board.since + seconds <= time.perf_counter()
+
     def interrupt(self, ticket: int) -> None:
         with self._lock:
             if not self._is_closed:
@@ -121,7 +126,9 @@ class Relay:
                     return news
                 started, is_timed = self._reported
                 about_to_begin = self._open and not (started in self._open and is_timed)
-                timeout = _SECONDS_BETWEEN_LOOKS if about_to_begin else trim_at and trim_at - time.perf_counter()
+                now = time.perf_counter()
+                next_look = _SECONDS_BETWEEN_LOOKS - (now - self._reported_at) % _SECONDS_BETWEEN_LOOKS
+                timeout = next_look if about_to_begin else trim_at and trim_at - now
 
     def _flush(self) -> None:
         for release in self._outbound.results.releases():
@@ -170,9 +177,11 @@ class Relay:
         (messages, arrays), questions = self._outbound.take(self._has_ended), self.questions.take()
         started, since, now = process.board.started, process.board.since, time.perf_counter()
         state = started, since <= now
-        if not (messages or questions or self._has_ended or state != self._reported):
+        # A report costs the caller more than a small task does, so that one has begun waits a little for other news.
+        has_moved = state != self._reported and now >= self._reported_at + _SECONDS_BETWEEN_LOOKS
+        if not (messages or questions or self._has_ended or has_moved):
             return None
-        dumps, self._reported = "", state
+        dumps, self._reported, self._reported_at = "", state, now
         if self._has_ended or (self._wants_dumps and process.board.stop not in self._open):
             dumps, self._wants_dumps = process.take_dumps(), False
         ending = process.ending if self._has_ended else None

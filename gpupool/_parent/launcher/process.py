@@ -69,6 +69,10 @@ class Process(abc.ABC):
         """Once it has ended with these unfinished: the last ticket that it may have started."""
         return self.board.started
 
+    def has_overrun(self, ticket: int, seconds: float) -> bool:
+        """The board says that this task has run for that long. Whether the board is right."""
+        return True
+
     @abc.abstractmethod
     def take_landings(self) -> int | None:
         """How many more results have finished leaving the GPU. None if no more will."""
