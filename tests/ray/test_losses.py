@@ -108,7 +108,7 @@ def test_with_retries_a_killed_node_costs_nothing_and_shutdown_does_not_wait_for
     middle.open()
     assert failures_among(results) == []
     assert len(starts.arrivals()) == COUNT + 1
-    assert "waiting for room" in [worker.state for worker in executor.stats()]
+    eventually(lambda: "waiting for room" in [worker.state for worker in executor.stats()], "the report")
     began = time.monotonic()
     executor.shutdown()
     assert time.monotonic() - began < 4

@@ -6,6 +6,7 @@ import os
 import sys
 import textwrap
 import threading
+import time
 from pathlib import Path
 
 import psutil
@@ -15,6 +16,7 @@ import torch.distributed as dist
 
 from gpupool import GPUPoolError, WorkerCrashedError, current_worker, share
 from tests.ray.nodes import SMALL_STORE, descriptors, host_of, raylet_of, stored_bytes
+from tests.support.faults import OnPickle
 from tests.support.gates import eventually
 from tests.support.tasks import LARGE, identity, kept
 
@@ -178,6 +180,14 @@ def test_a_task_can_be_cancelled_until_it_starts(pool, gates):
     gate.open()
     assert pool.run_all(abs, -3) == [3, 3]
     assert never.arrivals() == []
+
+
+def test_the_time_that_a_result_takes_to_leave_is_no_running_time(new_pool):
+    def task():
+        time.sleep(0.2)  # long enough to be reported as running
+        return OnPickle(lambda: time.sleep(3))
+
+    assert new_pool(task_timeout=2).submit(task).result() == 0
 
 
 @pytest.fixture
