@@ -1,6 +1,5 @@
 """A network namespace with only loopback, for Ray, which probes an outside address when it starts."""
 
-import fcntl
 import os
 import secrets
 import socket
@@ -18,6 +17,8 @@ _MARK = "GPUPOOL_ISOLATED"
 
 def enable_loopback() -> None:
     """Bring loopback up, or refuse to go on if this process has any other interface."""
+    import fcntl  # only here, so that any system can ask `is_inside`
+
     names = [name for _, name in socket.if_nameindex()]
     if names != ["lo"]:
         raise RuntimeError(f"expected only loopback, found {', '.join(names)}")

@@ -16,9 +16,10 @@ class Outbound:
         self.results = Borrower(ring)
         # In order. A result that is still leaving the GPU holds up those behind it.
         self.waiting: collections.deque[Message] = collections.deque()
-        self.landed = 0
+        # Results that the landing pipe has told of, and those that have gone on.
+        self.landed = self._unloaded = 0
 
-    def take(self, has_ended: bool) -> tuple[bytes, list[Bytes]]:
+    def take(self, has_ended: bool, landed_by_board: int) -> tuple[bytes, list[Bytes]]:
         """The messages that can go, pickled unless there are none, and their buffers."""
         messages: list[Message] = []
         arrays: list[Bytes] = []
@@ -29,12 +30,12 @@ class Outbound:
 
         while self.waiting:
             match message := self.waiting.popleft():
-                case Done(leaving=True) if not self.landed:
+                case Done(leaving=True) if self._unloaded >= max(self.landed, landed_by_board):
                     if not has_ended:
                         self.waiting.appendleft(message)
                         break
                 case Done():
-                    self.landed -= message.leaving
+                    self._unloaded += message.leaving
                     outcomes = wire.with_blocks_moved(message.outcomes, lift)
                     messages.append(
                         Done(message.ticket, outcomes, message.seconds, message.usage, [], False, message.out_of_memory)

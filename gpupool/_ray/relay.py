@@ -16,7 +16,7 @@ from gpupool._ray.outbound import Outbound
 from gpupool._ray.questions import Questions
 from gpupool._ray.wire import Delivery, Report
 
-# The board says that a task has begun, and rings no bell. It is looked at only while one is about to.
+# The board says that a task has begun or a result has landed, and rings no bell. It is looked at while either is due.
 _SECONDS_BETWEEN_LOOKS = 0.02
 _MOST_VOID_TICKETS = 1024
 
@@ -128,7 +128,7 @@ class Relay:
                 about_to_begin = self._open and not (started in self._open and is_timed)
                 now = time.perf_counter()
                 next_look = _SECONDS_BETWEEN_LOOKS - (now - self._reported_at) % _SECONDS_BETWEEN_LOOKS
-                timeout = next_look if about_to_begin else trim_at and trim_at - now
+                timeout = next_look if about_to_begin or self._outbound.waiting else trim_at and trim_at - now
 
     def _flush(self) -> None:
         for release in self._outbound.results.releases():
@@ -174,7 +174,8 @@ class Relay:
         process = self._process
         if self._is_connected:
             self._selector.watch(process.messages, self._on_messages, READ | WRITE * self._channel.has_unsent)
-        (messages, arrays), questions = self._outbound.take(self._has_ended), self.questions.take()
+        messages, arrays = self._outbound.take(self._has_ended, process.board.landed)
+        questions = self.questions.take()
         started, since, now = process.board.started, process.board.since, time.perf_counter()
         state = started, since <= now
         # A report costs the caller more than a small task does, so that one has begun waits a little for other news.
