@@ -56,6 +56,8 @@ def connected(gpus, store):
     import ray
 
     with contextlib.closing(Nodes(gpus, store)) as nodes, pytest.MonkeyPatch.context() as patch:
+        # Or Ray replaces `print`, and a worker that is sent it imports Ray, which logs its failed probe.
+        patch.setenv("RAY_TQDM_PATCH_PRINT", "0")
         ray.init(nodes.address, logging_level="ERROR")
         # A process's first store opens a pipe of libuv's, which stays.
         torch.distributed.TCPStore("127.0.0.1", 0, None, True, wait_for_workers=False)
