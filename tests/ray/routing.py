@@ -3,6 +3,7 @@
 import collections
 import fnmatch
 
+import psutil
 import pytest
 
 import gpupool
@@ -47,6 +48,9 @@ SKIPS = {
     "writable sharing belongs to one machine": ["sharing/test_snapshots.py::test_the_memory_is_freed_*[[]True]"],
 }
 
+
+if psutil.virtual_memory().available < 24 << 30:
+    SKIPS["it needs 24 GB free, since both nodes' copies are on this machine"] = ["contract/*over_two_gibibytes"]
 
 # Hosts between pools, by their arguments.
 _idle = collections.defaultdict(collections.deque)
