@@ -13,7 +13,7 @@ from tests.support.gates import PATIENCE
 
 # Counts of float32 elements on either side of the size at which a tensor leaves the message, and of the size at
 # which it is copied beside a task.
-SMALL, LARGE = 16, 530_000
+SMALL, LARGE = 16, 530_400
 
 _kept = {}
 
