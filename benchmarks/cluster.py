@@ -181,7 +181,7 @@ def measure(arguments: argparse.Namespace) -> dict[str, Any]:
             for turn in range(rounds):
                 for trial in list(trials.values())[:: -1 if turn % 2 else 1]:
                     trial.passes.append(trial.time(seconds))
-            rows[name] = summarise(job, trials)
+            rows[name] = summarise(job, trials) | ({"met": None} if arguments.quick else {})
     return {"machine": describe_machine(device), "device": device, "jobs": rows, **feeding(rows)}
 
 
@@ -216,11 +216,12 @@ def feeding(rows: dict[str, Any]) -> dict[str, Any]:
 def as_text(figures: dict[str, Any]) -> str:
     from report import VERDICTS, figure, table
 
+    verdicts = VERDICTS | {None: "applies at full size"}
     rates = [["tasks/s", "gpupool", "by hand", "ratio", f"at least {TARGET:g}"]]
     costs = [["CPU ms a task", "gpupool's caller", "its raylet", "by hand: caller", "its raylet"]]
     for name, row in figures["jobs"].items():
         both = row["gpupool"], row["by hand"]
-        rates.append([name, *(figure(one["rate"]) for one in both), figure(row["ratio"]), VERDICTS[row["met"]]])
+        rates.append([name, *(figure(one["rate"]) for one in both), figure(row["ratio"]), verdicts[row["met"]]])
         costs.append([name, *(figure(1e3 * one[f"{who}_seconds"]) for one in both for who in ("caller", "raylet"))])
     parts = [table(rates), table(costs)]
     if "fed" in figures:
