@@ -193,9 +193,9 @@ class Dispatcher:
             link.leaving.append((task if wanted else None, done))
             self.on_landing(link)
         elif wanted:
-            task.end(link.results(task, done.outcomes))
+            task.end(link.arrivals.results(task, done.outcomes))
         else:
-            link.discard(done)
+            link.arrivals.discard(done)
 
     def _weigh_memory(self, link: Link, out_of_memory: bool) -> None:
         if (seconds := self.scheduler.exhausted(link.rank, out_of_memory)) is None:
@@ -211,7 +211,7 @@ class Dispatcher:
 
     def on_failed(self, link: Link, failed: Failed) -> None:
         task = link.tasks[failed.ticket]
-        results = link.results(task, [failed.outcome])
+        results = link.arrivals.results(task, [failed.outcome])
         if link.stopping != failed.ticket:
             task.end(results)
 
@@ -219,9 +219,9 @@ class Dispatcher:
         while landed := link.next_landed():
             task, done = landed
             if task is None:
-                link.discard(done)
+                link.arrivals.discard(done)
             else:
-                task.end(link.results(task, done.outcomes))
+                task.end(link.arrivals.results(task, done.outcomes))
 
     # Failures.
 

@@ -8,13 +8,11 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from gpupool._common import handles, lone, machine, rebuild
 from gpupool._common.arena import Block
 from gpupool._common.codec import Packed
-from gpupool._common.errors import RemoteTraceback, TransferError, culprit
 from gpupool._common.layout import LARGE
 from gpupool._common.loans import Borrower
-from gpupool._common.memory import Segment, system
+from gpupool._common.memory import Segment
 from gpupool._common.messages import (
     Attach,
     Done,
@@ -22,27 +20,22 @@ from gpupool._common.messages import (
     Forget,
     Initialize,
     Message,
-    Outcome,
-    Payload,
     Place,
     Poisoned,
     Release,
     Run,
     Setup,
     StartFailed,
-    is_block,
 )
-from gpupool._common.shared import Window
+from gpupool._parent.arrivals import Arrivals
 from gpupool._parent.calls import Call
 from gpupool._parent.launcher.process import Process
 from gpupool._parent.ledger import Ledger
 from gpupool._parent.recorder import Recorder
-from gpupool._parent.task import Resident, Results, Task
+from gpupool._parent.task import Resident, Task
 
-# With this much of one worker's still alive, the reader is taken to keep its results.
-_KEPT_RESULTS, _KEPT_BYTES = 3, 128 << 20
+# How soon to look at the board for a landing that the pipe has not told of.
 _SECONDS_TO_LAND = 0.05
-_WORTH_OWN_WRITE, _WORTH_COPYING_OUT = 2 << 20, 8 << 20
 
 
 class Link:
@@ -57,7 +50,7 @@ class Link:
         ledger: Ledger,
         recorder: Recorder,
     ) -> None:
-        self.ledger, self._recorder = ledger, recorder
+        self.ledger = ledger
         ledger.launches += 1
         self.process, self.rank, self.device = process, rank, device
         self.channel = process.channel
@@ -79,8 +72,8 @@ class Link:
         self.connected = True
         # Results that the landing pipe has told of, and those that have been read.
         self._landed = self._unloaded = 0
-        self._has_large_results = False
         self._results = Borrower(ring)
+        self.arrivals = Arrivals(self._results, rank, device, recorder)
         self._lent: dict[Place, Block] = {}
         self._ticket = 0
         self._unissued: list[int] = []
@@ -151,7 +144,7 @@ class Link:
             self.process.issue(self._unissued)
             self._unissued = []
         # A busy worker can wait for small blocks until it is written to anyway.
-        if self._results.ended and (self._has_large_results or self.channel.has_unsent or not self.tasks):
+        if self._results.ended and (self.arrivals.are_large or self.channel.has_unsent or not self.tasks):
             for release in self._results.releases():
                 self.channel.put(release)
         if not (self.connected and self.channel.has_unsent):
@@ -215,73 +208,6 @@ class Link:
             return None
         self._unloaded += 1
         return self.leaving.popleft()
-
-    def results(self, task: Task, outcomes: list[Outcome]) -> Results:
-        results: Results = []
-        began = self._recorder.is_on and time.perf_counter()
-        for payload, traceback in outcomes:
-            if payload[1] is None:
-                results.append((payload[0], None))
-                continue
-            error: BaseException
-            try:
-                value = self._load(payload)
-                if traceback is None:
-                    results.append((value, None))
-                    continue
-                error = value if isinstance(value, BaseException) else TransferError(f"it raised {value!r}")
-            except MemoryError as failure:
-                error = failure.with_traceback(None)
-            except BaseException as failure:
-                what = f"the {'result' if traceback is None else 'exception'} of {task.call.origin.name}"
-                error = TransferError(f"cannot unpickle {what}, from {self.device}: {culprit(failure)}")
-                error.__cause__ = failure.with_traceback(None)
-            if traceback is not None:
-                text = f"in worker {self.rank}, on {self.device}:\n{traceback.rstrip()}"
-                object.__setattr__(error, "__cause__", RemoteTraceback(text))
-            results.append((None, error))
-        if began:
-            self._recorder.add_own("receive result", began)
-        return results
-
-    def _load(self, payload: Payload) -> object:
-        if payload[0] is lone.MARK:
-            return lone.load(payload)
-        memory: list[rebuild.Memory] = []
-        windows: dict[int, Window] = {}
-        try:
-            for place, nbytes, _ in payload[2]:
-                if isinstance(place, bytes):
-                    memory.append(rebuild.own_copy(place))
-                elif len(place) == 2:
-                    memory.append(self._receive(place, nbytes))
-                else:
-                    memory.append(handles.open_handle(place, nbytes, self._results, windows))
-        except BaseException:
-            self._decline(payload, start=len(memory))
-            raise
-        return rebuild.load(payload, memory)
-
-    def _receive(self, place: Place, nbytes: int) -> rebuild.Memory:
-        """In place, unless results are being kept: new private memory costs a third of new shared memory."""
-        self._has_large_results = nbytes >= _WORTH_OWN_WRITE
-        is_kept = nbytes >= _WORTH_COPYING_OUT and self._results.has_on_loan(_KEPT_RESULTS, _KEPT_BYTES)
-        if not is_kept or nbytes > machine.free_memory():
-            return self._results.borrow(place, nbytes)
-        storage = rebuild.own_memory(nbytes)
-        system.prefer_huge_pages(storage.data_ptr(), nbytes)
-        self._results.copy_out(place, nbytes, storage.data_ptr(), storage)
-        self._results.decline(place)
-        return storage
-
-    def discard(self, done: Done) -> None:
-        for payload, _ in done.outcomes:
-            self._decline(payload, start=0)
-
-    def _decline(self, payload: Payload, start: int) -> None:
-        for place, _, _ in payload[2][start:]:
-            if is_block(place):
-                self._results.decline(place)
 
     def close(self) -> None:
         self.connected = False

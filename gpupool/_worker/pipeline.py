@@ -124,18 +124,19 @@ class Pipeline:
             self._staged.pop(id(item), None)
 
     def is_worth_a_fence(self, value: Any) -> bool:
-        return type(value) is torch.Tensor and self.can_pack_early(value) and value.nbytes >= _WORTH_OVERLAPPING
+        return type(value) is torch.Tensor and self.can_pack_early(value, least=_WORTH_OVERLAPPING)
 
-    def can_pack_early(self, value: Any) -> bool:
+    def can_pack_early(self, value: Any, least: int = LARGE) -> bool:
         """Whether packing `value` reads nothing but bytes of the device, and so can queue behind a fence."""
         try:
             return (
-                tensors.is_bare(value)
-                and value.nbytes >= LARGE
+                type(value) is torch.Tensor
+                and value.nbytes >= least
+                and tensors.is_bare(value)
                 and value.is_cpu == self.device.is_host
                 and (value.is_contiguous() or value.is_contiguous(memory_format=torch.channels_last))
             )
-        except RuntimeError:  # it has no storage, which packing will report
+        except RuntimeError:  # it is sparse, or has no storage
             return False
 
     def pack(self, value: Any, what: str, may_leave: bool) -> Payload:

@@ -328,6 +328,6 @@ def test_the_optimizer_of_a_frozen_model_follows_it(solo):
         return optimizer.state[model.weight]["exp_avg"].device == model.weight.device == current_worker().device
 
     model = torch.nn.Linear(1, 1)
-    model(torch.ones(1)).backward()
-    (optimizer := torch.optim.Adam(model.parameters())).step()
+    optimizer = torch.optim.Adam(model.parameters())
+    optimizer.state[model.weight]["exp_avg"] = torch.zeros(1, 1)
     assert solo.submit(task, model.requires_grad_(False), optimizer).result()
