@@ -329,5 +329,5 @@ def test_the_optimizer_of_a_frozen_model_follows_it(solo):
 
     model = torch.nn.Linear(1, 1)
     optimizer = torch.optim.Adam(model.parameters())
-    optimizer.state[model.weight]["exp_avg"] = torch.zeros(1, 1)
+    optimizer.state[model.weight].update(step=torch.tensor(1.0), exp_avg=torch.zeros(1, 1))
     assert solo.submit(task, model.requires_grad_(False), optimizer).result()
