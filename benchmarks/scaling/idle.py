@@ -11,7 +11,7 @@ from timing import Effort
 from scaling.common import Row, Settings, mapping, pool
 
 WORKERS = 2
-SETTLING = 0.3  # seconds
+SETTLING = 6.5  # seconds. By then the pool has ended its copy threads and given back its memory
 TARGET = 0.001  # of one core
 
 
@@ -27,7 +27,7 @@ def run(settings: Settings) -> Iterator[Row]:
         workers = executor.run_all(os.getpid)
         others = [child.pid for child in psutil.Process().children(recursive=True) if child.pid not in workers]
         groups = {"caller": [os.getpid()], "fork server": others, "workers": workers}
-        time.sleep(SETTLING)
+        time.sleep(0.3 if settings.quick else SETTLING)
         seconds = 2 * settings.stretch
         before = {name: sum(map(cpu_seconds, pids)) for name, pids in groups.items()}
         time.sleep(seconds)

@@ -40,7 +40,8 @@ def test_the_worker_reads_the_same_file(solo, path, name):
 @by_file
 def test_an_offset_a_relative_path_and_a_map(pool, path, monkeypatch):
     monkeypatch.chdir(path.parent)
-    array = np.memmap(path.name, np.float64, "r", offset=path.stat().st_size - VALUES[-90:].nbytes, shape=(3, 15_000))
+    offset = path.stat().st_size - VALUES[-90:].nbytes
+    array = np.memmap(path.name, np.float64, "r", offset=offset, shape=(3, VALUES[-30:].size))
     monkeypatch.chdir(path.parent.parent)
     assert list(pool.map(backing, array)) == [backing(row) for row in array]
     assert list(pool.map(np.sum, array)) == list(VALUES[-90:].reshape(3, -1).sum(axis=1))
