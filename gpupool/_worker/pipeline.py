@@ -148,7 +148,7 @@ class Pipeline:
             return payload
         draft = codec.Bare(value, False) if tensors.is_bare(value) else codec.Draft(value, what)
         # The caller opens a handle when it reads the result, which must be before we forget the segment.
-        self._may_leave = may_leave and not shared.any_made_here()
+        self._may_leave = may_leave and not (self._handed_over or shared.any_made_here())
         packed = codec.pack(draft, self._results, self.device.download_small, self._download, self._sends)
         for segment in packed.segments:
             self._outbox.put(segment)
