@@ -2,6 +2,7 @@
 
 import collections
 import shutil
+import sys
 import warnings
 from functools import partial
 from pathlib import Path
@@ -9,6 +10,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+
+from tests.support.scripts import run_python
 
 FIXTURES = Path(__file__).parent / "fixtures"
 ITEMS = [
@@ -34,3 +37,13 @@ def test_a_stored_checkpoint_gives_every_result(solo, tmp_path, version):
         assert torch.equal(tensor, torch.full((2,), 3.0 * index))
         assert array.tolist() == [index, 3]
         assert type(echo) is type(item)
+
+
+def test_a_stored_checkpoint_with_our_own_names_resumes_whole_and_without_a_warning(tmp_path):
+    """The program makes a warning an error, and prints a random token of each result."""
+    stored = FIXTURES / f"format-1-own-names-{sys.implementation.cache_tag}"
+    if not stored.exists():
+        pytest.skip("its keys hold bytecode, and it was not written with this version of Python")
+    folder = shutil.copytree(stored, tmp_path / "stored")
+    resumed = run_python(FIXTURES / "own_names.py", folder)
+    assert resumed.stdout.splitlines() == (stored / "printed.txt").read_text().splitlines()
