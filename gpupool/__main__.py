@@ -2,7 +2,7 @@
 
 import sys
 
-from gpupool._parent.doctor import main
+from gpupool._doctor import main
 
 if __name__ == "__main__":
     sys.exit(main())

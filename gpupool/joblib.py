@@ -28,12 +28,13 @@ from joblib.parallel import (  # type: ignore[import-untyped]
     SequentialBackend,
 )
 
-from gpupool._common.identity import current_worker
-from gpupool._parent import discovery, naming
-from gpupool._parent.devices import place_workers
-from gpupool._parent.executor import GPUPoolExecutor
-from gpupool._parent.launcher import Launcher
-from gpupool._parent.pool import INTERRUPT_GRACE
+from gpupool._code.caller import importable
+from gpupool._executor import GPUPoolExecutor
+from gpupool._launch import discovery
+from gpupool._launch.devices import place_workers
+from gpupool._launch.launcher import Launcher
+from gpupool._pool.pool import INTERRUPT_GRACE
+from gpupool._worker_info import current_worker
 
 __all__ = ["GPUPoolBackend"]
 
@@ -118,7 +119,7 @@ class GPUPoolBackend(ParallelBackendBase):  # type: ignore[misc]
 
 
 def _size(executor: GPUPoolExecutor) -> int:
-    return len(executor._pool.supervisor.scheduler.seats)
+    return len(executor._pool.supervisor.scheduler.slots)
 
 
 class _Batch:
@@ -211,7 +212,7 @@ class GPUPoolCalls(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc
             calls = [functools.partial(function, *args, **kwargs) for function, args, kwargs in func.items]
             with self._lock:
                 if not self._aborted:
-                    future = self._executor.submit(_Batch(naming.describe(calls[0]), self.nesting_level + 1), calls)
+                    future = self._executor.submit(_Batch(importable.describe(calls[0]), self.nesting_level + 1), calls)
                     self._futures.add(future)
         except Exception as error:  # raised on the relay, it would leave the caller waiting for ever
             future.set_exception(error)

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any, NoReturn
 
-from gpupool._common.errors import GPUPoolError
-from gpupool._parent.executor import GPUPoolExecutor
-from gpupool._parent.options import Options
+from gpupool._errors import GPUPoolError
+from gpupool._executor import GPUPoolExecutor
+from gpupool._options import Options
 
 try:
-    from gpupool._ray.cluster import Cluster
+    from gpupool._ray.caller.backend import RayBackend
 except ModuleNotFoundError as error:
     if error.name != "ray":
         raise
@@ -59,7 +59,7 @@ class RayGPUPoolExecutor(GPUPoolExecutor):
             task_timeout,
             to_device,
         )
-        self._open(options, lambda: Cluster(address, devices, options))
+        self._open(options, lambda: RayBackend(address, devices, options))
 
     def batched(self, fn: Callable[..., Any], *, max_batch_size: int = 64, batch_timeout: float = 0.0) -> NoReturn:
         """It belongs to one machine."""

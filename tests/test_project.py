@@ -5,8 +5,6 @@ import importlib.util
 import inspect
 import re
 
-import pytest
-
 import gpupool
 from tests.support.scripts import ROOT, run_python
 
@@ -17,7 +15,10 @@ def public(thing):
 
 def test_the_public_names():
     errors = {"GPUPoolError", "BrokenPoolError", "TaskInterruptedError", "TaskTimeoutError", "WorkerCrashedError"}
-    names = {"GPUPoolExecutor", "current_worker", "per_worker", "share", "split_on_oom", *errors}
+    errors |= {"CheckpointError", "TransferError"}
+    returned = {"Predictor", "Stats", "Stream", "WorkerInfo"}
+    names = {"GPUPoolExecutor", "current_worker", "per_worker", "share", "split_on_oom", *errors, *returned}
+    assert all(getattr(gpupool, name).__name__ == name for name in names)
     assert public(gpupool) - {"joblib", "ray"} == set(gpupool.__all__) == names
 
 
@@ -55,14 +56,8 @@ def is_within(name, *packages):
     return any(f"{name}.".startswith(f"{package}.") for package in packages)
 
 
-@pytest.mark.parametrize("package", ["gpupool._parent", "gpupool._common", "gpupool._worker"])
-def test_imports_run_towards_common(package):
-    ours = [(file, name) for file, name in imports_in(package) if is_within(name, "gpupool")]
-    assert [(file, name) for file, name in ours if not is_within(name, package, "gpupool._common")] == []
-
-
 def test_the_core_imports_no_threads_clocks_sockets_or_torch():
-    core = "gpupool._parent.core"
+    core = "gpupool._scheduler"
     pure = "__future__", "bisect", "collections", "dataclasses", "enum", "heapq", "itertools", "math", "typing"
     assert [(file, name) for file, name in imports_in(core) if not is_within(name, core, *pure)] == []
 
@@ -70,5 +65,5 @@ def test_the_core_imports_no_threads_clocks_sockets_or_torch():
 def test_only_the_launcher_channel_and_memory_modules_ask_which_system_this_is():
     question = re.compile(r"sys\.platform|os\.name|PORTABLE|hasattr\((os|signal|socket|select)\b|\bwin32\b")
     asking = [path for path in (ROOT / "gpupool").rglob("*.py") if question.search(path.read_text("utf-8"))]
-    allowed = {"launcher", "launch.py", "channel", "memory", "win32.py"}
+    allowed = {"_os", "_launch", "entry", "shared_cache.py"}
     assert asking and [path for path in asking if allowed.isdisjoint(path.relative_to(ROOT).parts)] == []

@@ -4,17 +4,17 @@ import pickle
 from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
 
-from gpupool._common.messages import Outcome, Payload, Place, is_block
-from gpupool._parent.launcher.process import Ending
+from gpupool._launch.process import ExitStatus
+from gpupool._protocol.messages import BlockId, Outcome, Payload, is_block
 
 # Raise it with any change to these types or to the messages, so that another version on a node is an error.
-PROTOCOL = 1
+PROTOCOL = 2
 
 # A module that a worker wants: a number for the answer, its name, and its package's folders.
 Question = tuple[int, str, list[str] | None]
 
 
-class Cargo(NamedTuple):
+class RemoteBuffer(NamedTuple):
     """What the caller would have attached as a segment."""
 
     id: int
@@ -26,7 +26,7 @@ class Cargo(NamedTuple):
 class Delivery(NamedTuple):
     # Ray may run an actor's calls in any order.
     number: int
-    cargo: list[Cargo]
+    cargo: list[RemoteBuffer]
     tickets: list[int]
     messages: bytes
 
@@ -44,8 +44,8 @@ class Report(NamedTuple):
     since: float
     dumps: str
     questions: list[Question]
-    ending: Ending | None
-    stillbirth: tuple[str, str] | None
+    ending: ExitStatus | None
+    startup_error: tuple[str, str] | None
 
 
 def _throw(error: BaseException) -> NoReturn:
@@ -66,7 +66,7 @@ def failure(error: Exception) -> Payload:
     return pickle.dumps(_Failure(plain)), (), ()
 
 
-def with_blocks_moved(outcomes: list[Outcome], move: Callable[[Place, int], Place]) -> list[Outcome]:
+def with_blocks_moved(outcomes: list[Outcome], move: Callable[[BlockId, int], BlockId]) -> list[Outcome]:
     def moved(payload: Payload) -> Payload:
         if not any(is_block(buffer[0]) for buffer in payload[2]):
             return payload

@@ -1,1 +1,1 @@
-"""The fork server, and the worker: its loop, its device pipeline and its namespace."""
+"""The worker's core: one loop, which claims each task, runs it and reports its outcome."""

@@ -4,9 +4,9 @@ import collections
 import contextlib
 import itertools
 
-from gpupool._common.channel import Channel
-from gpupool._common.messages import Attach, Message, Release, Run
-from gpupool._worker.pipeline import Pipeline, Upcoming
+from gpupool._device.transfers import Pipeline, Upcoming
+from gpupool._protocol.channel import Channel
+from gpupool._protocol.messages import Attach, Message, Release, Run
 
 
 class Inbox:

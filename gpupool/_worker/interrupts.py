@@ -13,8 +13,8 @@ import time
 import traceback
 from collections.abc import Iterator
 
-from gpupool._common import launch
-from gpupool._common.board import Board
+from gpupool._os import platform
+from gpupool._protocol.status_page import StatusPage
 
 # Importing a task's modules and moving its values is not running time, but it may not take for ever.
 _SECONDS_OFF_THE_CLOCK = 300.0
@@ -26,14 +26,14 @@ class Interrupt(KeyboardInterrupt):
 
 
 class Interrupts:
-    def __init__(self, board: Board, dumps: int) -> None:
+    def __init__(self, status_page: StatusPage, dumps: int) -> None:
         """`dumps` is the file for this process's stack."""
-        self.board = board
+        self.status_page = status_page
         self.ticket = 0
         # True only while user code runs on the main thread.
         self.allowed = False
         faulthandler.enable(dumps, all_threads=False)
-        launch.dump_on_request(dumps)
+        platform.dump_on_request(dumps)
         self.listen()
 
     def listen(self) -> None:
@@ -42,31 +42,31 @@ class Interrupts:
 
     @property
     def wanted(self) -> bool:
-        return self.board.stop >= self.ticket > 0
+        return self.status_page.stop >= self.ticket > 0
 
     def begin(self, ticket: int, now: float) -> None:
-        self.board.since = now + _SECONDS_OFF_THE_CLOCK
-        self.board.started = self.ticket = ticket
+        self.status_page.since = now + _SECONDS_OFF_THE_CLOCK
+        self.status_page.started = self.ticket = ticket
 
     def start_clock(self) -> None:
-        self.board.since = time.perf_counter()
+        self.status_page.since = time.perf_counter()
 
     def stop_clock(self, for_ever: bool = False) -> None:
-        self.board.since = float("inf") if for_ever else time.perf_counter() + _SECONDS_OFF_THE_CLOCK
+        self.status_page.since = float("inf") if for_ever else time.perf_counter() + _SECONDS_OFF_THE_CLOCK
 
     @contextlib.contextmanager
     def off_the_clock(self, extra: float) -> Iterator[None]:
         """The task also gets `extra` seconds."""
-        since, began = self.board.since, time.perf_counter()
+        since, began = self.status_page.since, time.perf_counter()
         self.stop_clock()
         try:
             yield
         finally:
-            self.board.since = since + time.perf_counter() - began + extra
+            self.status_page.since = since + time.perf_counter() - began + extra
 
     def allow(self) -> None:
         self.allowed = True
-        if self.board.stop >= self.ticket:
+        if self.status_page.stop >= self.ticket:
             self._on_signal()
 
     @contextlib.contextmanager
@@ -85,7 +85,7 @@ class Interrupts:
             return
         if _is_importing():
             # Half an import would break that package for every later task. Better late, or killed.
-            again = threading.Timer(_SECONDS_UNTIL_AGAIN, launch.interrupt_main_thread)
+            again = threading.Timer(_SECONDS_UNTIL_AGAIN, platform.interrupt_main_thread)
             again.daemon = True
             again.start()
             return

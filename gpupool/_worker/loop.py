@@ -2,12 +2,19 @@
 
 import time
 
-from gpupool._common import identity, loaders, machine, tickets
-from gpupool._common.channel import Channel, Pipe, Stream
-from gpupool._common.channel.spinning import spin
-from gpupool._common.errors import summarise
-from gpupool._common.layout import Sends
-from gpupool._common.messages import (
+from gpupool._code import per_worker
+from gpupool._code.worker.definitions import Namespace
+from gpupool._device.cpu import Device
+from gpupool._device.transfers import Pipeline
+from gpupool._errors import summarise
+from gpupool._features.batched.worker import Services
+from gpupool._features.batched.worker_batch import Batches
+from gpupool._os import machine
+from gpupool._os.ipc import Connection, Pipe
+from gpupool._os.ipc.busy_wait import busy_wait
+from gpupool._protocol import tickets
+from gpupool._protocol.channel import Channel
+from gpupool._protocol.messages import (
     Clear,
     Define,
     EndService,
@@ -21,18 +28,15 @@ from gpupool._common.messages import (
     Stop,
     Trace,
 )
-from gpupool._worker import reports
-from gpupool._worker.batches import Batches
-from gpupool._worker.capture import Capture
-from gpupool._worker.device import Device
-from gpupool._worker.finisher import DeviceLost
+from gpupool._serialize.layout import Sends
+from gpupool._worker import tracebacks
+from gpupool._worker.completion import DeviceLost
 from gpupool._worker.inbox import Inbox
 from gpupool._worker.interrupts import Interrupts
-from gpupool._worker.namespace import Namespace
 from gpupool._worker.outbox import Outbox
-from gpupool._worker.pipeline import Pipeline
+from gpupool._worker.output import Capture
 from gpupool._worker.runner import Runner
-from gpupool._worker.services import Services
+from gpupool._worker_info import current_worker
 
 # How long an idle worker holds the device's copy of its last result, rather than stop to wait for it.
 _LINGER_SECONDS = 0.05
@@ -44,7 +48,7 @@ class Worker:
     def __init__(
         self,
         channel: Channel,
-        stream: Stream,
+        stream: Connection,
         ticket_pipe: Pipe,
         interrupts: Interrupts,
         device: Device,
@@ -53,15 +57,15 @@ class Worker:
         self._channel, self._tickets = channel, ticket_pipe
         self._outbox = Outbox(channel)
         self._capture = Capture(self._outbox, interrupts)
-        loaders.listeners.append(lambda key: self._capture.send(Clear(key)))
+        per_worker.listeners.append(lambda key: self._capture.send(Clear(key)))
         self._pipeline = Pipeline(device, self._outbox, Sends.NO_HANDLES if is_remote else Sends.OWN_HANDLES)
         self._namespace = Namespace(self._pipeline)
         self._inbox = Inbox(channel, self._pipeline)
         self._runner = Runner(self._pipeline, self._namespace, interrupts, self._inbox, self._outbox, is_remote)
-        self._board = interrupts.board
-        self._services = Services(stream, self._board, lambda: self._runner.current is not None)
+        self._status_page = interrupts.status_page
+        self._services = Services(stream, self._status_page, lambda: self._runner.current is not None)
         self._serving = True
-        worker = identity.current_worker()
+        worker = current_worker()
         self._has_a_core = worker is not None and 2 * worker.world_size <= machine.cores()
         self._is_brisk = False
 
@@ -85,11 +89,11 @@ class Worker:
 
     def _serve_then_execute(self) -> None:
         # First, so that clients choose another worker for all that we do not see below.
-        self._board.busy_since = time.perf_counter()
+        self._status_page.busy_since = time.perf_counter()
         self._services.clear_the_way()
         if run := self._claim():
             self._execute(run)
-        self._board.busy_since = 0.0
+        self._status_page.busy_since = 0.0
 
     def _execute(self, run: Run) -> None:
         inbox = self._inbox
@@ -135,7 +139,7 @@ class Worker:
             has_news = self._services.turn(deadline)
             self._capture.end_task()
         else:
-            has_news = (self._is_brisk and spin(self._channel.wait, _BRISK_SECONDS)) or deadline is None
+            has_news = (self._is_brisk and busy_wait(self._channel.wait, _BRISK_SECONDS)) or deadline is None
             has_news = has_news or self._channel.wait((deadline or 0.0) - time.perf_counter())
         if has_news:
             self._receive()
@@ -162,14 +166,14 @@ class Worker:
                 case Initialize(run):
                     self._initialize(Run(*run) if run else None)
                 case Clear(key):
-                    loaders.drop(key)
+                    per_worker.drop(key)
                 case Serve():
                     self._services.open(message, Batches(message, self._runner, self._pipeline))
                 case EndService(key):
                     self._services.close(key)
                     self._runner.stop_serving()
                 case Trace(is_on):
-                    self._runner.meter.trace(is_on)
+                    self._runner.timer.trace(is_on)
                 case Stop():
                     self._serving = False
 
@@ -179,6 +183,6 @@ class Worker:
         if error is None:
             self._send(Ready())
         else:
-            reports.annotate(error)
-            self._send(StartFailed(f"the initializer raised {summarise(error)}", reports.format_traceback(error)))
+            tracebacks.annotate(error)
+            self._send(StartFailed(f"the initializer raised {summarise(error)}", tracebacks.format_traceback(error)))
             self._serving = False

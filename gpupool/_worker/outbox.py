@@ -3,9 +3,9 @@
 import collections
 import threading
 
-from gpupool._common.channel import Channel
-from gpupool._common.memory import Segment
-from gpupool._common.messages import Message
+from gpupool._os.memory import Segment
+from gpupool._protocol.channel import Channel
+from gpupool._protocol.messages import Message
 
 
 class Outbox:

@@ -9,36 +9,25 @@ from typing import Any
 
 import torch
 
-from gpupool._common import forks, lone
-from gpupool._common.errors import GPUPoolError
-from gpupool._common.functions import OwnFunction
-from gpupool._common.layout import WRITE_TO_SNAPSHOT
-from gpupool._common.messages import (
-    ADVANCE,
-    JOIN,
-    OPEN,
-    UPLOAD,
-    Done,
-    Failed,
-    Notice,
-    Outcome,
-    Payload,
-    Place,
-    Run,
-)
-from gpupool._common.oom import is_out_of_memory
-from gpupool._common.rebuild import BARE, Built, Memory
-from gpupool._worker import groups, reports
-from gpupool._worker.finisher import Finisher
-from gpupool._worker.generators import Generators
-from gpupool._worker.imports import Imports, differences
+from gpupool._code.worker.definitions import Namespace, Versions
+from gpupool._code.worker.reloads import Imports, differences
+from gpupool._code.worker.task_context import TaskContext
+from gpupool._device.transfers import Pipeline
+from gpupool._errors import GPUPoolError, is_out_of_memory
+from gpupool._features.run_all import worker
+from gpupool._features.stream.worker import Generators
+from gpupool._os import forks
+from gpupool._protocol.messages import ADVANCE, JOIN, OPEN, UPLOAD, BlockId, Done, Failed, Notice, Outcome, Payload, Run
+from gpupool._serialize import single_tensor
+from gpupool._serialize.by_value import OwnFunction
+from gpupool._serialize.decode import BARE, Built, Memory
+from gpupool._serialize.layout import WRITE_TO_SNAPSHOT
+from gpupool._worker import tracebacks
+from gpupool._worker.completion import Finisher
 from gpupool._worker.inbox import Inbox
 from gpupool._worker.interrupts import Interrupt, Interrupts
-from gpupool._worker.meter import Meter
-from gpupool._worker.namespace import Namespace, Versions
 from gpupool._worker.outbox import Outbox
-from gpupool._worker.pipeline import Pipeline
-from gpupool._worker.surroundings import Surroundings
+from gpupool._worker.timing import TaskTimer
 
 _NO_ITEM: Payload = ((), None, ())
 _WRITE_WARNING = (
@@ -59,11 +48,11 @@ class Runner:
         is_remote: bool,
     ) -> None:
         self._pipeline, self._namespace, self._interrupts = pipeline, namespace, interrupts
-        self._surroundings = Surroundings(Imports(on_lost=namespace.unbind), is_remote)
+        self._context = TaskContext(Imports(on_lost=namespace.unbind), is_remote)
         self._inbox, self._outbox = inbox, outbox
-        self.meter = Meter(pipeline.device, outbox)
+        self.timer = TaskTimer(pipeline.device, outbox)
         self._pid = forks.pid
-        self._finisher = Finisher(pipeline, inbox, self.meter, interrupts, self._surroundings)
+        self._finisher = Finisher(pipeline, inbox, self.timer, interrupts, self._context)
         self._generators = Generators()
         self.current: Run | None = None
         # The batched function whose surroundings are still in place, since nothing else has run.
@@ -74,7 +63,7 @@ class Runner:
 
     def initialize(self, run: Run) -> BaseException | None:
         _, error = self._attempt(run, 0, None)
-        self._surroundings.keep()
+        self._context.keep()
         if self._wrote_to_snapshot(run) and error is None:
             error = GPUPoolError(WRITE_TO_SNAPSHOT)
         self._finisher.wait_for_kernels(error)
@@ -82,16 +71,16 @@ class Runner:
         return error
 
     def run(self, run: Run) -> Done:
-        meter, inbox = self.meter, self._inbox.runs
-        self._interrupts.begin(run.ticket, meter.begin(run))
+        timer, inbox = self.timer, self._inbox.runs
+        self._interrupts.begin(run.ticket, timer.begin(run))
         self.current, self._serving = run, None
         self._finisher.out_of_memory = False
         outcomes: list[Outcome] = []
-        borrowed: list[Place] = []
+        borrowed: list[BlockId] = []
         last = len(run.items) - 1
         for index in range(last + 1):
             value, error = self._attempt(run, index, borrowed if run.in_place else None)
-            self._surroundings.leave()
+            self._context.leave()
             if self._wrote_to_snapshot(run) and error is None:
                 error = GPUPoolError(WRITE_TO_SNAPSHOT)
             outcomes.append(self._finisher.finish(run, index, value, error))
@@ -105,7 +94,7 @@ class Runner:
             self._pipeline.device.wait_until_fixed()
             self._leave_group(run, outcomes)
         self.current = None
-        seconds, usage = meter.end(run.ticket, is_last=not inbox)
+        seconds, usage = timer.end(run.ticket, is_last=not inbox)
         if self._namespace.notices_write(run):
             self._outbox.put(Notice(run.ticket, f"write {run.function}", _WRITE_WARNING))
         fields = run.ticket, outcomes, seconds, usage, borrowed, self._pipeline.leaving, self._finisher.out_of_memory
@@ -114,18 +103,18 @@ class Runner:
     def serve(self, run: Run, call: Callable[[Any], Any]) -> tuple[Any, BaseException | None]:
         """Give `call` the function of `run`, in its surroundings: between tasks, or for the task that is running."""
         if (task := self.current) is None:
-            board = self._interrupts.board
+            status_page = self._interrupts.status_page
             self._interrupts.stop_clock()
-            board.batches += 1
+            status_page.batches += 1
             value, error = self._call_for_clients(run, call, self._interrupts.start_clock)
-            self._surroundings.leave()
+            self._context.leave()
             self._finisher.wait_for_kernels(error)
-            board.batches += 1
-            self.meter.other_work()
+            status_page.batches += 1
+            self.timer.other_work()
         else:
             self._serving = None
             try:
-                with self._surroundings.aside():
+                with self._context.aside():
                     value, error = self._call_for_clients(run, call, lambda: None)
             finally:
                 self._serving = None
@@ -145,7 +134,7 @@ class Runner:
                 self._serving = run, self._load(run, _NO_ITEM, [])[0]
             function = self._serving[1]
             start_clock()
-            if self._surroundings.inference:
+            if self._context.inference:
                 with torch.inference_mode():
                     return call(function), None
             return call(function), None
@@ -160,20 +149,20 @@ class Runner:
     def stop_serving(self) -> None:
         self._serving = None
 
-    def _attempt(self, run: Run, index: int, borrowed: list[Place] | None) -> tuple[Any, BaseException | None]:
+    def _attempt(self, run: Run, index: int, borrowed: list[BlockId] | None) -> tuple[Any, BaseException | None]:
         interrupts, item, runs = self._interrupts, run.items[index], self._inbox.runs
         try:
             try:
                 memory: list[Memory] = []
                 if item[2]:
-                    if item[0] is lone.MARK:
+                    if item[0] is single_tensor.MARK:
                         item = (self._pipeline.device.load_lone(item),), None, ()
                     elif item[0] is BARE:
                         item = (self._fetch_bare(item, borrowed),), None, ()
                     else:
                         memory = self._pipeline.fetch(item, borrowed)
-                    self.meter.lap(UPLOAD)
-                if (runs and runs[0].items[0][2] and runs[0].items[0][0] is not lone.MARK) or index + 1 < len(
+                    self.timer.lap(UPLOAD)
+                if (runs and runs[0].items[0][2] and runs[0].items[0][0] is not single_tensor.MARK) or index + 1 < len(
                     run.items
                 ):
                     self._pipeline.stage(self._inbox.upcoming(run, index, 1))
@@ -184,26 +173,26 @@ class Runner:
                     function = self._act(run.action, function)
                 if not index:
                     interrupts.start_clock()
-                self.meter.lap(None)
-                if self._surroundings.inference:
+                self.timer.lap(None)
+                if self._context.inference:
                     with torch.inference_mode():
                         return function(*args, **kwargs), None
                 return function(*args, **kwargs), None
             finally:
                 interrupts.allowed = False
                 if forks.pid != self._pid:  # the task forked, and this is the child
-                    os._exit(reports.exit_code(sys.exc_info()[1]))
+                    os._exit(tracebacks.exit_code(sys.exc_info()[1]))
         except BaseException as error:
             return None, error
 
-    def _fetch_bare(self, item: Payload, borrowed: list[Place] | None) -> torch.Tensor:
+    def _fetch_bare(self, item: Payload, borrowed: list[BlockId] | None) -> torch.Tensor:
         tensor, built = self._pipeline.fetch_bare(item, borrowed)
         self._snapshots = Versions(built.snapshots) if built.snapshots else None
         return tensor
 
     def _load(self, run: Run, item: Payload, memory: list[Memory]) -> Any:
         try:
-            self._surroundings.enter(run.context)
+            self._context.enter(run.context)
             function = self._namespace.prepare(run)
             value = item[0]
             if item[1] is not None:
@@ -212,7 +201,7 @@ class Runner:
         except BaseException as error:
             if isinstance(error, Interrupt | MemoryError) or is_out_of_memory(error):
                 raise
-            raise reports.cannot_load(error) from error
+            raise tracebacks.cannot_load(error) from error
         if run.expected:
             for key, text in differences(run.expected):
                 self._outbox.put(Notice(run.ticket, key, text))
@@ -230,7 +219,7 @@ class Runner:
         if kind == JOIN:
             self._group = contextlib.ExitStack()
             self._interrupts.stop_clock(for_ever=True)  # waiting for the other ranks is no running time
-            groups.join(details[0], details[1], self._group)
+            worker.join(details[0], details[1], self._group)
             return function
         (id,) = details
         if kind == OPEN:

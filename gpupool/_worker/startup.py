@@ -17,18 +17,20 @@ import numpy as np
 import threadpoolctl
 import torch
 
-from gpupool._common import forks, identity
-from gpupool._common.board import Board
-from gpupool._common.channel import Channel, Pipe, Stream
-from gpupool._common.errors import summarise
-from gpupool._common.launch import Ends
-from gpupool._common.messages import Found, Probe, Setup, StartFailed
-from gpupool._worker.cuda import CudaDevice
-from gpupool._worker.device import Device
+from gpupool._device.cpu import Device
+from gpupool._device.nvidia.device import NvidiaDevice
+from gpupool._device.torch_gpu import CudaDevice
+from gpupool._errors import summarise
+from gpupool._os import forks
+from gpupool._os.ipc import Connection, Pipe
+from gpupool._os.platform import WorkerFds
+from gpupool._protocol.channel import Channel
+from gpupool._protocol.messages import GPUCount, Probe, Setup, StartFailed
+from gpupool._protocol.status_page import StatusPage
+from gpupool._ray.node.remote_importer import RemoteImporter
 from gpupool._worker.interrupts import Interrupts
-from gpupool._worker.library import Library
 from gpupool._worker.loop import Worker
-from gpupool._worker.nvidia.device import NvidiaDevice
+from gpupool._worker_info import WorkerInfo, assume
 
 
 @functools.cache
@@ -45,7 +47,7 @@ def preload() -> None:
     gc.enable()
 
 
-def run_and_exit(ends: Ends, caller: int = 0, prepare: Callable[[], None] = lambda: None) -> NoReturn:
+def run_and_exit(ends: WorkerFds, caller: int = 0, prepare: Callable[[], None] = lambda: None) -> NoReturn:
     """`prepare` runs once the environment is the caller's."""
     code = 1
     try:
@@ -59,11 +61,11 @@ def run_and_exit(ends: Ends, caller: int = 0, prepare: Callable[[], None] = lamb
         os._exit(code)
 
 
-def _run(ends: Ends, caller: int, prepare: Callable[[], None]) -> None:
+def _run(ends: WorkerFds, caller: int, prepare: Callable[[], None]) -> None:
     preload()
-    stream = Stream.adopt(ends.channel, caller)
-    channel = forks.private(Channel(stream))
-    interrupts = Interrupts(Board.open(ends.board), ends.dumps)
+    stream = Connection.adopt(ends.channel, caller)
+    channel = forks.close_in_forks(Channel(stream))
+    interrupts = Interrupts(StatusPage.open(ends.status_page), ends.dumps)
     while not (messages := channel.receive(wait=True)):
         pass
     setup = messages[0]
@@ -76,18 +78,18 @@ def _run(ends: Ends, caller: int, prepare: Callable[[], None]) -> None:
         channel.put(_probe())
         channel.flush(wait=True)
         return
-    tickets = forks.private(Pipe(ends.tickets))
-    landings = Stream.adopt(ends.landings, caller)
+    tickets = forks.close_in_forks(Pipe(ends.tickets))
+    landings = Connection.adopt(ends.landings, caller)
     try:
         _make_own(setup)
-        device = _open_device(setup, landings, interrupts.board)
+        device = _open_device(setup, landings, interrupts.status_page)
     except Exception as error:
         channel.put(StartFailed(summarise(error), traceback.format_exc()))
         channel.flush(wait=True)
         return
-    identity.assume(identity.WorkerInfo(device.torch_device, setup.gpu_index, setup.rank, setup.world_size))
+    assume(WorkerInfo(device.torch_device, setup.gpu_index, setup.rank, setup.world_size))
     if setup.library is not None:
-        Library(*setup.library, setup.rank).install()
+        RemoteImporter(*setup.library, setup.rank).install()
     Worker(channel, stream, tickets, interrupts, device, is_remote=setup.library is not None).serve(messages[1:])
     threading._shutdown()  # type: ignore[attr-defined]
     atexit._run_exitfuncs()
@@ -96,18 +98,18 @@ def _run(ends: Ends, caller: int, prepare: Callable[[], None]) -> None:
             output.flush()
 
 
-def _open_device(setup: Setup, landings: Stream, board: Board) -> Device:
+def _open_device(setup: Setup, landings: Connection, status_page: StatusPage) -> Device:
     if setup.gpu_index is None:
         return Device(landings)
-    return NvidiaDevice(landings, board, setup.max_locked) if torch.version.cuda else CudaDevice(landings)
+    return NvidiaDevice(landings, status_page, setup.max_pinned) if torch.version.cuda else CudaDevice(landings)
 
 
-def _probe() -> Found:
+def _probe() -> GPUCount:
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         if torch.cuda.is_available():
-            return Found(torch._C._cuda_getDeviceCount(), "")
-    return Found(0, "; ".join(str(warning.message) for warning in caught))
+            return GPUCount(torch._C._cuda_getDeviceCount(), "")
+    return GPUCount(0, "; ".join(str(warning.message) for warning in caught))
 
 
 def _make_own(setup: Setup) -> None:

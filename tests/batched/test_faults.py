@@ -13,9 +13,10 @@ import pytest
 import torch
 
 from gpupool import WorkerCrashedError
-from gpupool._common.channel import Channel, Stream
-from gpupool._common.handshake import SIZE
-from gpupool._common.messages import Request
+from gpupool._features.batched.handshake import SIZE
+from gpupool._os.ipc import Connection
+from gpupool._protocol.channel import Channel
+from gpupool._protocol.messages import Request
 from tests.support import leaks
 from tests.support.faults import KILL, KILLED, OnUnpickle, die, fail_at_first, freeze
 from tests.support.forms import WINDOWS
@@ -40,7 +41,7 @@ def stranger(predict):
 def framed(message):
     """The bytes of a message that a worker would load, if a real client sent them."""
     near, far = socket.socketpair()
-    with far, contextlib.closing(Channel(Stream(near))) as channel:
+    with far, contextlib.closing(Channel(Connection(near))) as channel:
         channel.put(message)
         channel.flush(wait=False)
         return far.recv(1 << 16)

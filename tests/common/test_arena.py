@@ -6,10 +6,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpupool._common import arena as arenas
-from gpupool._common import machine
-from gpupool._common.arena import IDLE_SECONDS, Arena
-from gpupool._common.memory import PAGE
+from gpupool._os import machine
+from gpupool._os.memory import PAGE
+from gpupool._shm import arena as arenas
+from gpupool._shm.arena import IDLE_SECONDS, Arena
 
 MB = 1 << 20
 
@@ -82,7 +82,7 @@ def test_a_spoiled_block_is_neither_reused_nor_wiped():
     block = arena.allocate(MB)
     segment = block.segment
     ctypes.memset(block.address, 7, 1)
-    block.spoil()
+    block.mark_not_reusable()
     del block
     assert arena.allocate(MB).segment is not segment
     assert ctypes.string_at(segment.address, 1) == b"\7"

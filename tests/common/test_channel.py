@@ -7,15 +7,16 @@ import socket
 
 import pytest
 
-from gpupool._common.channel import Channel, Stream
-from gpupool._common.memory import PAGE, Segment, system
-from gpupool._common.messages import Attach, Clear, Forget, Ready, Stop
+from gpupool._os.ipc import Connection
+from gpupool._os.memory import PAGE, Segment, system
+from gpupool._protocol.channel import Channel
+from gpupool._protocol.messages import Attach, Clear, Forget, Ready, Stop
 from tests.support import leaks
 
 
 @pytest.fixture
 def ends():
-    near, far = (Channel(Stream(sock)) for sock in socket.socketpair())
+    near, far = (Channel(Connection(sock)) for sock in socket.socketpair())
     with contextlib.closing(near), contextlib.closing(far):
         yield near, far
 

@@ -5,7 +5,7 @@ import threading
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from gpupool._common import copying
+from gpupool._shm import parallel_copy
 
 
 @settings(max_examples=60)
@@ -14,10 +14,10 @@ def test_the_pieces_cover_each_work_exactly(sizes, waits):
     pieces = [[] for _ in sizes]
     works = [(lambda *piece, own=own: own.append(piece), size) for own, size in zip(pieces, sizes, strict=True)]
     if waits:
-        copying.finish(works)
+        parallel_copy.finish(works)
     else:
         done = threading.Event()
-        shift = copying.start(works, done.set)
+        shift = parallel_copy.start(works, done.set)
         assert done.wait(30) and shift.is_done()
     for own, size in zip(pieces, sizes, strict=True):
         starts, ends = zip(*sorted((at, at + length) for at, length in own), strict=True)
@@ -28,8 +28,8 @@ def test_with_no_thread_to_be_had_the_work_is_done_at_once(monkeypatch):
     def refuse(thread):
         raise RuntimeError("can't create new thread at interpreter shutdown")
 
-    monkeypatch.setattr(copying, "_crew", copying._Crew())
+    monkeypatch.setattr(parallel_copy, "_crew", parallel_copy._Crew())
     monkeypatch.setattr(threading.Thread, "start", refuse)
     lengths = []
-    assert copying.start([(lambda at, length: lengths.append(length), 8 << 20)], lambda: None).is_done()
+    assert parallel_copy.start([(lambda at, length: lengths.append(length), 8 << 20)], lambda: None).is_done()
     assert sum(lengths) == 8 << 20

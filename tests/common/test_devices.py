@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 import torch
 
-from gpupool._common.messages import Found
-from gpupool._parent import discovery
-from gpupool._parent.devices import place_workers
+from gpupool._launch import discovery
+from gpupool._launch.devices import place_workers
+from gpupool._protocol.messages import GPUCount
 
 CUDA, HIP = "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"
 PINS = {"cuda:0": "5", "cuda:1": "2", "cuda:2": "GPU-ab", "cpu": ""}
@@ -55,7 +55,7 @@ def find(monkeypatch):
     monkeypatch.setattr(torch.version, "hip", None)
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: False)
     monkeypatch.setattr(discovery, "_found", {})
-    monkeypatch.setattr(discovery, "_probe", lambda launcher: Found(launcher.count, ""))
+    monkeypatch.setattr(discovery, "_probe", lambda launcher: GPUCount(launcher.count, ""))
     return lambda count, environment: discovery.find_gpus(types.SimpleNamespace(count=count, environment=environment))
 
 

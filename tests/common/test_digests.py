@@ -5,12 +5,12 @@ import numpy as np
 import pytest
 import torch
 
-from gpupool._common.digests import digest
+from gpupool._code.fingerprint import digest
 from tests.support.scripts import run_script
 
 SCRIPT = """
 import dataclasses, enum, functools, re
-from gpupool._common.digests import digest
+from gpupool._code.fingerprint import digest
 
 Colour = enum.Enum("Colour", "RED GREEN")
 WORDS = {"one", "two", "three", "four", frozenset("abcdef"), Colour.RED}

@@ -6,7 +6,7 @@ import types
 import pytest
 import torch
 
-from gpupool._common.digests import digest
+from gpupool._code.fingerprint import digest
 
 
 def scale(x, k):

@@ -4,7 +4,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from gpupool._common.layout import lay_out
+from gpupool._serialize.layout import lay_out
 
 SIDE = 512
 MATRIX = np.arange(SIDE * SIDE, dtype=np.float32).reshape(SIDE, SIDE)

@@ -2,8 +2,8 @@ import os
 
 import pytest
 
-from gpupool._common import machine
-from gpupool._common.memory import cgroups
+from gpupool._os import machine
+from gpupool._os.memory import cgroups
 
 GB = 1 << 30
 V1 = "5:cpu,cpuacct:/pod/box\n4:memory:/pod/box\n3:pids:/other\n"

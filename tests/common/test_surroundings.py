@@ -4,7 +4,7 @@ import os
 
 import torch
 
-from gpupool._common import machine
+from gpupool._os import machine
 
 MB = 1 << 20
 

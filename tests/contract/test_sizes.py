@@ -8,7 +8,6 @@ import pytest
 import torch
 
 from gpupool import current_worker, share
-from gpupool._parent import arrivals
 from tests.support.tasks import identity
 
 # Counts of float32 elements: in the message, in a block, copied by other threads, beside a task, and copied out.
@@ -49,7 +48,7 @@ def test_a_kept_result_stays_in_its_block_if_there_is_no_memory_to_copy_it(solo,
         return solo.submit(lambda: torch.full((12 << 20,), n, dtype=torch.int32)).result()
 
     results = [make(n) for n in range(3)]
-    monkeypatch.setattr(arrivals, "machine", types.SimpleNamespace(free_memory=lambda: 1 << 20))
+    monkeypatch.setattr("gpupool._pool.results.machine", types.SimpleNamespace(free_memory=lambda: 1 << 20))
     assert [got[-1].item() for got in (*results, make(3))] == [0, 1, 2, 3]
 
 

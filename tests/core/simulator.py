@@ -8,16 +8,16 @@ As with real tickets, the scheduler hears of none of this before `report`, and c
 import collections
 import math
 
-from gpupool._parent.core.model import CAPACITY, HEAVY, GiveUp, Job, Launch, Recall, Retire, Send
-from gpupool._parent.core.scheduler import Scheduler
+from gpupool._scheduler.model import CAPACITY, HEAVY, GiveUp, Job, Launch, Retire, Send, TakeBack
+from gpupool._scheduler.scheduler import Scheduler
 
 QUICK, SLOW = 1e-5, 1.0
 MOST_ROUNDS = 20
 
 
 class Task(Job):
-    def __init__(self, pace, seconds, nbytes=0, retries=0, rank=None, resides=False):
-        super().__init__(pace, nbytes, retries)
+    def __init__(self, estimate, seconds, nbytes=0, retries=0, rank=None, resides=False):
+        super().__init__(estimate, nbytes, retries)
         self.seconds, self.rank, self.resides = seconds, rank, resides
         self.number = self.starts = self.reruns = 0
         self.allowance = retries
@@ -185,7 +185,7 @@ class Simulator:
                     assert self._takes_work(worker), "sent to a worker that takes nothing more"
                     assert self._suits(worker, task), "sent to the wrong rank, or to the device that it failed on"
                     worker.unclaimed.append(task)
-                case Recall():
+                case TakeBack():
                     self._recall(worker)
                 case Retire():
                     assert self._is_spent(worker), "retired early"
@@ -241,13 +241,13 @@ class Simulator:
     def _check(self):
         waiting = self.scheduler.waiting()
         places, behind, idle = [*self.queue, *waiting], [], []
-        for seat in self.scheduler.seats:
-            worker = self.workers.get(seat.rank)
+        for slot in self.scheduler.slots:
+            worker = self.workers.get(slot.rank)
             held = worker.held() if worker else []
-            assert list(seat.queue) == held
-            assert len(held) <= seat.load == sum(seat.queue.values()) < CAPACITY + HEAVY
+            assert list(slot.queue) == held
+            assert len(held) <= slot.load == sum(slot.queue.values()) < CAPACITY + HEAVY
             if worker is None:
-                assert seat.rank in self.out or not self.unfinished, "a rank has no worker, and there is work"
+                assert slot.rank in self.out or not self.unfinished, "a rank has no worker, and there is work"
                 continue
             assert not self._is_spent(worker), "a worker has outlived its time"
             places += held

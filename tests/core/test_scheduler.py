@@ -5,19 +5,19 @@ import random
 
 import pytest
 
-from gpupool._parent.core.model import CAPACITY, Pace
-from gpupool._parent.core.scheduler import IDLE_DEATHS_UNTIL_DORMANT, MOST_FAILED_STARTS, MOST_IDLE_DEATHS
+from gpupool._scheduler.model import CAPACITY, DurationEstimate
+from gpupool._scheduler.scheduler import IDLE_DEATHS_UNTIL_DORMANT, MOST_FAILED_STARTS, MOST_IDLE_DEATHS
 from tests.core.simulator import QUICK, SLOW, Simulator, Task
 
 HISTORIES, STEPS = 2000, 60
 
 
 def submit_some(rng, sim, paces):
-    seconds, pace = rng.choice(paces)
+    seconds, estimate = rng.choice(paces)
     for _ in range(rng.choice([1, 1, 2, 6])):
         rank = rng.randrange(len(sim.devices)) if rng.random() < 0.15 else None
         nbytes, retries = rng.choice([0, 0, 1 << 20, 1 << 30]), rng.choice([0, 1, 2])
-        task = Task(pace, seconds, nbytes, retries, rank, resides=rng.random() < 0.1)
+        task = Task(estimate, seconds, nbytes, retries, rank, resides=rng.random() < 0.1)
         sim.submit(task, at_once=rng.random() < 0.2)
 
 
@@ -37,7 +37,7 @@ def live_through(rng):
     kinds = rng.randint(1, 3)
     devices = [f"cuda:{rank % kinds}" for rank in range(rng.choice([1, 2, 2, 3, 4, 7]))]
     sim = Simulator(devices, lifetime=rng.choice([None, None, 1, 2, 5]))
-    paces = [(seconds, Pace()) for seconds in (QUICK, 1e-3, SLOW)]
+    paces = [(seconds, DurationEstimate()) for seconds in (QUICK, 1e-3, SLOW)]
     demand, trouble = rng.choice([0.05, 0.2]), rng.choice([0.02, 0.1, 0.4])
     for _ in range(STEPS):
         worker = rng.choice(list(sim.workers.values())) if sim.workers else None
@@ -75,9 +75,9 @@ def warm(count):
 
 
 def submit_many(sim, count, seconds, **options):
-    pace = Pace()
-    pace.record(seconds)
-    tasks = [sim.submit(Task(pace, seconds, **options)) for _ in range(count)]
+    estimate = DurationEstimate()
+    estimate.record(seconds)
+    tasks = [sim.submit(Task(estimate, seconds, **options)) for _ in range(count)]
     sim.settle()
     return tasks
 
@@ -118,7 +118,7 @@ def test_pinned_tasks_keep_their_order_through_a_recall():
     """Or two ranks could each wait in a different group."""
     sim = warm(2)
     tasks = submit_many(sim, 3, SLOW, rank=0)
-    tasks += [sim.submit(Task(Pace(), SLOW, rank=0), at_once=True) for _ in range(2)]
+    tasks += [sim.submit(Task(DurationEstimate(), SLOW, rank=0), at_once=True) for _ in range(2)]
     sim.cancel(tasks.pop(0))
     sim.settle()
     assert sim.workers[0].unclaimed == tasks[:4]

@@ -6,8 +6,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, TensorDataset
 
-from gpupool import current_worker
-from gpupool._parent import doctor
+from gpupool import _doctor, current_worker
 from tests.jobs.tasks import stamp
 from tests.jobs.test_stats import everywhere, lanes
 from tests.support.gates import eventually
@@ -29,9 +28,9 @@ def slow_increment(x):
 
 def test_the_doctor_tries_each_gpu_and_leaves_cuda_alone(monkeypatch, capsys):
     # No GPU is ever wholly free, so each is reported, whatever else runs on it.
-    monkeypatch.setattr(doctor, "_LEAST_FREE_SHARE", 1)
+    monkeypatch.setattr(_doctor, "_LEAST_FREE_SHARE", 1)
     was_initialised = torch.cuda.is_initialized()
-    assert doctor.main(["--json"]) == 1
+    assert _doctor.main(["--json"]) == 1
     report = json.loads(capsys.readouterr().out)
     assert ["nearly full" in problem["what"] for problem in report["problems"]] == [True] * len(report["devices"])
     for index, gpu in enumerate(report["devices"]):

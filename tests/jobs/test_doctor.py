@@ -6,8 +6,9 @@ import sys
 import pytest
 import torch
 
-from gpupool._common import machine
-from gpupool._parent import discovery, doctor
+from gpupool import _doctor
+from gpupool._launch import discovery
+from gpupool._os import machine
 from tests.support.scripts import run_python
 from tests.support.tasks import throw
 
@@ -17,8 +18,8 @@ def examine(monkeypatch, capsys):
     """Checks a machine with no GPU, in this process. Returns the exit status and the text."""
     monkeypatch.setattr(discovery, "find_gpus", lambda launcher: discovery.GPUs([], "torch finds no GPU"))
     monkeypatch.setattr(discovery, "has_unused_gpu", lambda environment: False)
-    monkeypatch.setattr(doctor, "_SAMPLE_BYTES", 1 << 20)
-    return lambda *arguments: (doctor.main(arguments), capsys.readouterr().out)
+    monkeypatch.setattr(_doctor, "_SAMPLE_BYTES", 1 << 20)
+    return lambda *arguments: (_doctor.main(arguments), capsys.readouterr().out)
 
 
 def only_problem(examine):
@@ -75,7 +76,7 @@ def test_a_search_for_gpus_that_dies(examine, monkeypatch):
 
 
 def test_a_worker_that_hangs_is_ended(examine, monkeypatch, gate):
-    monkeypatch.setattr(doctor, "_copy_rate", lambda executor: executor.submit(gate.hold).result(0))
+    monkeypatch.setattr(_doctor, "_copy_rate", lambda executor: executor.submit(gate.hold).result(0))
     assert "no answer" in only_problem(examine)[0]
 
 

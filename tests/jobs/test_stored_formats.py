@@ -1,6 +1,8 @@
 """Checkpoints that released versions wrote. Each must open whole, so the files are never written again."""
 
 import collections
+import math
+import pickle
 import shutil
 import sys
 import warnings
@@ -11,6 +13,8 @@ import numpy as np
 import pytest
 import torch
 
+from gpupool import per_worker
+from gpupool._code.fingerprint import digest
 from tests.support.scripts import run_python
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -47,3 +51,47 @@ def test_a_stored_checkpoint_with_our_own_names_resumes_whole_and_without_a_warn
     folder = shutil.copytree(stored, tmp_path / "stored")
     resumed = run_python(FIXTURES / "own_names.py", folder)
     assert resumed.stdout.splitlines() == (stored / "printed.txt").read_text().splitlines()
+
+
+# What the first release called each thing of ours that a user can hold, and how its digest began there.
+RELEASED = {
+    "gpupool._common.errors.BrokenPoolError": "780ce2df553cc0b1",
+    "gpupool._common.errors.CheckpointError": "467c915d27ab5fd3",
+    "gpupool._common.errors.GPUPoolError": "cb5285c5917417a8",
+    "gpupool._common.errors.MissingModuleError": "4b28c8c87c00064f",
+    "gpupool._common.errors.RemoteTraceback": "f73356b425dbe165",
+    "gpupool._common.errors.TaskInterruptedError": "04896f3dba75ec79",
+    "gpupool._common.errors.TaskTimeoutError": "b77e9c2be6e834d4",
+    "gpupool._common.errors.TransferError": "3ae9d52b8e44e01c",
+    "gpupool._common.errors.WorkerCrashedError": "d32269bebaad0ed3",
+    "gpupool._common.identity.WorkerInfo": "9e11d8e8c19f34cc",
+    "gpupool._common.identity.current_worker": "469bb58a12463bda",
+    "gpupool._common.loaders.Loader": "d92fb0cf751113b8",
+    "gpupool._common.loaders.per_worker": "127771cad94a5ba2",
+    "gpupool._common.predictor.Predictor": "4dfff84db7b635f9",
+    "gpupool._common.splitting.split_on_oom": "0c5d2a699892f196",
+    "gpupool._common.stacking.WrongRows": "3983772677ef9d71",
+    "gpupool._parent.executor.GPUPoolExecutor": "68027dab0b77b16b",
+    "gpupool._parent.failures.Terminated": "99b6c7ad947a94d4",
+    "gpupool._parent.stats.Stats": "7fcdfc3760823d32",
+    "gpupool._parent.stats.WorkerStats": "7d635f2fd88edbd7",
+    "gpupool._parent.streams.Stream": "cce804bfbd6f94dd",
+    "gpupool._share.share": "33a4cf4bd19d659c",
+}
+
+
+@pytest.mark.parametrize("released", RELEASED)
+def test_a_released_name_unpickles_and_hashes_as_it_did(released):
+    module, _, name = released.rpartition(".")
+    thing = pickle.loads(f"c{module}\n{name}\n.".encode())
+    assert thing.__name__ == name
+    assert digest(thing).hex().startswith(RELEASED[released])
+
+
+def test_a_loader_hashes_as_it_did():
+    assert digest(per_worker(math.sqrt)).hex().startswith("65d679604a4b70e6")
+
+
+def test_a_released_name_unpickles_where_gpupool_has_not_been_imported():
+    program = r"import pickle; print(pickle.loads(b'cgpupool._common.errors\nGPUPoolError\n.').__name__)"
+    assert run_python("-c", program).stdout == "GPUPoolError\n"

@@ -56,10 +56,10 @@ def pool():
 @pytest.fixture
 def pretend_gpus(monkeypatch):
     """Pools reserve Ray's GPUs as ever, and their workers compute on the CPU."""
-    from gpupool._ray import cluster
+    from gpupool._ray.caller import backend
 
-    setup = cluster.Setup
-    monkeypatch.setattr(cluster, "Setup", lambda *fields: setup(*fields)._replace(gpu_index=None))
+    setup = backend.Setup
+    monkeypatch.setattr(backend, "Setup", lambda *fields: setup(*fields)._replace(gpu_index=None))
 
 
 @pytest.fixture(scope="module", autouse=True)

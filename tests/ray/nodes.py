@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from benchmarks import isolation
+from gpupool._launch.interpreter import ENTRY
 from tests.support import leaks
 
 OUTSIDE = "Ray probes an outside address, so it runs only in the network namespace that .ci/ray makes"
@@ -74,7 +75,7 @@ def workers():
     pids = set()
     for process in psutil.Process().children(recursive=True):
         with contextlib.suppress(psutil.NoSuchProcess):
-            if "gpupool._worker.launcher.server" in " ".join(process.cmdline()):
+            if f"{ENTRY}.forkserver" in " ".join(process.cmdline()):
                 pids.update(child.pid for child in process.children(recursive=True))
     return pids
 

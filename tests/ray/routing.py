@@ -8,8 +8,8 @@ import pytest
 
 import gpupool
 from benchmarks import isolation
-from gpupool._ray import cluster
-from gpupool._ray.reservation import Reservation
+from gpupool._ray.caller import backend
+from gpupool._ray.caller.reservation import Reservation
 from gpupool.ray import RayGPUPoolExecutor
 from tests.ray import nodes
 
@@ -79,7 +79,7 @@ if not isolation.is_inside():
     raise pytest.UsageError(nodes.OUTSIDE)
 # On import, which is before any conftest has taken the name.
 gpupool.GPUPoolExecutor = Routed
-cluster.Reservation = Reused
+backend.Reservation = Reused
 
 
 def pytest_collection_modifyitems(items):
@@ -94,8 +94,8 @@ def two_nodes():
     from tests.conftest import has_gpu
 
     # Several pools are open at once and each reserves its own GPU, so Ray has several. A pool sees the one there is.
-    count = cluster._count
+    count = backend._count
     with nodes.connected(gpus=4 if has_gpu() else 0, store=5 << 30), pytest.MonkeyPatch.context() as patch:
-        patch.setattr(cluster, "_count", lambda of, kind: min(count(of, kind), 1 if kind == "GPU" else 1000))
+        patch.setattr(backend, "_count", lambda of, kind: min(count(of, kind), 1 if kind == "GPU" else 1000))
         yield
         _idle.clear()

@@ -30,8 +30,8 @@ def test_cpu_workers_go_one_to_a_node_and_see_no_gpu(pool):
 
 
 def test_large_tensors_go_through_the_store_and_not_in_pickles(pool, gate, monkeypatch):
-    from gpupool._ray.channel import RemoteChannel
-    from gpupool._ray.process import RemoteProcess
+    from gpupool._ray.caller.channel import RemoteChannel
+    from gpupool._ray.caller.process import RemoteProcess
 
     pool.run_all(int)
     pickled, arrays, tell, arrive = [], [], RemoteProcess._tell, RemoteChannel.arrive
@@ -84,7 +84,7 @@ def test_an_argument_that_ray_cannot_give_fails_only_its_task(pool, monkeypatch)
 
 
 def test_a_delivery_that_ray_fails_costs_a_host_and_no_task(pool, monkeypatch):
-    from gpupool._ray.process import RemoteProcess
+    from gpupool._ray.caller.process import RemoteProcess
 
     pool.run_all(int)
     tell = RemoteProcess._tell

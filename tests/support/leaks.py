@@ -6,6 +6,7 @@ from pathlib import Path
 
 import psutil
 
+from gpupool._launch.interpreter import ENTRY
 from tests.support.forms import PORTABLE, WINDOWS
 
 if WINDOWS:
@@ -13,7 +14,7 @@ if WINDOWS:
 
 # In Linux's name for a piece of gpupool's shared memory: a file that never had a name, or a memfd.
 SHARED = "/dev/shm/#" if PORTABLE else "memfd:gpupool"
-_SPAWNED = "exec(sys.stdin.buffer.read())" if WINDOWS else "gpupool._worker.launcher.portable"
+_SPAWNED = "exec(sys.stdin.buffer.read())" if WINDOWS else f"{ENTRY}.portable"
 # Python's locks and the system's own libraries come and go among the other kinds.
 _KINDS_OF_HANDLE = {"File", "Section", "Job", "Process"}
 
@@ -37,7 +38,7 @@ def _children(running):
 
 def fork_servers():
     """This process's fork servers."""
-    return _children("gpupool._worker.launcher.server")
+    return _children(f"{ENTRY}.forkserver")
 
 
 def workers():

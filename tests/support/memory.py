@@ -7,7 +7,7 @@ from pathlib import Path
 
 import torch
 
-from gpupool._common import shared
+from gpupool._shm import shared_ranges
 from tests.support import leaks
 from tests.support.forms import WINDOWS
 from tests.support.gates import eventually
@@ -22,7 +22,7 @@ def _backing_on_windows(address):
         return None
     if file := windows.file_at(address):
         return file, None
-    found = shared.find(address, 1)
+    found = shared_ranges.find(address, 1)
     return windows.name_of(found[0].fd) if found else (os.getpid(), view), address - view
 
 

@@ -12,9 +12,9 @@ from tests.support.gates import PATIENCE
 from tests.support.skips import windows_only
 
 if WINDOWS:
-    from gpupool._common import win32
-    from gpupool._common.channel import READ, Selector, Stream, pair, windows
-    from gpupool._parent.launcher.windows import ending_of
+    from gpupool._launch.windows import ending_of
+    from gpupool._os import win32
+    from gpupool._os.ipc import READ, Connection, Selector, pair, windows
 
 pytestmark = windows_only
 
@@ -27,7 +27,7 @@ def streams():
         def make():
             near, far = pair()
             with contextlib.closing(far):
-                far = Stream.adopt(win32.give(far.value, win32.THIS_PROCESS), os.getpid())
+                far = Connection.adopt(win32.give(far.value, win32.THIS_PROCESS), os.getpid())
             return [stack.enter_context(contextlib.closing(end)) for end in (near, far)]
 
         yield make

@@ -1,0 +1,66 @@
+"""Whether a worker can import a thing by its name, or must be sent its code."""
+
+import functools
+import os
+import sys
+import types
+from typing import Any
+
+from gpupool._code.introspect import by_its_name, is_library
+from gpupool._protocol.messages import NamespaceId
+from gpupool._serialize.by_value import LIBRARY, MAIN
+
+# The specs of modules that have been found on the import path.
+_findable: dict[str, object] = {}
+
+
+def _is_findable(name: str) -> bool:
+    """A module loaded straight from a file, as some test runners do, is in `sys.modules` but cannot be imported."""
+    spec = getattr(sys.modules.get(name), "__spec__", None)
+    if spec is None:
+        return False
+    if spec.has_location and _findable.get(name) is not spec and not os.path.exists(spec.origin):
+        return True  # its file has gone, or is in an archive: the worker's import will tell
+    if _findable.get(name) is not spec:
+        parent = name.rpartition(".")[0]
+        if parent and not _is_findable(parent):
+            return False
+        path = getattr(sys.modules[parent], "__path__", []) if parent else None
+        finders = (finder.find_spec(name, path) for finder in sys.meta_path if hasattr(finder, "find_spec"))
+        if getattr(next(filter(None, finders), None), "origin", "") != spec.origin:
+            return False
+        _findable[name] = spec
+    return True
+
+
+def is_importable(name: str | None) -> bool:
+    module = sys.modules.get(name or "")
+    if not isinstance(module, types.ModuleType) or name in ("__main__", "__mp_main__"):
+        return False
+    if is_library(module):
+        return True
+    # A module that uses a pool while it is being imported would do so again in each worker.
+    return not getattr(module.__spec__, "_initializing", False) and _is_findable(name or "")
+
+
+def under_its_name(obj: Any) -> Any:
+    """What a worker would get by importing `obj`'s module and looking up its name, or None."""
+    return by_its_name(obj) if is_importable(getattr(obj, "__module__", None)) else None
+
+
+def space_of(namespace: dict[str, Any]) -> NamespaceId:
+    name, package = str(namespace.get("__name__", "")), namespace.get("__package__")
+    module = sys.modules.get(name)
+    if module is not None and getattr(module, "__dict__", None) is namespace:
+        if name == "__main__":
+            return name, MAIN, package
+        if is_library(module):
+            return name, LIBRARY, None
+    return name, id(namespace), package
+
+
+def describe(function: Any) -> str:
+    while isinstance(function, functools.partial):
+        function = function.func
+    name = getattr(function, "__qualname__", None)
+    return name if isinstance(name, str) else type(function).__qualname__

@@ -1,0 +1,128 @@
+"""The parts that this worker has been sent, and which of them its globals and classes now reflect."""
+
+from typing import Any
+
+import torch
+
+from gpupool._code.worker.variables import Variables
+from gpupool._device.transfers import Pipeline
+from gpupool._protocol.messages import Define, Payload, Run
+from gpupool._serialize import class_tokens, decode
+from gpupool._serialize.decode import Built, Memory
+
+
+class Versions:
+    """Notices the writes that torch's version counters do."""
+
+    def __init__(self, tensors: list[torch.Tensor]) -> None:
+        self._versions = [(tensor, tensor._version) for tensor in tensors]
+
+    def have_changed(self) -> bool:
+        return any(tensor._version != old for tensor, old in self._versions)
+
+
+class _Function:
+    """A map's function as loaded here, then any globals that share objects with it."""
+
+    def __init__(self, values: tuple[Any, ...], tensors: list[torch.Tensor]) -> None:
+        self.values = values
+        self._versions = Versions(tensors)
+        self._uses = 0
+
+    def was_written(self) -> bool:
+        """Looks after the 1st, 2nd, 4th, 8th... task, since a model has hundreds of tensors."""
+        self._uses += 1
+        return self._uses.bit_count() == 1 and self._versions.have_changed()
+
+
+class Namespace:
+    def __init__(self, pipeline: Pipeline) -> None:
+        self._pipeline = pipeline
+        self._defined: dict[int, Define] = {}
+        # Parts that are in force, and by token, the one that last set each class.
+        self._current: set[int] = set()
+        self._classes: dict[str, int] = {}
+        self.variables = Variables(on_overwrite=self._current.difference_update)
+        self._functions: dict[int, _Function] = {}
+        self._snapshots: dict[int, Versions] = {}
+        self._wanted: tuple[int, ...] = ()
+
+    def define(self, part: Define) -> None:
+        self._defined[part.id] = part
+
+    def forget(self, id: int) -> None:
+        if part := self._defined.pop(id, None):
+            self.variables.release([one[0] for one in part.names], id)
+        self._unload(id)
+
+    def _unload(self, id: int) -> None:
+        self._functions.pop(id, None)
+        self._snapshots.pop(id, None)
+        self._current.discard(id)
+
+    def unbind(self, module: object) -> None:
+        """Have the globals that are bound to `module` loaded again by the next task that uses them."""
+        for name in self.variables.names_of(module):
+            self.variables.clear(name)
+
+    def prepare(self, run: Run) -> Any:
+        """Give the task the globals of its own call. Returns its function, if that is a part."""
+        self._wanted = run.parts
+        for name in run.deleted:
+            self.variables.delete(name)
+        if not self._current.issuperset(run.parts):
+            for id in run.parts:
+                if id not in self._current:
+                    self._install(self._defined[id])
+        return None if run.function is None else self._functions[run.function].values[0]
+
+    def wrote_to_snapshot(self, run: Run) -> bool:
+        """If so, the next task gets the snapshot afresh."""
+        if not self._snapshots:
+            return False
+        spoiled = [id for id in run.parts if id in self._snapshots and self._snapshots[id].have_changed()]
+        for id in spoiled:
+            self._unload(id)
+            for one in self._defined[id].names:
+                self.variables.clear(one[0])
+        return bool(spoiled)
+
+    def notices_write(self, run: Run) -> bool:
+        function = self._functions.get(run.function or 0)
+        return function is not None and function.was_written()
+
+    def load(self, payload: Payload, memory: list[Memory], built: Built) -> Any:
+        return decode.load(payload, memory, self._pipeline.device.torch_device, self._find_class, built)
+
+    def _install(self, part: Define) -> None:
+        variables = self.variables
+        if part.token is not None:
+            self._current.discard(self._classes.pop(part.token, 0))
+        is_alone = len(part.names) == 1 and not part.is_function
+        if not (is_alone and variables.has(part.names[0])):
+            for one in filter(variables.must_go, part.names):
+                variables.clear(one[0])  # first, so that old and new need not both fit
+            values = self._values(part)
+            for one, value in zip(part.names, values[part.is_function :] if part.names else (), strict=True):
+                variables.offer(one, value)
+        for one in part.names:
+            variables.rely_on(one[0], part.id)
+        if part.token is not None:
+            self._classes[part.token] = part.id
+        self._current.add(part.id)
+
+    def _values(self, part: Define) -> Any:
+        if part.id in self._functions:
+            return self._functions[part.id].values
+        built = Built()
+        values = self.load(part.payload, self._pipeline.fetch(part.payload), built)
+        if built.snapshots:
+            self._snapshots[part.id] = Versions(built.snapshots)
+        if part.is_function:
+            self._functions[part.id] = _Function(values, built.copies if part.is_shared_by_tasks else [])
+        return values
+
+    def _find_class(self, token: str) -> type:
+        if class_tokens.lookup(token) is None:
+            self._install(next(part for id in self._wanted if (part := self._defined[id]).token == token))
+        return class_tokens.find(token)

@@ -1,1 +1,0 @@
-"""What the caller and the workers both need: messages, the codec, shared memory and errors."""

@@ -1,0 +1,48 @@
+"""The driver's functions. Unlike the runtime's, a failure of one leaves no error for the next kernel to raise."""
+
+import ctypes
+import functools
+from ctypes import c_size_t, c_uint, c_void_p
+
+from gpupool._os import platform
+
+_COPY = c_void_p, c_void_p, c_size_t, c_void_p
+_SIGNATURES = {
+    "cuCtxRecordEvent": (c_void_p, c_void_p),
+    "cuEventElapsedTime": (c_void_p, c_void_p, c_void_p),
+    "cuEventQuery": (c_void_p,),
+    "cuEventRecord": (c_void_p, c_void_p),
+    "cuEventSynchronize": (c_void_p,),
+    "cuLaunchHostFunc": (c_void_p, c_void_p, c_void_p),
+    "cuMemHostGetDevicePointer_v2": (c_void_p, c_void_p, c_uint),
+    "cuMemHostRegister_v2": (c_void_p, c_size_t, c_uint),
+    "cuMemHostUnregister": (c_void_p,),
+    "cuMemcpyDtoDAsync_v2": _COPY,
+    "cuMemcpyDtoHAsync_v2": _COPY,
+    "cuMemcpyDtoH_v2": _COPY[:3],
+    "cuMemcpyHtoDAsync_v2": _COPY,
+    "cuStreamSynchronize": (c_void_p,),
+    "cuStreamWaitEvent": (c_void_p, c_void_p, c_uint),
+    "cuStreamWriteValue32_v2": (c_void_p, c_void_p, c_uint, c_uint),
+}
+
+
+@functools.cache
+def load() -> ctypes.CDLL:
+    driver = ctypes.CDLL(platform.CUDA_DRIVER)
+    for name, arguments in _SIGNATURES.items():
+        if hasattr(driver, name):
+            getattr(driver, name).argtypes = arguments
+    return driver
+
+
+def check(code: int) -> None:
+    if code:
+        load().cuGetErrorString(code, ctypes.byref(text := ctypes.c_char_p()))
+        raise RuntimeError(f"CUDA error: {text.value.decode() if text.value else code}")
+
+
+def new(function: str, *flags: int) -> int:
+    """The handle that `function` gives."""
+    check(getattr(load(), function)(ctypes.byref(handle := c_void_p()), *flags))
+    return handle.value or 0

@@ -1,0 +1,242 @@
+"""What `python -m gpupool` checks. Only workers touch CUDA.
+
+Torch is imported late, because one that will not load is among the things to report.
+"""
+
+import argparse
+import dataclasses
+import importlib
+import importlib.metadata
+import json
+import os
+import platform
+import time
+import warnings
+from collections.abc import Iterator, Sequence
+from concurrent.futures import TimeoutError
+
+from gpupool._errors import summarise
+from gpupool._executor import GPUPoolExecutor
+from gpupool._os import machine
+from gpupool._table import Table
+
+_PACKAGES = ("torch", "numpy", "cloudpickle", "threadpoolctl")
+# Seconds for each step in a worker. The first includes importing torch, maybe from a network disk.
+_PATIENCE = 120.0
+_SAMPLE_BYTES, _SAMPLES = 32 << 20, 16
+_LEAST_MEMORY = 512 << 20
+_LEAST_FREE_SHARE = 0.1
+
+_INSTALL_TORCH = "Install a build of torch that suits this GPU and its driver: https://pytorch.org/get-started/locally/"
+_MAKE_ROOM = "See who is using it with `nvidia-smi`, or leave it out with devices=[...]."
+_FREE_MEMORY = "Close other programs, or raise the container's memory limit."
+# By a phrase of the error. The first that matches counts.
+_FIXES = {
+    "GPUPOOL_MAX_LOCKED": "Unset GPUPOOL_MAX_LOCKED, or set it to a number of bytes.",
+    "built without CUDA": _INSTALL_TORCH,
+    "no kernel image": _INSTALL_TORCH,
+    "too old": "Update the GPU's driver, or install a build of torch for an older CUDA.",
+    "busy or unavailable": f"The GPU may be in exclusive mode, which admits one process. {_MAKE_ROOM}",
+    "out of memory": _MAKE_ROOM,
+    "MemoryError": _FREE_MEMORY,
+    "Too many open files": "Raise the limit with `ulimit -n 4096`.",
+    "_VISIBLE_DEVICES": "Unset that variable, or list in it only GPUs that `nvidia-smi -L` shows.",
+}
+_CHECK_DRIVER = (
+    "Check that `nvidia-smi` works. After an update of the driver, reboot; in a container, start it with `--gpus all`."
+)
+_CHECK_TORCH = "Check that `python -c 'import torch; print(torch.ones(1))'` works, and if not, reinstall torch."
+
+
+@dataclasses.dataclass
+class Problem:
+    what: str
+    fix: str
+
+
+@dataclasses.dataclass
+class DeviceReport:
+    """Sizes are in bytes. What could not be measured is None."""
+
+    device: str
+    works: bool = False
+    name: str | None = None
+    free_memory: int | None = None
+    total_memory: int | None = None
+    # Bytes a second that go to the device and come back, each counted once.
+    copy_rate: float | None = None
+
+
+@dataclasses.dataclass
+class Report:
+    versions: dict[str, str | None] = dataclasses.field(default_factory=dict)
+    machine: dict[str, int] = dataclasses.field(default_factory=dict)
+    devices: list[DeviceReport] = dataclasses.field(default_factory=list)
+    notes: list[str] = dataclasses.field(default_factory=list)
+    problems: list[Problem] = dataclasses.field(default_factory=list)
+
+    def add(self, what: str, fix: str) -> None:
+        self.problems.append(Problem(what, fix))
+
+    def add_error(self, what: str, cause: str, usual_fix: str) -> None:
+        self.add(f"{what}: {cause.strip()}", next((fix for sign, fix in _FIXES.items() if sign in cause), usual_fix))
+
+    def as_json(self) -> str:
+        return json.dumps({"ok": not self.problems, **dataclasses.asdict(self)}, indent=2)
+
+    def as_text(self) -> str:
+        memory = _free_of(self.machine["free_memory"], self.machine["total_memory"])
+        heading = ", ".join(f"{name} {version}" for name, version in self.versions.items() if version)
+        heading += f"\ncores: {self.machine['cores']}; free memory: {memory}\n"
+        rows = [
+            (
+                one.device,
+                one.name or "",
+                _free_of(one.free_memory, one.total_memory),
+                "works" if one.works else "FAILED",
+                f"{one.copy_rate / 1e9:.1f} GB/s" if one.copy_rate else "",
+            )
+            for one in self.devices
+        ]
+        table = Table(heading, ("device", "name", "free memory", "worker", "copy rate"), rows)
+        findings = [f"Problem: {problem.what}\n    Fix: {problem.fix}" for problem in self.problems]
+        return "\n\n".join(
+            [table.as_text() if rows else heading.rstrip(), *self.notes, *(findings or ["All is well."])]
+        )
+
+
+def _free_of(free: int | None, total: int | None) -> str:
+    return "" if free is None or total is None else f"{machine.size_in_words(free)} of {machine.size_in_words(total)}"
+
+
+def _check_packages(report: Report) -> bool:
+    """Returns whether they all load."""
+    try:
+        report.versions["gpupool"] = importlib.metadata.version("gpupool")
+    except importlib.metadata.PackageNotFoundError:
+        report.versions["gpupool"] = "(not installed)"
+    report.versions |= {"python": platform.python_version(), platform.system().lower(): platform.release()}
+    for name in _PACKAGES:
+        try:
+            report.versions[name] = str(importlib.import_module(name).__version__)
+        except Exception as error:
+            report.versions[name] = None
+            fix = _INSTALL_TORCH if name == "torch" else f"Run `pip install --force-reinstall {name}`."
+            report.add(f"{name} cannot be imported: {summarise(error)}", fix)
+    if not all(report.versions[name] for name in _PACKAGES):
+        return False
+    import torch
+
+    report.versions |= {"cuda": torch.version.cuda, "rocm": torch.version.hip}
+    return True
+
+
+def _check_machine(report: Report) -> None:
+    free = machine.free_memory()
+    report.machine = {"cores": machine.cores(), "free_memory": free, "total_memory": machine.total_memory()}
+    if free < _LEAST_MEMORY:
+        report.add(f"only {machine.size_in_words(free)} of memory is free, and tensors travel through it", _FREE_MEMORY)
+
+
+def _find_devices(report: Report) -> list[str]:
+    from gpupool._launch import discovery
+    from gpupool._launch.launcher import Launcher
+
+    try:
+        pins, why_none = discovery.find_gpus(Launcher(os.environ))
+    except Exception as error:
+        report.add_error("the search for GPUs failed", summarise(error), _CHECK_DRIVER)
+        return ["cpu"]
+    if pins:
+        return [f"cuda:{index}" for index in range(len(pins))]
+    if discovery.has_unused_gpu(dict(os.environ)):
+        report.add_error("this machine has a GPU that torch cannot use", why_none, _CHECK_DRIVER)
+    else:
+        report.notes.append(f"No GPU is visible ({why_none}), so pools will run on the CPU.")
+    return ["cpu"]
+
+
+def _describe_gpu() -> tuple[str, int, int]:
+    """In a worker."""
+    import torch
+
+    return torch.cuda.get_device_name(), *torch.cuda.mem_get_info()
+
+
+def _lock_some_memory() -> None:
+    """In a worker."""
+    import torch
+
+    torch.empty(_SAMPLE_BYTES, dtype=torch.uint8, pin_memory=True)
+
+
+def _copy_rate(executor: GPUPoolExecutor) -> float:
+    import torch
+
+    sample = torch.arange(_SAMPLE_BYTES // 4, dtype=torch.int32)
+    expected = -sample
+
+    def results() -> Iterator[torch.Tensor]:
+        return executor.map(torch.neg, [sample] * _SAMPLES, buffersize=4, timeout=_PATIENCE)
+
+    # This pass also grows and locks the memory that the timed one reuses.
+    if not all(torch.equal(result, expected) for result in results()):
+        raise RuntimeError("a tensor came back with wrong values")
+    began = time.perf_counter()
+    moved = sum(result.nbytes for result in results())
+    return moved / (time.perf_counter() - began)
+
+
+def _try_worker(report: Report, found: DeviceReport, executor: GPUPoolExecutor) -> None:
+    on_gpu = found.device != "cpu"
+    if on_gpu:
+        found.name, free, total = executor.submit(_describe_gpu).result(_PATIENCE)
+        found.free_memory, found.total_memory = free, total
+        if free < _LEAST_FREE_SHARE * total:
+            report.add(f"{found.device} is nearly full, with {_free_of(free, total)} free", _MAKE_ROOM)
+    found.copy_rate = _copy_rate(executor)
+    found.works = True
+    if on_gpu and (error := executor.submit(_lock_some_memory).exception(_PATIENCE)) is not None:
+        report.add(
+            f"memory cannot be page-locked for {found.device}, so copies are slow: {summarise(error)}",
+            "Raise the limit with `ulimit -l unlimited`, or start the container with `--ulimit memlock=-1`.",
+        )
+
+
+def _check_device(report: Report, device: str) -> None:
+    """A pool for each device in turn, so that a failure has one owner and no rate is shared."""
+    report.devices.append(found := DeviceReport(device))
+    usual_fix = _CHECK_TORCH if device == "cpu" else _CHECK_DRIVER
+    try:
+        with GPUPoolExecutor(devices=[device]) as executor:
+            try:
+                _try_worker(report, found, executor)
+            except TimeoutError:
+                executor.kill_workers()
+                report.add(f"the worker on {device} gave no answer in {_PATIENCE:g} s", usual_fix)
+    except Exception as error:
+        report.add_error(f"the worker on {device} failed", summarise(error), usual_fix)
+
+
+def examine() -> Report:
+    report = Report()
+    _check_machine(report)
+    if _check_packages(report):
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", RuntimeWarning)  # a pool's warnings would repeat the report
+            for device in _find_devices(report):
+                _check_device(report, device)
+    return report
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="python -m gpupool",
+        description="Start a worker on each GPU, and say how to fix whatever is wrong. "
+        "The exit status is 1 if anything is.",
+    )
+    parser.add_argument("--json", action="store_true", help="print the report as JSON")
+    as_json = parser.parse_args(arguments).json
+    report = examine()
+    print(report.as_json() if as_json else report.as_text())
+    return 1 if report.problems else 0

@@ -1,0 +1,100 @@
+"""The errors that gpupool itself raises. A task's own exception comes back as itself."""
+
+import os
+import pickle
+import traceback
+from concurrent.futures.process import BrokenProcessPool
+
+# How the file of each of our own frames begins.
+PACKAGE = os.path.dirname(__file__) + os.sep
+# CUDA's libraries allocate for themselves, and torch reports their failures as plain RuntimeErrors.
+_OUT_OF_MEMORY_PHRASES = ("CUDA error: out of memory", "_STATUS_ALLOC_FAILED", "DefaultCPUAllocator: can't allocate")
+
+
+class GPUPoolError(Exception):
+    """The base of gpupool's errors."""
+
+
+class _TaskError(GPUPoolError):
+    def __init__(self, message: str, *, function: str = "", device: str = "", stack: str = "") -> None:
+        super().__init__(message)
+        self.function = function
+        self.device = device
+        self.stack = stack
+
+
+class WorkerCrashedError(_TaskError):
+    """The worker died, or lost its CUDA context, while it ran this task.
+
+    `exitcode` is negative for a signal, and None where it is not known.
+    """
+
+    exitcode: int | None = None
+
+
+class TaskTimeoutError(_TaskError):
+    """The task ran for longer than `task_timeout`.
+
+    It is no `TimeoutError`: a loop that polls `result(timeout=...)` would take that for "not yet".
+    """
+
+    timeout: float = 0.0
+
+
+class TaskInterruptedError(_TaskError):
+    """The task was running when the pool was interrupted."""
+
+
+class BrokenPoolError(GPUPoolError, BrokenProcessPool):
+    """The pool has no worker left, and will run nothing more."""
+
+
+class Terminated(BrokenPoolError):
+    """What running tasks get when the user ends the workers."""
+
+
+class WrongRows(GPUPoolError):
+    """A batched function did not return one row for each request. That is its own fault, and no request's."""
+
+
+class CheckpointError(GPUPoolError):
+    """A checkpoint cannot be used. What it holds is unchanged."""
+
+
+class TransferError(GPUPoolError, pickle.PicklingError):
+    """A value could not be pickled on one side, or rebuilt on the other."""
+
+
+class MissingModuleError(TransferError, ModuleNotFoundError):
+    """A worker cannot find a module that a value or function comes from."""
+
+
+class RemoteTraceback(Exception):
+    """The `__cause__` of a task's exception: the traceback as the worker saw it."""
+
+
+def summarise(error: BaseException) -> str:
+    """One line for an exception whose `__str__` cannot be trusted."""
+    try:
+        text = str(error)
+    except Exception:
+        text = "<unprintable>"
+    return f"{type(error).__name__}: {text}" if text else type(error).__name__
+
+
+def culprit(error: BaseException) -> str:
+    """An error from unpickling, with the first of the user's functions or methods that it came through."""
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        if not frame.f_code.co_filename.startswith(PACKAGE):
+            owner = type(frame.f_locals["self"]).__qualname__ + "." if "self" in frame.f_locals else ""
+            return f"{summarise(error)}, in {owner}{frame.f_code.co_name}"
+    return summarise(error)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    import torch  # not above, so that importing gpupool does not
+
+    if isinstance(error, torch.OutOfMemoryError):
+        return True
+    text = error.args[0] if isinstance(error, RuntimeError) and error.args else None
+    return isinstance(text, str) and any(phrase in text for phrase in _OUT_OF_MEMORY_PHRASES)

@@ -1,0 +1,217 @@
+"""The public class. It checks arguments and hands the work to a pool."""
+
+from __future__ import annotations
+
+import os
+import time
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Executor, Future
+from contextlib import AbstractContextManager
+from types import TracebackType
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
+
+from gpupool._launch.launcher import Launcher
+from gpupool._options import LONGEST, Options, count, optional_count, seconds
+from gpupool._table import Table
+
+if TYPE_CHECKING:
+    import torch
+
+    from gpupool._features.batched.predictor import Predictor
+    from gpupool._features.stats.stats import Stats
+    from gpupool._features.stream.caller import Stream
+    from gpupool._launch.backend import Backend
+
+_P = ParamSpec("_P")
+_T = TypeVar("_T")
+
+
+class GPUPoolExecutor(Executor):
+    """Runs functions in worker processes, each pinned to one GPU.
+
+    Args:
+        max_workers: Exactly this many workers, dealt round the devices. By default, one for each device.
+        devices: `"cuda"`, `"cpu"`, or a list of GPU indices, `"cuda:1"`, `torch.device` and `"cpu"`.
+            By default every visible GPU, or the CPU if there is none.
+        workers_per_device: The other way to say `max_workers`.
+        initializer: Called with `initargs` in each worker before its first task.
+        max_tasks_per_child: Replace a worker after this many tasks.
+        retries: How often to run a task again after a crash, time-out, CUDA fault or out-of-memory.
+        task_timeout: Seconds of running time after which a task is stopped.
+        to_device: Whether tensors among the arguments arrive on the worker's device.
+    """
+
+    def __init__(
+        self,
+        max_workers: int | None = None,
+        *,
+        devices: str | torch.device | Iterable[int | str | torch.device] | None = None,
+        workers_per_device: int | None = None,
+        initializer: Callable[..., object] | None = None,
+        initargs: Iterable[Any] = (),
+        max_tasks_per_child: int | None = None,
+        retries: int = 0,
+        task_timeout: float | None = None,
+        to_device: bool = True,
+    ) -> None:
+        options = Options(
+            max_workers,
+            workers_per_device,
+            initializer,
+            initargs,
+            max_tasks_per_child,
+            retries,
+            task_timeout,
+            to_device,
+        )
+        launcher = Launcher(os.environ)
+        # Only now, so that this process and the fork server import torch side by side.
+        from gpupool._launch.backend import LocalBackend
+
+        self._open(options, lambda: LocalBackend(launcher, devices, options.max_workers, options.workers_per_device))
+
+    def _open(self, options: Options, make_backend: Callable[[], Backend]) -> None:
+        from gpupool._pool.pool import Pool
+
+        self._pool = Pool(options, make_backend, self)
+        weakref.finalize(self, self._pool.close).atexit = False
+
+    def submit(self, fn: Callable[_P, _T], /, *args: _P.args, **kwargs: _P.kwargs) -> Future[_T]:
+        """Schedule `fn(*args, **kwargs)`. The arguments are copied before this returns."""
+        return self._pool.submit(fn, args, kwargs)
+
+    def map(
+        self,
+        fn: Callable[..., _T],
+        *iterables: Iterable[Any],
+        timeout: float | None = None,
+        chunksize: int = 1,
+        buffersize: int | None = None,
+        return_exceptions: bool = False,
+        progress: bool = False,
+        checkpoint: str | os.PathLike[str] | None = None,
+    ) -> Iterator[_T]:
+        """Like the built-in `map`, with the calls spread over the workers.
+
+        Args:
+            timeout: Seconds from this call after which waiting for a result raises `TimeoutError`.
+            chunksize: How many items make one task.
+            buffersize: Draw at most this many tasks ahead of the reader. By default every item runs.
+            return_exceptions: Yield an item's error in its place, and go on.
+            progress: Show a tqdm bar.
+            checkpoint: A file that keeps each result, so that the same call computes only what is missing.
+                Reading one runs pickles: use only files that you trust.
+        """
+        return self._map(fn, iterables, True, timeout, chunksize, buffersize, return_exceptions, progress, checkpoint)
+
+    def map_unordered(
+        self,
+        fn: Callable[..., _T],
+        *iterables: Iterable[Any],
+        timeout: float | None = None,
+        chunksize: int = 1,
+        buffersize: int | None = None,
+        return_exceptions: bool = False,
+        progress: bool = False,
+        checkpoint: str | os.PathLike[str] | None = None,
+    ) -> Iterator[tuple[int, _T]]:
+        """As `map`, but yields `(index, result)` as tasks finish."""
+        return self._map(fn, iterables, False, timeout, chunksize, buffersize, return_exceptions, progress, checkpoint)
+
+    def _map(
+        self,
+        fn: Callable[..., Any],
+        iterables: tuple[Iterable[Any], ...],
+        ordered: bool,
+        timeout: float | None,
+        chunksize: int,
+        buffersize: int | None,
+        *rest: Any,
+    ) -> Iterator[Any]:
+        from gpupool._features.map.iterator import Map, MapOptions
+
+        deadline = None if timeout is None else time.perf_counter() + min(timeout, LONGEST)
+        sizes = count("chunksize", chunksize), optional_count("buffersize", buffersize)
+        self._pool.check_open()
+        return Map(self._pool, fn, iterables, MapOptions(ordered, deadline, *sizes, *rest)).results(self)
+
+    def stream(self, generator_fn: Callable[..., Iterable[_T]], /, *args: Any, buffersize: int = 2) -> Stream[_T]:
+        """Iterate over what `generator_fn(*args)` yields in a worker, which runs at most `buffersize` items ahead.
+
+        While it is paused, its worker runs other tasks. `close()` runs the generator's `finally`.
+        """
+        from gpupool._features.stream.caller import Stream
+
+        return Stream(self, self._pool, generator_fn, args, count("buffersize", buffersize))
+
+    def run_all(self, fn: Callable[..., _T], /, *args: Any, process_group: bool = False) -> list[_T]:
+        """Run `fn(*args)` once on every worker, and return the results by rank.
+
+        With `process_group`, `torch.distributed` is set up for the call and taken down after it.
+        """
+        from gpupool._features.run_all.caller import run_all
+
+        return run_all(self._pool, fn, args, process_group)
+
+    def batched(self, fn: Callable[..., Any], *, max_batch_size: int = 64, batch_timeout: float = 0.0) -> Predictor:
+        """Serve `fn`, which takes a batch and returns a batch, to callers that each have one row.
+
+        The result is a callable that pickles, and works from any thread or process on this machine. A batch is
+        whatever is waiting, or with `batch_timeout`, what arrives within that many seconds of its first call.
+        """
+        from gpupool._features.batched.caller import batched
+
+        if not callable(fn):
+            raise TypeError(f"batched needs a function of a batch, not {fn!r}")
+        timeout = 0.0 if batch_timeout == 0 else seconds("batch_timeout", batch_timeout, "0 or more")
+        return batched(self, self._pool, fn, count("max_batch_size", max_batch_size), timeout)
+
+    def interrupt(self) -> None:
+        """Cancel what is waiting and stop what is running. The workers, and what they loaded, stay."""
+        self._pool.interrupt()
+
+    def stats(self) -> Stats:
+        """What each worker has done. Printed, it also says what limits the job and what to try."""
+        from gpupool._features.stats.status import stats
+
+        return stats(self._pool)
+
+    def trace(self, path: str | os.PathLike[str]) -> AbstractContextManager[None]:
+        """Write a timeline of the `with` block to `path`, for Perfetto."""
+        from gpupool._features.stats.tracing import trace
+
+        return trace(self._pool, path)
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        """Take no more work, and end the workers once they have finished."""
+        self._pool.shutdown(wait, cancel_futures)
+
+    def terminate_workers(self) -> None:
+        """Shut down now, with SIGTERM. Waiting futures are cancelled, and running ones get `BrokenPoolError`."""
+        self._pool.terminate(kill=False)
+
+    def kill_workers(self) -> None:
+        """As `terminate_workers`, with SIGKILL."""
+        self._pool.terminate(kill=True)
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        if isinstance(error, KeyboardInterrupt):
+            self._pool.abort()
+        self.shutdown()
+
+    def _table(self) -> Table:
+        from gpupool._features.stats.status import worker_table
+
+        return worker_table(type(self).__name__, self._pool)
+
+    def __repr__(self) -> str:
+        return self._table().as_text() if hasattr(self, "_pool") else super().__repr__()
+
+    def _repr_html_(self) -> str:
+        return self._table().as_html()
+
+    def __reduce__(self) -> Any:
+        raise TypeError(f"a {type(self).__name__} cannot be sent to another process")

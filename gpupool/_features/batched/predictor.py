@@ -1,0 +1,87 @@
+"""What `batched` returns: a callable that any process can hold."""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any
+
+from gpupool._features.batched.client import Client, Directory, closed_error
+from gpupool._os import forks, platform
+
+# In a worker, by key: its own rank in that service, and how a task there calls it without a socket.
+local: dict[bytes, tuple[int, Callable[[tuple[Any, ...], dict[str, Any]], "Future[Any] | None"]]] = {}
+# In the process that owns the pool, by key.
+closers: dict[bytes, Callable[[], None]] = {}
+# By key. They outlive their handles, since a task gets a new copy of its handle with every call.
+_clients: dict[bytes, Client] = {}
+_lock = threading.Lock()
+forks.renew(globals(), "_lock")
+platform.at_fork(after_in_child=_clients.clear)
+platform.at_fork(after_in_child=closers.clear)
+
+
+class Predictor:
+    """Calls a function on a pool's workers, in batches with whatever other calls are waiting."""
+
+    def __init__(self, directory: Directory, executor: object = None) -> None:
+        """Holding `executor` keeps its pool open."""
+        self._directory, self._executor = directory, executor
+        self._closed = False
+
+    @property
+    def _addresses(self) -> tuple[bytes, ...]:
+        return self._directory.addresses
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        client = _clients.get(self._directory.key)
+        if client is not None and client.thread is threading.current_thread():
+            raise RuntimeError("a done-callback of a batched call cannot wait for another call: use .submit in it")
+        future = self._send(args, kwargs, will_wait=True)
+        try:
+            if (error := future.exception()) is not None:
+                raise error
+            return future.result()
+        finally:
+            del future  # the traceback would otherwise hold the future that holds the exception
+
+    def submit(self, *args: Any, **kwargs: Any) -> "Future[Any]":
+        """The arguments are copied before this returns."""
+        return self._send(args, kwargs, will_wait=False)
+
+    def _send(self, args: tuple[Any, ...], kwargs: dict[str, Any], will_wait: bool) -> "Future[Any]":
+        key = self._directory.key
+        if self._closed:
+            raise closed_error(self._directory.name)
+        if not args and not kwargs:
+            raise TypeError(f"a call of batched({self._directory.name}) needs an argument to stack")
+        own_rank = None
+        if here := local.get(key):
+            if (future := here[1](args, kwargs)) is not None:
+                return future
+            own_rank = here[0]
+        if (client := _clients.get(key)) is None:
+            with _lock:
+                if (client := _clients.get(key)) is None:
+                    client = _clients[key] = Client(self._directory, own_rank, lambda: _clients.pop(key, None))
+                    client.thread.start()
+        return client.submit(args, kwargs, will_wait)
+
+    def close(self) -> None:
+        """In the process that owns the pool, end the service for everyone. Elsewhere, end this process's use."""
+        self._closed, self._executor = True, None
+        if closer := closers.get(self._directory.key):
+            closer()
+        if client := _clients.get(self._directory.key):
+            client.close()
+
+    def __enter__(self) -> "Predictor":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Predictor, (self._directory,)
+
+    def __repr__(self) -> str:
+        return f"<gpupool batched({self._directory.name})>"

@@ -1,0 +1,84 @@
+"""Running one batch of a batched function, so that one bad request fails alone."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+
+from gpupool._device.transfers import Pipeline
+from gpupool._errors import TransferError, WrongRows, is_out_of_memory, summarise
+from gpupool._features.batched import collate
+from gpupool._protocol.messages import Answer, Request, Run, Serve
+from gpupool._serialize.layout import Span
+from gpupool._shm.arena import Arena
+from gpupool._shm.lending import Borrower
+from gpupool._worker import tracebacks
+from gpupool._worker.runner import Runner
+
+
+class Asked(NamedTuple):
+    request: Request
+    # Where its large leaves are, and where those of its answer go.
+    source: Borrower
+    arena: Arena
+    reply: Callable[[Answer, collate.Row], None]
+
+
+class Batches:
+    def __init__(self, serve: Serve, runner: Runner, pipeline: Pipeline) -> None:
+        self._name, self._to_device, self._run = serve.name, serve.to_device, Run(*serve.run)
+        self._runner, self._pipeline, self._device = runner, pipeline, pipeline.device
+
+    def answer(self, batch: list[Asked]) -> None:
+        """All of `batch` have one form."""
+        error = self._attempt(batch)
+        if error is None:
+            return
+        out_of_memory = is_out_of_memory(error)
+        if len(batch) == 1 or isinstance(error, WrongRows):
+            self._refuse(batch, error)
+            batch = []
+        error.__traceback__ = None
+        del error
+        if out_of_memory:
+            self._pipeline.make_room()
+        if batch:
+            self.answer(batch[: len(batch) // 2])
+            self.answer(batch[len(batch) // 2 :])
+
+    def _attempt(self, batch: list[Asked]) -> BaseException | None:
+        first = batch[0].request
+
+        def call(function: Callable[..., Any]) -> Any:
+            leaves, sources = [one.request.leaves for one in batch], [one.source for one in batch]
+            stacked = collate.stack(first.form, leaves, sources, self._upload if self._to_device else None)
+            return function(*stacked[0], **stacked[1]) if first.has_keywords else function(*stacked)
+
+        value, error = self._runner.serve(self._run, call)
+        if error is not None:
+            return error
+        rows = [collate.Row(one.arena) for one in batch]
+        try:
+            form = collate.split(value, rows, self._read, self._name)
+        except Exception as failure:
+            return failure
+        for one, row in zip(batch, rows, strict=True):
+            places = [block.place for block in row.blocks] if row.blocks else []
+            one.reply(Answer(one.request.id, form, row.leaves, places, None), row)
+        return None
+
+    def _upload(self, data: bytes | torch.UntypedStorage) -> torch.UntypedStorage:
+        return self._device.upload_small(data) if isinstance(data, bytes) else self._device.upload_own(data)
+
+    def _read(self, span: Span) -> bytes:
+        return self._device.download_small([span])[0]
+
+    def _refuse(self, batch: list[Asked], error: BaseException) -> None:
+        tracebacks.annotate(error)
+        text = tracebacks.format_traceback(error)
+        try:
+            payload = collate.dump(error, "the exception")
+        except Exception as failure:
+            payload = collate.dump(TransferError(f"{self._name} raised {summarise(error)}; {failure}"), "")
+        for one in batch:
+            one.reply(Answer(one.request.id, (collate.OTHER,), [payload], [], text), collate.Row(one.arena))

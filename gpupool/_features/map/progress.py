@@ -1,0 +1,73 @@
+"""A map's progress bar."""
+
+import contextlib
+import contextvars
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from gpupool._pool import worker_output
+
+
+class Bar:
+    """It counts items as they finish, on whichever thread hears of that."""
+
+    def __init__(self, name: str, total: int | None) -> None:
+        try:
+            from tqdm.auto import tqdm
+        except ImportError as error:
+            raise ImportError("progress=True needs tqdm: pip install tqdm") from error
+        self._counts = {"failed": 0, "retried": 0}
+        # Each finished item may be the last for a long while, so each is looked at.
+        self._bar: Any = tqdm(desc=name, total=total, unit="task", miniters=1, postfix=self._counts)
+        self._lock = threading.RLock()
+        # A notebook finds the cell to draw in through these.
+        self._variables = contextvars.copy_context()
+        self._timer: threading.Timer | None = None
+        self._final = self._closed = False
+        worker_output.bars[self] = tqdm.external_write_mode
+
+    def advance(self, finished: int, failed: int) -> None:
+        with self._drawing() as draw:
+            if self._closed:
+                return
+            self._counts["failed"] += failed
+            if failed:
+                self._bar.set_postfix(self._counts, refresh=False)
+            if not draw(self._bar.update, finished) and self._timer is None:
+                # It was too soon after the last drawing, and the next item may be an hour away.
+                self._timer = threading.Timer(self._bar.mininterval, self._catch_up)
+                self._timer.daemon = True
+                self._timer.start()
+            self._close_if_complete()
+
+    def _catch_up(self) -> None:
+        with self._drawing() as draw:
+            self._timer = None
+            draw(self._bar.refresh)
+
+    def count_retry(self) -> None:
+        with self._drawing() as draw:
+            self._counts["retried"] += 1
+            draw(self._bar.set_postfix, self._counts)
+
+    def set_total(self, total: int) -> None:
+        with self._drawing():
+            if not self._closed:
+                self._bar.total, self._final = total, True
+                self._close_if_complete()
+
+    def _close_if_complete(self) -> None:
+        if self._final and self._bar.n >= self._bar.total:
+            self.close()
+
+    def close(self) -> None:
+        with self._drawing() as draw:
+            self._closed = True
+            worker_output.bars.pop(self, None)
+            draw(self._bar.close)
+
+    @contextlib.contextmanager
+    def _drawing(self) -> Iterator[Callable[..., Any]]:
+        with self._lock, contextlib.suppress(Exception):  # a closed stream costs the bar, not the map
+            yield self._variables.copy().run

@@ -1,0 +1,89 @@
+"""`run_all`: one task on every worker, alone or as a `torch.distributed` group."""
+
+import contextlib
+import queue
+import re
+import time
+from collections.abc import Callable
+from concurrent.futures import CancelledError
+from typing import Any
+
+import torch
+
+from gpupool import _ipython as ipython
+from gpupool._errors import GPUPoolError, summarise
+from gpupool._os import interruptible
+from gpupool._pool.pool import INTERRUPT_GRACE, Pool
+from gpupool._pool.task import Results, Task
+from gpupool._protocol.messages import JOIN
+
+# What a rank says when another has died. That death takes longer to be reported, and is the real error.
+_ECHO = re.compile(r"Connection (closed|reset) by|gloo/transport|ncclRemoteError|NCCL communicator was aborted")
+_SECONDS_FOR_THE_CAUSE = 5.0
+
+
+class _Ranks:
+    def __init__(self) -> None:
+        self.cell = ipython.cell
+        self.reports: queue.SimpleQueue[tuple[int, Any, BaseException | None]] = queue.SimpleQueue()
+
+    def settle(self, task: Task, results: Results) -> None:
+        self.reports.put((task.rank or 0, *results[0]))
+
+    def withdrawn(self, task: Task) -> None:
+        self.reports.put((task.rank or 0, None, CancelledError()))
+
+    def gather(self, count: int, in_group: bool) -> list[Any]:
+        values: list[Any] = [None] * count
+        echo: BaseException | None = None
+        deadline = 0.0
+        try:
+            for _ in range(count):
+                timeout = None if echo is None else max(0.0, deadline - time.perf_counter())
+                try:
+                    rank, values[rank], error = interruptible.get(self.reports, timeout)
+                except queue.Empty:
+                    break
+                if error is not None and not (in_group and _is_echo(error)):
+                    raise error
+                if error is not None and echo is None:
+                    echo, deadline = error, time.perf_counter() + _SECONDS_FOR_THE_CAUSE
+            if echo is not None:
+                raise echo
+            return values
+        finally:
+            error = echo = None  # or the traceback would hold its own exception, and through that the pool
+
+
+def _is_echo(error: BaseException) -> bool:
+    return (
+        isinstance(error, RuntimeError)
+        and not isinstance(error, GPUPoolError)
+        and _ECHO.search(summarise(error)) is not None
+    )
+
+
+def run_all(pool: Pool, function: Callable[..., Any], args: tuple[Any, ...], process_group: bool) -> list[Any]:
+    pool.check_open()
+    call, item, warn = pool.encoder.submission(pool.encoder.origin(function), function, args, {})
+    warn()
+    devices = [slot.device for slot in pool.supervisor.scheduler.slots]
+    ranks = _Ranks()
+    tasks = [Task(call, [item], ranks, 0 if process_group else pool.retries) for _ in devices]
+    with contextlib.ExitStack() as stack:
+        action = None
+        if process_group:
+            # NCCL refuses two ranks on one GPU.
+            suits_nccl = "cpu" not in devices and len(set(devices)) == len(devices)
+            backend = "nccl" if suits_nccl and torch.distributed.is_nccl_available() else "gloo"
+            action = JOIN, pool.backend.meeting_point(stack), backend
+        for rank, task in enumerate(tasks):
+            task.rank, task.action = rank, action
+        try:
+            pool.post_all(tasks)
+            del tasks, task, item
+            return ranks.gather(len(devices), process_group)
+        except BaseException as error:
+            if process_group or isinstance(error, KeyboardInterrupt):
+                pool.cancel(lambda receiver: receiver is ranks, INTERRUPT_GRACE)
+            raise

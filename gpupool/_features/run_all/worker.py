@@ -1,0 +1,83 @@
+"""Joining a `torch.distributed` process group for one task, and leaving no trace of it."""
+
+import contextlib
+import gc
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from gpupool._errors import GPUPoolError
+from gpupool._os import ipc
+from gpupool._worker_info import current_worker
+
+_POLL_SECONDS = 0.002
+_NO_TRANSPORT = "unsupported gloo device"
+
+
+@contextlib.contextmanager
+def _variables(values: dict[str, str]) -> Iterator[None]:
+    """Left set, they would make libraries go distributed in later tasks."""
+    before = {name: os.environ.get(name) for name in values}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+
+
+def _meet(store: Any, point: str, world_size: int) -> None:
+    """Torch's own waits are in C, where an interrupt cannot reach them."""
+    arrived = store.add(point, 1)
+    while arrived < world_size:
+        time.sleep(_POLL_SECONDS)
+        arrived = store.add(point, 0)
+
+
+def _leave(excepthook: Callable[..., object]) -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()
+    sys.excepthook = excepthook  # torch wraps it once more for each group
+    gc.collect()  # the sockets close with the last reference, and that is what releases the other ranks
+
+
+def join(meeting_point: str | tuple[str, int], backend: str, afterwards: contextlib.ExitStack) -> None:
+    worker = current_worker()
+    assert worker is not None
+    rank, world_size = worker.rank, worker.world_size
+    # A worker sees one GPU, so to other libraries each is a node of its own.
+    values = {
+        "RANK": rank,
+        "WORLD_SIZE": world_size,
+        "LOCAL_RANK": 0,
+        "LOCAL_WORLD_SIZE": 1,
+        "NODE_RANK": rank,
+        "GROUP_RANK": rank,
+        "MASTER_ADDR": "127.0.0.1" if isinstance(meeting_point, str) else meeting_point[0],
+    }
+    if isinstance(meeting_point, str) and ipc.LOOPBACK:
+        values |= dict.fromkeys(["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"], ipc.LOOPBACK)
+    afterwards.enter_context(_variables({name: str(value) for name, value in values.items()}))
+    stores: Any = dist
+    store = stores.FileStore(meeting_point, -1) if isinstance(meeting_point, str) else stores.TCPStore(*meeting_point)
+    _meet(store, "arrived", world_size)
+    afterwards.callback(_leave, sys.excepthook)
+    try:
+        dist.init_process_group(backend, store=store, rank=rank, world_size=world_size)
+    except RuntimeError as error:
+        if _NO_TRANSPORT not in str(error):
+            raise
+        raise GPUPoolError(
+            f"run_all cannot make a process group: this build of torch {torch.__version__} has no transport for gloo "
+            f'("{_NO_TRANSPORT}"). That is a bug in its builds for Windows, from 2.8 to at least 2.10. '
+            "Install one without it, such as 2.7.1, or leave out process_group=True."
+        ) from error
+    _meet(store, "connected", world_size)  # or a quick rank could leave while another still dials it

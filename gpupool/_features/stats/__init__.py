@@ -1,0 +1,1 @@
+"""`stats()`, `trace()` and the table that a printed executor shows."""

@@ -1,0 +1,115 @@
+"""What each rank has done, and in one sentence, what limits the job."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import overload
+
+from gpupool._os import machine
+from gpupool._table import Table
+
+# The share of the workers' time at which something else than computing is worth naming.
+_NOTABLE = 0.3
+_SMALL_TASK_SECONDS = 0.001
+
+
+@dataclasses.dataclass(frozen=True)
+class WorkerStats:
+    """Totals for one rank, over all the workers that have held it. Times are in seconds."""
+
+    rank: int
+    device: str
+    state: str
+    pid: int | None
+    tasks: int
+    failures: int
+    restarts: int
+    # The bytes that torch has reserved on the GPU, as of the last task. None on the CPU.
+    gpu_memory: int | None
+    computing: float
+    # Moving and unpacking values, where that was not hidden behind computing.
+    copying: float
+    # Waiting for the caller in the middle of a job.
+    starved: float
+
+
+class Stats(Sequence[WorkerStats]):
+    """A snapshot, by rank."""
+
+    def __init__(self, workers: Sequence[WorkerStats]) -> None:
+        self._workers = tuple(workers)
+
+    def __len__(self) -> int:
+        return len(self._workers)
+
+    @overload
+    def __getitem__(self, index: int) -> WorkerStats: ...
+    @overload
+    def __getitem__(self, index: slice) -> Sequence[WorkerStats]: ...
+    def __getitem__(self, index: int | slice) -> WorkerStats | Sequence[WorkerStats]:
+        return self._workers[index]
+
+    @property
+    def verdict(self) -> str:
+        tasks, failures = sum(one.tasks for one in self), sum(one.failures for one in self)
+        computing, copying = sum(one.computing for one in self), sum(one.copying for one in self)
+        starved = sum(one.starved for one in self)
+        total = computing + copying + starved or 1.0
+        if not tasks:
+            return "No task has finished yet, so run some work and ask again."
+        if absent := [one for one in self if one.state in ("out of service", "resting")]:
+            return (
+                f"Worker {absent[0].rank}, on {absent[0].device}, is {absent[0].state} and limits the job: "
+                "see its warning, and run `python -m gpupool`."
+            )
+        if failures > tasks / 2:
+            return f"Failures limit the job ({failures} of {tasks} tasks): read one of their errors."
+        if computing / total < 1 - _NOTABLE and (computing + copying) / tasks < _SMALL_TASK_SECONDS:
+            return (
+                f"The cost of each task limits the job, since a task computes for only {computing / tasks * 1e6:.0f} "
+                "microseconds: give each one more work, with larger batches or a chunksize."
+            )
+        if starved / total > _NOTABLE and starved > copying:
+            return (
+                f"The caller limits the job, since workers are starved {starved / total:.0%} of the time: keep more "
+                "tasks in flight (map, a larger buffersize), share the data, or load it inside the tasks."
+            )
+        if copying / total > _NOTABLE:
+            return (
+                f"Copying limits the job, at {copying / total:.0%} of the workers' time: share what many tasks use, "
+                "send smaller dtypes and return less, or try workers_per_device=2."
+            )
+        if unused := sum(not one.tasks for one in self):
+            return f"Too few tasks limit the job, since {unused} of {len(self)} workers had none: cut the work finer."
+        return (
+            f"Computing limits the job, at {computing / total:.0%} of the workers' time: make the function faster "
+            "or add GPUs, and if they are not fully used, try more workers_per_device."
+        )
+
+    def _table(self) -> Table:
+        header = (
+            "rank",
+            "device",
+            "state",
+            "tasks",
+            "failures",
+            "restarts",
+            "GPU memory",
+            "computing",
+            "copying",
+            "starved",
+        )
+        rows = [
+            (
+                *(one.rank, one.device, one.state, one.tasks, one.failures, one.restarts),
+                "" if one.gpu_memory is None else machine.size_in_words(one.gpu_memory),
+                *(f"{seconds:.2f} s" for seconds in (one.computing, one.copying, one.starved)),
+            )
+            for one in self
+        ]
+        return Table("", header, rows, self.verdict)
+
+    def __repr__(self) -> str:
+        return self._table().as_text()
+
+    def _repr_html_(self) -> str:
+        return self._table().as_html()

@@ -1,0 +1,1 @@
+"""`stream`: a generator that runs in a worker, and is read in the caller."""

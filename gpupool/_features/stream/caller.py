@@ -1,0 +1,210 @@
+"""`stream`: a generator in a worker, advanced by one small task for each item.
+
+So an item travels like any result, a step has the time limit of any task, and a paused stream holds no worker.
+"""
+
+import functools
+import queue
+import weakref
+from collections.abc import Callable, Iterator
+from concurrent.futures import CancelledError
+from typing import Any, TypeVar
+
+from gpupool import _ipython as ipython
+from gpupool._code.caller.encoder import Call
+from gpupool._os import interruptible
+from gpupool._os.memory import new_id
+from gpupool._pool.pool import INTERRUPT_GRACE, Pool
+from gpupool._pool.stopper import STEP_PATIENCE
+from gpupool._pool.task import Results, Task
+from gpupool._protocol.messages import ADVANCE, CLOSE, OPEN
+from gpupool._serialize.encode import OutgoingPayload
+
+_T = TypeVar("_T")
+
+
+class _Producer:
+    """The sink of a stream's tasks. All but its queue and its event belong to the supervisor's thread."""
+
+    def __init__(self, pool: Pool, call: Call, item: OutgoingPayload, buffersize: int) -> None:
+        self.cell = ipython.cell
+        # An item's number with its value and None, or with None and what ends the stream.
+        self.reports: queue.SimpleQueue[tuple[int, Any, BaseException | None]] = queue.SimpleQueue()
+        self.closed = interruptible.Event()
+        self.closing_error: BaseException | None = None
+        self._dispatcher, self._buffersize, self._id = pool.supervisor.dispatcher, buffersize, new_id()
+        self._withdraw = pool.supervisor.stopper.withdraw
+        self._call: Call | None = call
+        self._rank: int | None = None
+        self._issued = 0
+        self._steps: set[Task] = set()
+        self._ending: BaseException | None = None
+        self.opening: Task | None = Task(call, [item], self, retries=0)
+        self.opening.action, self.opening.resides = (OPEN, self._id), True
+        self._steps.add(self.opening)
+
+    def request(self) -> None:
+        if self._ending is None:
+            self._send(ADVANCE, self._issued)
+            self._issued += 1
+
+    def is_producing(self) -> bool:
+        return any(task.is_running() for task in self._steps.copy() if task.action != (CLOSE, self._id))
+
+    def _send(self, action: str, index: int | None) -> None:
+        assert self._call is not None
+        task = Task(self._call, [self._call.nothing()], self, retries=0, index=index)
+        task.action, task.rank = (action, self._id), self._rank
+        self._dispatcher.add_at_once(task)
+        self._steps.add(task)
+
+    def settle(self, task: Task, results: Results) -> None:
+        ((value, error),) = results
+        self._steps.discard(task)
+        if task is self.opening:
+            self._opened(error)
+        elif task.index is None:
+            self.closing_error = error if self._rank is not None else None
+            self._finish()
+        else:
+            self.reports.put((task.index, value, error))
+            if error is not None:
+                self.stop(error)
+
+    def moved_in(self, rank: int) -> None:
+        """The opening task has returned. It may have been given up for stopped before that."""
+        self._rank = rank
+        if self.opening is None:
+            self._dispatcher.move_out(rank, self)
+            self._rank = None
+
+    def _opened(self, error: BaseException | None) -> None:
+        self.opening = None
+        if self._rank is None:
+            self.evict(error or CancelledError())
+        elif self._ending is not None:
+            self._send(CLOSE, None)
+        elif error is not None:
+            self.stop(error)
+        else:
+            for _ in range(self._buffersize):
+                self.request()
+
+    def withdrawn(self, task: Task) -> None:
+        self._steps.discard(task)
+        if task is self.opening:
+            self.opening = None
+            self.evict(self._ending or CancelledError())
+        elif task.index is not None:
+            self.reports.put((task.index, None, self._ending or CancelledError()))
+            self.stop(CancelledError())
+        elif self._dispatcher.closing or self._rank is None:
+            self._finish()  # a worker that ends closes what is left
+        else:
+            self._send(CLOSE, None)
+
+    def stop(self, reason: BaseException) -> None:
+        """Make no more items. The reader gets `reason` after those that have been made."""
+        if self._ending is None:
+            self._ending = reason
+            self.reports.put((self._issued, None, reason))
+            for step in list(self._steps):
+                self._withdraw(step)
+            if self._rank is not None and not self.closed.is_set():
+                self._send(CLOSE, None)
+
+    def evict(self, reason: BaseException) -> None:
+        """Its worker has died, or it never had one."""
+        self._rank = None
+        self.stop(reason)
+        for step in list(self._steps):
+            self._withdraw(step)
+        self._finish()
+
+    def _finish(self) -> None:
+        if self._rank is not None:
+            self._dispatcher.move_out(self._rank, self)
+        self._rank = self._call = None
+        self.closed.set()
+
+
+class Stream(Iterator[_T]):
+    """Iterates over what a worker yields. It keeps its pool open, and closes when it is collected."""
+
+    def __init__(
+        self, executor: object, pool: Pool, function: Callable[..., Any], args: tuple[Any, ...], buffersize: int
+    ) -> None:
+        pool.check_open()
+        call, item, warn = pool.encoder.submission(pool.encoder.origin(function), function, args, {})
+        warn()
+        self._executor, self._pool = executor, pool
+        self._producer = producer = _Producer(pool, call, item, buffersize)
+        self._early: dict[int, tuple[Any, BaseException | None]] = {}
+        self._index = 0
+        assert producer.opening is not None
+        pool.post(producer.opening)
+        self._stop = weakref.finalize(self, pool.supervisor.mailbox.post, functools.partial(_close, producer))
+        self._stop.atexit = False
+
+    def __next__(self) -> _T:
+        if not self._stop.alive:
+            raise StopIteration
+        try:
+            value, error = self._wait()
+        except KeyboardInterrupt:
+            self._stop()
+            self._interrupt()
+            raise
+        if error is None:
+            self._index += 1
+            self._pool.supervisor.mailbox.post(self._producer.request)
+            return value  # type: ignore[no-any-return]
+        self._let_go()
+        try:
+            raise StopIteration if isinstance(error, StopIteration) else error
+        finally:
+            del error
+
+    def _wait(self) -> tuple[Any, BaseException | None]:
+        self._pool.check_owner()
+        self._producer.cell = ipython.cell
+        while self._index not in self._early:
+            index, value, error = interruptible.get(self._producer.reports)
+            self._early.setdefault(index, (value, error))
+        return self._early.pop(self._index)
+
+    def _let_go(self) -> None:
+        self._stop()
+        self._executor = None
+        self._early.clear()
+        while not self._producer.reports.empty():
+            self._producer.reports.get()
+
+    def _interrupt(self) -> None:
+        producer = self._producer
+        self._pool.cancel(lambda receiver: receiver is producer, INTERRUPT_GRACE)
+
+    def close(self) -> None:
+        """End the stream, and wait for the generator's `finally` to have run."""
+        if not self._stop.alive:
+            return
+        self._pool.check_owner()
+        producer = self._producer
+        self._stop()
+        if not producer.closed.wait(STEP_PATIENCE):
+            if producer.is_producing():
+                self._interrupt()
+            producer.closed.wait()
+        self._let_go()
+        if producer.closing_error is not None:
+            raise producer.closing_error
+
+    def __enter__(self) -> "Stream[_T]":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _close(producer: _Producer) -> None:
+    producer.stop(StopIteration())

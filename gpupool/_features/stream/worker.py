@@ -1,0 +1,96 @@
+"""The generators of open streams. Each runs one step at a time, and other tasks run in between."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from gpupool._code import torch_modes
+
+_C: Any = torch._C
+
+
+class _Paused:
+    """What a generator had set when it yielded. Making one takes all that away from the tasks that follow."""
+
+    def __init__(self, function_modes: list[Any], device_context: Any) -> None:
+        self._modes, self._folder = torch_modes.read(), "/"
+        with contextlib.suppress(OSError):
+            self._folder = os.getcwd()
+        self._output = sys.stdout, sys.stderr
+        self._stream = torch.cuda.current_stream() if torch.cuda.is_initialized() else None  # type: ignore[no-untyped-call]
+        if self._stream is not None:
+            torch.cuda.set_stream(torch.cuda.default_stream())
+        self._function_modes, self._device_context = _swap_function_modes(function_modes, device_context)
+        # Leaving this guard restores the thread's autograd state exactly as it is now.
+        self._guard = _C._InferenceMode(False)
+        self._guard.__enter__()
+
+    def resume(self) -> None:
+        self._guard.__exit__(None, None, None)
+        _swap_function_modes(self._function_modes, self._device_context)
+        if self._stream is not None:
+            torch.cuda.set_stream(self._stream)
+        with contextlib.suppress(OSError):
+            os.chdir(self._folder)
+        sys.stdout, sys.stderr = self._output
+        torch_modes.write(self._modes)
+
+
+def _function_modes() -> tuple[list[Any], Any]:
+    """Torch keeps the default device as one of these."""
+    stack = [_C._get_function_stack_at(index) for index in range(_C._len_torch_function_stack())]
+    return stack, getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
+
+
+def _swap_function_modes(stack: list[Any], device_context: Any) -> tuple[list[Any], Any]:
+    before = _function_modes()
+    for _ in before[0]:
+        _C._pop_torch_function_stack()
+    for mode in stack:
+        _C._push_on_torch_function_stack(mode)
+    torch._GLOBAL_DEVICE_CONTEXT.device_context = device_context
+    return before
+
+
+class Generators:
+    def __init__(self) -> None:
+        self._open: dict[int, Iterator[Any]] = {}
+        self._paused: dict[int, _Paused] = {}
+
+    def open(self, id: int, call: Callable[[], Any]) -> None:
+        produced = self._within(id, call)
+        try:
+            self._open[id] = iter(produced)
+        except TypeError:
+            raise TypeError(
+                f"stream needs a generator function, and this one returned {type(produced).__name__}. "
+                "Have it yield its items, or use submit."
+            ) from None
+
+    def advance(self, id: int) -> Any:
+        """Raises `StopIteration` at the end."""
+        return self._within(id, self._open[id].__next__)
+
+    def close(self, id: int) -> None:
+        self._within(id, getattr(self._open.pop(id, None), "close", lambda: None), last=True)
+
+    def close_all(self) -> None:
+        for id in list(self._open):
+            with contextlib.suppress(Exception):
+                self.close(id)
+
+    def _within(self, id: int, step: Callable[[], Any], last: bool = False) -> Any:
+        outside = _function_modes()
+        if paused := self._paused.pop(id, None):
+            paused.resume()
+        try:
+            return step()
+        finally:
+            if last:
+                _swap_function_modes(*outside)
+            else:
+                self._paused[id] = _Paused(*outside)

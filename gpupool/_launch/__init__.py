@@ -1,0 +1,1 @@
+"""Finding GPUs, choosing one for each worker, and starting and signalling worker processes."""

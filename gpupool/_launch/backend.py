@@ -1,0 +1,94 @@
+"""Where a pool's workers run. This is all that a pool on one machine and a pool on a cluster do not have in common."""
+
+import abc
+import contextlib
+import functools
+import os
+import sys
+import tempfile
+from typing import Any
+
+from gpupool._launch import discovery
+from gpupool._launch.devices import CPU, place_workers
+from gpupool._launch.launcher import Launcher
+from gpupool._launch.process import Notify, Process
+from gpupool._os import machine
+from gpupool._protocol.messages import Setup
+from gpupool._serialize import encode
+from gpupool._serialize.layout import Sends
+from gpupool._shm.arena import Arena
+from gpupool._warnings import warn
+
+
+class Backend(abc.ABC):
+    # By rank.
+    setups: list[Setup]
+    devices: list[str]
+    sends: Sends
+
+    @abc.abstractmethod
+    def launch(self, rank: int, notify: Notify) -> Process:
+        """Does not wait. `OSError` if no worker can ever be started."""
+
+    @abc.abstractmethod
+    def pack(self, draft: encode.Pickled) -> encode.OutgoingPayload:
+        """Take the snapshot, in a place that the workers can reach. Any thread may ask."""
+
+    def pack_later(self, draft: encode.Pickled, on_copied: Notify) -> encode.OutgoingPayload:
+        """See `codec.pack_later`."""
+        return self.pack(draft)
+
+    @abc.abstractmethod
+    def meeting_point(self, until: contextlib.ExitStack) -> str | tuple[str, int]:
+        """A fresh store for a process group: a file's path, or a host and port."""
+
+    @abc.abstractmethod
+    def tidy(self) -> float | None:
+        """Give back idle memory. Returns when to call again, if ever."""
+
+    @abc.abstractmethod
+    def close(self) -> None: ...
+
+
+class LocalBackend(Backend):
+    sends = Sends.ALL_HANDLES
+
+    def __init__(self, launcher: Launcher, devices: Any, max_workers: int | None, per_device: int | None) -> None:
+        self._launcher, self._arena = launcher, Arena()
+        environment = launcher.environment
+        find_gpus = functools.cache(functools.partial(discovery.find_gpus, launcher))
+        places = place_workers(devices, max_workers, per_device, find_gpus)
+        if devices is None and places[0] is CPU and discovery.has_unused_gpu(environment):
+            warn(
+                f"this machine has a GPU that torch cannot use ({find_gpus().why_none}), so gpupool will "
+                "run on the CPU. Install a build of torch that suits the driver, or pass devices='cpu'."
+            )
+        count = len(places)
+        threads = None if "OMP_NUM_THREADS" in environment else max(1, machine.cores() // count)
+        max_pinned = machine.max_pinned_bytes(environment, count)
+        self.devices = [place.label for place in places]
+        self.setups = [
+            Setup(discovery.pinned(environment, pin), list(sys.argv), rank, count, index, threads, max_pinned)
+            for rank, (index, pin) in enumerate(places)
+        ]
+
+    def launch(self, rank: int, notify: Notify) -> Process:
+        return self._launcher.launch(self.setups[rank].environment, notify)
+
+    def pack(self, draft: encode.Pickled) -> encode.OutgoingPayload:
+        return encode.pack(draft, self._arena)
+
+    def pack_later(self, draft: encode.Pickled, on_copied: Notify) -> encode.OutgoingPayload:
+        return encode.pack_later(draft, self._arena, on_copied)
+
+    def meeting_point(self, until: contextlib.ExitStack) -> str:
+        """A `TCPStore` would listen on the network."""
+        folder = until.enter_context(tempfile.TemporaryDirectory(prefix="gpupool-", ignore_cleanup_errors=True))
+        return os.path.join(folder, "store")
+
+    def tidy(self) -> float | None:
+        return self._arena.tidy()
+
+    def close(self) -> None:
+        self._arena.close()
+        self._launcher.close()

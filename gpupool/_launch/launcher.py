@@ -1,0 +1,31 @@
+"""Starting a worker process, signalling it, and learning how it ended."""
+
+import sys
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+from gpupool._launch.process import LocalProcess, Notify
+from gpupool._os import platform
+
+if sys.platform == "win32":
+    from gpupool._launch.windows import Starter
+elif sys.platform == "linux" and (TYPE_CHECKING or not platform.PORTABLE):
+    from gpupool._launch.forked import Starter
+else:
+    from gpupool._launch.portable import Starter
+
+
+class Launcher:
+    """Starts all of one pool's workers, under the environment that the pool was made in."""
+
+    def __init__(self, environment: Mapping[str, str]) -> None:
+        self.environment = dict(environment)
+        self._starter: Starter | None = Starter(self.environment)
+
+    def launch(self, environment: Mapping[str, str], notify: Notify = lambda: None) -> LocalProcess:
+        """`environment` is that one, with the worker's own devices."""
+        assert self._starter is not None
+        return self._starter.start(environment, notify)
+
+    def close(self) -> None:
+        self._starter = None

@@ -1,0 +1,133 @@
+"""On Windows, a worker is a new interpreter, in a job object that ends it and its children with the caller."""
+
+import contextlib
+import ctypes
+import msvcrt
+import os
+import subprocess
+import sys
+from collections.abc import Mapping
+
+from gpupool._launch import interpreter
+from gpupool._launch.process import FAULT_ADVICE, MEMORY_ADVICE, ExitStatus, LocalProcess, Notify
+from gpupool._os import win32
+from gpupool._os.ipc.windows import Signals
+from gpupool._os.platform import WorkerFds
+from gpupool._os.win32 import Handle, kernel
+
+if sys.platform != "win32":
+    raise ImportError("this module is for Windows")
+
+# The program comes through stdin, since it holds handles that can only be made once the process exists.
+_READ_PROGRAM = "import sys; exec(sys.stdin.buffer.read())"
+_EXTENDED_LIMITS, _LIMITS_WORDS, _FLAGS_AT = 9, 36, 4
+_KILL_ON_CLOSE, _NO_CRASH_DIALOG = 0x2000, 0x400
+# As in `multiprocessing`, which reports it as -15.
+_ENDED_BY_US = 0x10000
+_MISSING_DLL = "Reinstall torch, and the Visual C++ runtime that it needs."
+_STATUSES = {
+    0xC0000005: ("an access violation", FAULT_ADVICE),
+    0xC0000006: ("an error in reading a mapped page", MEMORY_ADVICE),
+    0xC0000017: ("a lack of memory", "Use less, or enlarge the paging file."),
+    0xC000001D: ("an illegal instruction", "A library may have been built for a newer processor."),
+    0xC0000094: ("an integer division by zero", FAULT_ADVICE),
+    0xC00000FD: ("a stack overflow", "Look for a recursion that does not end."),
+    0xC000012D: ("a full paging file", "Use less memory, or enlarge that file."),
+    0xC0000135: ("a missing DLL", _MISSING_DLL),
+    0xC0000139: ("a DLL of the wrong version", _MISSING_DLL),
+    0xC000013A: ("Ctrl-Break, or the closing of its console", "Start the job again."),
+    0xC0000142: ("a DLL that failed to start", _MISSING_DLL),
+    0xC0000374: ("a corrupted heap", FAULT_ADVICE),
+    0xC0000409: ("a call of abort(), or a buffer overrun", FAULT_ADVICE),
+    0xE06D7363: ("an uncaught C++ exception", FAULT_ADVICE),
+}
+
+
+def ending_of(code: int) -> ExitStatus:
+    if code == _ENDED_BY_US:
+        return ExitStatus(-15, "was ended by its pool")
+    if code in _STATUSES:
+        cause, advice = _STATUSES[code]
+        return ExitStatus(code, f"died of {cause} (0x{code:08X})", advice)
+    if code == 3:
+        return ExitStatus(code, "exited with code 3, which is what abort() and a fatal signal give")
+    return ExitStatus(code, f"exited with code 0x{code:08X}" if code >> 31 else f"exited with code {code}")
+
+
+def _new_job() -> Handle:
+    job, limits = Handle(kernel.CreateJobObjectW(None, None)), (ctypes.c_uint32 * _LIMITS_WORDS)()
+    limits[_FLAGS_AT] = _KILL_ON_CLOSE | _NO_CRASH_DIALOG
+    win32.check(kernel.SetInformationJobObject(job.value, _EXTENDED_LIMITS, limits, ctypes.sizeof(limits)))
+    return job
+
+
+def _python(environment: dict[str, str]) -> str:
+    """A virtual environment's python.exe only starts the real one, whose process is the one that we need."""
+    real: str = getattr(sys, "_base_executable", sys.executable)
+    if os.path.normcase(real) != os.path.normcase(sys.executable):
+        environment["__PYVENV_LAUNCHER__"] = sys.executable
+    return real
+
+
+def _output(fd: int) -> int:
+    """A program without a console has none."""
+    try:
+        os.fstat(fd)
+        return fd if msvcrt.get_osfhandle(fd) > 0 else subprocess.DEVNULL
+    except OSError:
+        return subprocess.DEVNULL
+
+
+class _Spawn(LocalProcess):
+    def __init__(self, environment: Mapping[str, str], notify: Notify) -> None:
+        self._environment = dict(environment)
+        super().__init__(notify)
+
+    def _start(self, ends: WorkerFds, theirs: contextlib.ExitStack) -> None:
+        self._job, self._interrupts = self._own(_new_job()), self._own(Handle.event())
+        self._child = child = subprocess.Popen(
+            [_python(self._environment), *interpreter.flags(), "-c", _READ_PROGRAM],
+            stdin=subprocess.PIPE,
+            stdout=_output(1),
+            stderr=_output(2),
+            env=self._environment,
+            # A group of its own is out of reach of Ctrl-C.
+            creationflags=subprocess.CREATE_NEW_PROCESS_GROUP
+            | (0 if kernel.GetConsoleCP() else subprocess.CREATE_NO_WINDOW),
+        )
+        self._ours.callback(self._bury)
+        self.pid, process = child.pid, int(child._handle)  # type: ignore[attr-defined,unused-ignore]
+        assert child.stdin is not None
+        theirs.enter_context(child.stdin)
+        win32.check(kernel.AssignProcessToJobObject(self._job.value, process))
+        self.sentinel = self._own(Signals(Handle(win32.give(process, win32.THIS_PROCESS))))
+        self._stream.meet(child.pid)
+        ends = ends._replace(dumps=msvcrt.get_osfhandle(ends.dumps))
+        *handles, interrupts = (win32.give(handle, process) for handle in (*ends, self._interrupts.value))
+        child.stdin.write(interpreter.program("windows", (tuple(handles), interrupts, os.getpid())).encode())
+
+    def _bury(self) -> None:
+        self._child.kill()
+        self._child.wait()
+        self._child._handle.Close()  # type: ignore[attr-defined,unused-ignore]
+
+    def has_ended(self) -> bool:
+        if (code := self._child.poll()) is not None:
+            self.ending = ending_of(code)
+        return code is not None
+
+    def interrupt(self) -> None:
+        kernel.SetEvent(self._interrupts.value)
+
+    def kill(self) -> None:
+        kernel.TerminateJobObject(self._job.value, _ENDED_BY_US)
+
+    terminate = kill
+
+
+class Starter:
+    def __init__(self, environment: Mapping[str, str]) -> None:
+        pass
+
+    def start(self, environment: Mapping[str, str], notify: Notify) -> LocalProcess:
+        return _Spawn(environment, notify)

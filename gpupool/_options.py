@@ -1,0 +1,60 @@
+"""Checking users' arguments, so that a bad one is refused before anything is started."""
+
+import numbers
+import operator
+from collections.abc import Callable, Iterable
+from typing import Any
+
+
+class Options:
+    def __init__(
+        self,
+        max_workers: int | None,
+        workers_per_device: int | None,
+        initializer: Callable[..., object] | None,
+        initargs: Iterable[Any],
+        max_tasks_per_child: int | None,
+        retries: int,
+        task_timeout: float | None,
+        to_device: bool,
+    ) -> None:
+        if max_workers is not None and workers_per_device is not None:
+            raise ValueError("max_workers and workers_per_device both say how many workers: give only one of them")
+        if initializer is not None and not callable(initializer):
+            raise TypeError(f"initializer must be a callable, not {initializer!r}")
+        self.max_workers = optional_count("max_workers", max_workers)
+        self.workers_per_device = optional_count("workers_per_device", workers_per_device)
+        self.initializer, self.initargs = initializer, tuple(initargs)
+        self.max_tasks_per_child = optional_count("max_tasks_per_child", max_tasks_per_child)
+        self.retries = count("retries", retries, least=0)
+        self.task_timeout = optional_seconds("task_timeout", task_timeout)
+        self.to_device = bool(to_device)
+
+
+# Stands for infinity, which no system call takes.
+LONGEST = 1e9
+
+
+def count(name: str, value: Any, least: int = 1) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        hint = " To choose GPUs, pass devices=[...]" if name == "max_workers" else ""
+        raise TypeError(f"{name} must be an integer, {least} or more, not {value!r}.{hint}")
+    if value < least:
+        raise ValueError(f"{name} must be {'greater than 0' if least else '0 or more'}, not {value}")
+    return operator.index(value)
+
+
+def optional_count(name: str, value: Any) -> int | None:
+    return None if value is None else count(name, value)
+
+
+def seconds(name: str, value: Any, choices: str) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number of seconds, {choices}, not {value!r}")
+    if not float(value) > 0:
+        raise ValueError(f"{name} must be {choices}, not {value}")
+    return min(float(value), LONGEST)
+
+
+def optional_seconds(name: str, value: Any) -> float | None:
+    return None if value is None else seconds(name, value, "greater than 0, or None for no limit")

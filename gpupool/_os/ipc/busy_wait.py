@@ -1,0 +1,32 @@
+"""Looking for a moment before going to sleep. Waking a sleeping core costs the waker more than a small message does."""
+
+import functools
+import os
+import sys
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+from gpupool._os import machine, platform
+
+_T = TypeVar("_T")
+_FEWEST_CORES = 4
+
+
+@functools.cache
+def _has_cores_to_spare() -> bool:
+    """Under a container's quota, looking would use up the time that it is meant to save."""
+    if sys.platform != "linux" or platform.PORTABLE:
+        return False
+    return machine.cores() == len(os.sched_getaffinity(0)) >= _FEWEST_CORES
+
+
+def busy_wait(look: Callable[[float], _T], seconds: float) -> _T | None:
+    """The first true thing that `look(0)` finds within `seconds`. Any process that wants the core gets it."""
+    if sys.platform == "linux" and _has_cores_to_spare():
+        until = time.perf_counter() + seconds
+        while time.perf_counter() < until:
+            if found := look(0):
+                return found
+            os.sched_yield()
+    return None

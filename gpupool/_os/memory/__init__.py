@@ -1,0 +1,81 @@
+"""Segments: pieces of shared memory that end with their last mapping."""
+
+import ctypes
+import itertools
+import mmap
+import sys
+import weakref
+from collections.abc import Callable
+from typing import TYPE_CHECKING
+
+from gpupool._os import platform
+
+if sys.platform == "win32":
+    from gpupool._os.memory import windows as system
+elif sys.platform == "linux" and (TYPE_CHECKING or not platform.PORTABLE):
+    from gpupool._os.memory import linux as system
+else:
+    from gpupool._os.memory import portable as system
+
+__all__ = ["system"]
+
+PAGE = mmap.PAGESIZE
+
+_memcmp = platform.c_library().memcmp
+_memcmp.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t]
+
+# Numbers for all that one process tells another about, so that one message can withdraw any of it.
+new_id = itertools.count(1).__next__
+
+
+def round_up(nbytes: int, unit: int = PAGE) -> int:
+    return -(-nbytes // unit) * unit
+
+
+def same_bytes(one: int, other: int, nbytes: int) -> bool:
+    return bool(_memcmp(one, other, nbytes) == 0)
+
+
+class Mapping:
+    def __init__(self, size: int, make: Callable[[], int]) -> None:
+        try:
+            self.address = make()
+        except OSError as error:
+            raise MemoryError(f"cannot map {size:,} bytes of memory: {error.strerror}") from None
+        self.size = size
+        # Not at exit, where results and threads may still be using the memory.
+        weakref.finalize(self, system.unmap, self.address, size).atexit = False
+
+    @staticmethod
+    def of_file(fd: int, size: int, offset: int) -> "Mapping":
+        """Writes to it stay in this process."""
+        return Mapping(size, lambda: system.map_file(fd, size, offset))
+
+
+class Segment(Mapping):
+    """A mapping, and the descriptor through which other processes can map the same memory. It owns both."""
+
+    def __init__(self, size: int, fd: int) -> None:
+        self.id, self.fd = new_id(), fd
+        self.close_descriptor = weakref.finalize(self, system.close, fd)
+        self.close_descriptor.atexit = False
+        super().__init__(size, lambda: system.map_memory(fd, size, 0, private=False))
+        # For one that `share` made: its kind, and in the process that made it, the range of each thing in it.
+        self.sharing = ""
+        self.wholes: set[tuple[int, int]] = set()
+
+    @classmethod
+    def create(cls, size: int) -> "Segment":
+        return cls(size, system.create(size))
+
+    def private_view(self) -> Mapping:
+        """Writes to it stay in this process."""
+        return Mapping(self.size, lambda: system.map_memory(self.fd, self.size, 0, private=True))
+
+    def populate(self, offset: int, nbytes: int) -> None:
+        """Take the page faults in one call, where the system can."""
+        system.populate(self.address + offset, nbytes)
+
+    def discard(self, offset: int, nbytes: int) -> None:
+        """Give pages back now, in every process that maps them, where the system can."""
+        system.discard(self.address + offset, nbytes)

@@ -1,0 +1,66 @@
+"""Shared memory on Linux: memfds, which have no name and no quota."""
+
+import ctypes
+import fcntl
+import io
+import mmap
+import os
+import sys
+
+from gpupool._os.memory.cgroups import cores, sizes
+from gpupool._os.memory.posix import close, libc, map_file, map_memory, unmap
+
+if sys.platform != "linux":
+    raise ImportError("this module is for Linux")
+
+__all__ = ["close", "cores", "map_file", "map_memory", "sizes", "unmap"]
+
+# Builds of Python for old systems, such as conda's, lack these names and `os.memfd_create`.
+_MADV_REMOVE, _MADV_HUGEPAGE, _MADV_POPULATE_WRITE = 9, 14, 23
+_MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
+_F_ADD_SEALS, _F_SEAL_SHRINK = 1033, 2
+
+
+def _memfd(label: str) -> int:
+    fd: int = libc.memfd_create(label.encode(), _MFD_CLOEXEC | _MFD_ALLOW_SEALING)
+    if fd < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return fd
+
+
+def nameless_file(label: str) -> io.FileIO:
+    return io.FileIO(_memfd(label), "r+")
+
+
+def create(size: int) -> int:
+    fd = _memfd("gpupool")
+    try:
+        os.ftruncate(fd, size)
+        fcntl.fcntl(fd, _F_ADD_SEALS, _F_SEAL_SHRINK)
+    except OSError:
+        os.close(fd)
+        raise
+    return fd
+
+
+def populate(address: int, nbytes: int) -> None:
+    libc.madvise(address, nbytes, _MADV_POPULATE_WRITE)  # an old kernel refuses
+
+
+def prefer_huge_pages(address: int, nbytes: int) -> None:
+    """For private memory that has yet to be written."""
+    libc.madvise(address - address % mmap.PAGESIZE, nbytes, _MADV_HUGEPAGE)
+
+
+def discard(address: int, nbytes: int) -> None:
+    libc.madvise(address, nbytes, _MADV_REMOVE)
+
+
+def is_mapped_at(path: str, address: int) -> bool:
+    with open("/proc/self/maps", errors="surrogateescape") as maps:
+        for line in maps:
+            extent, *fields = line.rstrip("\n").split(maxsplit=5)
+            start, end = (int(bound, 16) for bound in extent.split("-"))
+            if start <= address < end:
+                return fields[4:] == [path]
+    return False

@@ -1,0 +1,96 @@
+"""What the caller hands each new worker, and how processes differ from one system to another."""
+
+import ctypes
+import faulthandler
+import glob
+import os
+import signal
+import struct
+import sys
+import threading
+from collections.abc import Callable
+from typing import NamedTuple
+
+# Whether this is the form for POSIX systems other than Linux. Linux can be told to take it, which is how it is tested.
+PORTABLE = sys.platform != "win32" and (sys.platform != "linux" or os.environ.get("GPUPOOL_PORTABLE") == "1")
+
+
+class WorkerFds(NamedTuple):
+    """The worker's descriptors, or handles."""
+
+    channel: int
+    tickets: int
+    # The worker writes a byte here when a result has finished leaving the GPU.
+    landings: int
+    status_page: int
+    dumps: int
+
+
+class ForkFds(NamedTuple):
+    """What the fork server needs beside those."""
+
+    # Never written. When the caller's end closes, the kernel kills the worker's process group.
+    lifeline: int
+    # The server writes the worker's process id here, and later its exit code.
+    status: int
+    stdout: int
+    stderr: int
+
+
+STATUS = struct.Struct("i")
+
+if sys.platform == "win32":
+    # Ctrl-C does not end a wait for a lock there, so the main thread wakes this often to let it in.
+    LONGEST_SLEEP: float | None = 0.05
+    # As a list of visible GPUs. An empty variable would count as unset.
+    NO_GPU = "-1"
+    CUDA_DRIVER = "nvcuda.dll"
+    # The C runtime removes a handler while it runs, and a second signal in that moment would end the process.
+    _raising = threading.Lock()
+
+    def at_fork(**hooks: Callable[[], object]) -> None:
+        """Nothing forks."""
+
+    def dump_on_request(fd: int) -> None:
+        """The worker's launcher has a thread for it."""
+
+    def interrupt_main_thread() -> None:
+        with _raising:
+            signal.raise_signal(signal.SIGINT)  # unlike `_thread.interrupt_main`, it also ends a `time.sleep`
+
+    def has_gpu_hardware() -> bool:
+        return os.path.exists(os.path.join(os.environ.get("SYSTEMROOT", ""), "System32", CUDA_DRIVER))
+
+    def c_library() -> ctypes.CDLL:
+        return ctypes.CDLL("msvcrt")
+
+else:
+    LONGEST_SLEEP: float | None = None
+    NO_GPU = ""
+    CUDA_DRIVER = "libcuda.so.1"
+    # Makes the worker dump its stack, even from C code that holds the GIL.
+    DUMP_SIGNAL = signal.SIGUSR2
+
+    def at_fork(**hooks: Callable[[], object]) -> None:
+        os.register_at_fork(**hooks)
+
+    def dump_on_request(fd: int) -> None:
+        if PORTABLE:
+            signal.signal(DUMP_SIGNAL, _after_dump)
+        faulthandler.register(DUMP_SIGNAL, fd, all_threads=False, chain=PORTABLE)
+        if PORTABLE:
+            signal.siginterrupt(DUMP_SIGNAL, True)
+
+    def _after_dump(*_: object) -> None:
+        """Another process cannot choose a thread there. One signal goes to the main one, but two may go to any."""
+        signal.siginterrupt(DUMP_SIGNAL, True)  # each dump has system calls restart again
+        interrupt_main_thread()
+
+    def interrupt_main_thread() -> None:
+        signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
+
+    def has_gpu_hardware() -> bool:
+        return bool(glob.glob("/dev/nvidia[0-9]*") or glob.glob("/dev/kfd"))
+
+    def c_library() -> ctypes.CDLL:
+        return ctypes.CDLL(None, use_errno=True)

@@ -1,0 +1,118 @@
+"""Errors for what happens to workers: what happened, on which device, and what to do."""
+
+import linecache
+import re
+
+from gpupool._errors import (
+    PACKAGE,
+    BrokenPoolError,
+    GPUPoolError,
+    RemoteTraceback,
+    TaskInterruptedError,
+    TaskTimeoutError,
+    Terminated,
+    WorkerCrashedError,
+)
+from gpupool._launch.process import ExitStatus
+from gpupool._pool.task import Task
+from gpupool._protocol.messages import ContextLost
+
+_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
+
+
+def stack_from(dump: str) -> str:
+    """A dump of `faulthandler`'s as an ordinary traceback, from the first frame that is the user's."""
+    # The last dump counts. From Python 3.14, a C stack follows it under a like heading.
+    dumps = [_FRAME.findall(part) for part in dump.split("(most recent call first)")]
+    frames: list[tuple[str, str, str]] = next(filter(None, reversed(dumps)), [])
+    if frames and frames[0][0].startswith(PACKAGE) and frames[0][2].startswith("wait_for_"):
+        return "  The function had returned, and the worker was waiting for the kernels that it launched.\n"
+    entry = next(
+        (i for i, (file, _, name) in enumerate(frames) if file.startswith(PACKAGE) and name == "_attempt"), None
+    )
+    lines = []
+    for file, number, name in reversed(frames[:entry]):
+        source = linecache.getline(file, int(number)).strip()
+        lines.append(f'  File "{file}", line {number}, in {name}\n' + (f"    {source}\n" if source else ""))
+    return "".join(lines)
+
+
+def _details(task: Task, stack: str) -> str:
+    tries = f" It was tried {task.attempts + 1} times." if task.attempts else ""
+    return tries + (f"\nIts last stack (most recent call last):\n{stack.rstrip()}" if stack else "")
+
+
+def _set_cause(error: GPUPoolError, traceback: str) -> None:
+    if traceback:
+        error.__cause__ = RemoteTraceback(f"\n{traceback.rstrip()}")
+
+
+def crashed(task: Task, device: str, ending: ExitStatus, stack: str, leaving: bool) -> WorkerCrashedError:
+    name = task.call.origin.name
+    when = f"while the result of {name} was leaving the GPU" if leaving else f"while running {name}"
+    error = WorkerCrashedError(
+        f"The worker on {device} {ending.words} {when}. {ending.advice}{_details(task, stack)}",
+        function=name,
+        device=device,
+        stack=stack,
+    )
+    error.exitcode = ending.exitcode
+    return error
+
+
+def poisoned(task: Task, device: str, report: ContextLost) -> WorkerCrashedError:
+    name = task.call.origin.name
+    return WorkerCrashedError(
+        f"{name} ruined the CUDA context of the worker on {device}, which has been replaced: {report.summary}. "
+        f"To find the line at fault, run with CUDA_LAUNCH_BLOCKING=1.{_details(task, report.traceback)}",
+        function=name,
+        device=device,
+        stack=report.traceback,
+    )
+
+
+def timed_out(task: Task, device: str, timeout: float, stack: str) -> TaskTimeoutError:
+    name = task.call.origin.name
+    error = TaskTimeoutError(
+        f"{name} ran for more than task_timeout={timeout:g} s on {device}, and was stopped.{_details(task, stack)}",
+        function=name,
+        device=device,
+        stack=stack,
+    )
+    error.timeout = timeout
+    return error
+
+
+def interrupted(task: Task, device: str) -> TaskInterruptedError:
+    name = task.call.origin.name
+    return TaskInterruptedError(f"{name} was interrupted on {device}.", function=name, device=device)
+
+
+def broken(reason: str, traceback: str) -> BrokenPoolError:
+    error = BrokenPoolError(f"The pool has no worker left: {reason}. Make a new pool once that is mended.")
+    _set_cause(error, traceback)
+    return error
+
+
+def lost_stream(function: str, device: str, ending: ExitStatus) -> WorkerCrashedError:
+    error = WorkerCrashedError(
+        f"The worker on {device} {ending.words} while the stream of {function} was paused in it.",
+        function=function,
+        device=device,
+    )
+    error.exitcode = ending.exitcode
+    return error
+
+
+def out_of_service(rank: int, device: str, reason: str, traceback: str) -> GPUPoolError:
+    error = GPUPoolError(f"run_all needs every worker, and rank {rank}, on {device}, is out of service: {reason}")
+    _set_cause(error, traceback)
+    return error
+
+
+def terminated(task: Task, device: str) -> BrokenPoolError:
+    return Terminated(f"The pool's workers were ended on request while {task.call.origin.name} ran on {device}.")
+
+
+def was_asked_for(error: BaseException) -> bool:
+    return isinstance(error, TaskInterruptedError | Terminated)

@@ -1,0 +1,141 @@
+"""The future that `submit` returns."""
+
+import functools
+import threading
+import weakref
+from collections.abc import Callable
+from concurrent.futures import Future, _base
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from gpupool import _ipython as ipython
+from gpupool._os import forks, interruptible, platform
+from gpupool._pool import error_messages
+from gpupool._pool.task import Results, Task
+
+if TYPE_CHECKING:
+    from gpupool._pool.supervisor import Supervisor
+
+_T = TypeVar("_T")
+
+
+class _Waiters(list[Any]):
+    """Notes the cell in which `wait` or `as_completed` is called, and lets Ctrl-C end them."""
+
+    def __init__(self, future: "TaskFuture[Any]") -> None:
+        self._future = weakref.proxy(future)
+
+    def append(self, waiter: Any) -> None:
+        self._future.cell = ipython.cell
+        if type(waiter.event) is threading.Event:
+            waiter.event = interruptible.Event()
+        super().append(waiter)
+
+
+class TaskFuture(interruptible.Future[_T]):
+    """It can be cancelled until its task really starts, however far ahead that was sent."""
+
+    _done_callbacks: list[Callable[["Future[_T]"], object]]
+
+    def __init__(self, supervisor: "Supervisor") -> None:
+        super().__init__()
+        self._supervisor = supervisor
+        # Dropped at the end, and with it the arguments' memory.
+        self.task: Task | None = None
+        self._unread_key: object = None
+        self._cancelled_by_caller = False
+        self.cell = ipython.cell
+        if ipython.is_hooked() or platform.LONGEST_SLEEP:
+            self._waiters = _Waiters(self)
+
+    def running(self) -> bool:
+        task = self.task
+        with self._condition:
+            if self._state == _base.PENDING and task is not None and task.is_running():
+                self._state = _base.RUNNING
+            return self._state == _base.RUNNING
+
+    def cancel(self) -> bool:
+        if self.task is not None and not self.running():
+            self._cancelled_by_caller = True
+            try:
+                self._supervisor.mailbox.ask(self._withdraw)
+            finally:
+                self._cancelled_by_caller = False
+                if self.cancelled():
+                    self._invoke_callbacks()  # here and now, as the standard library does
+        return self.cancelled()
+
+    def _withdraw(self) -> None:
+        if (task := self.task) is not None and not self._supervisor.stopper.withdraw(task):
+            self._when_free(self._mark_running)
+
+    def _mark_running(self) -> None:
+        with self._condition:
+            if self._state == _base.PENDING:
+                self._state = _base.RUNNING
+
+    def _when_free(self, change: Callable[[], None]) -> None:
+        """Ctrl-C inside `concurrent.futures.wait` can leave a future's lock held, and that may not stop the pool."""
+        stragglers = self._supervisor.stragglers
+        if self._condition.acquire(timeout=stragglers.patience()):
+            try:
+                change()
+            finally:
+                self._condition.release()
+        else:
+            stragglers.add(self._condition, change)
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        if self._supervisor.pid != forks.pid and not self.done():
+            self._supervisor.refuse_fork()
+        self.cell = ipython.cell
+        error = super().exception(timeout)
+        if error is not None:
+            self._supervisor.unread.read(self._unread_key)
+        return error
+
+    def settle(self, task: Task, results: Results) -> None:
+        self.task = None
+        self._when_free(functools.partial(self._complete, task.call.origin.name, *results[0]))
+
+    def _complete(self, function: str, value: Any, error: BaseException | None) -> None:
+        if self.done():  # the user has completed it
+            return
+        if error is None:
+            self.set_result(value)
+        else:
+            self.fail(function, error)
+
+    def fail(self, function: str, error: BaseException) -> None:
+        if not error_messages.was_asked_for(error):
+            self._unread_key = object()
+            self._supervisor.unread.add(self._unread_key, function, error)
+        self.set_exception(error)
+
+    def withdrawn(self, task: Task) -> None:
+        self.task = None
+        self._when_free(self._mark_cancelled)
+
+    def _mark_cancelled(self) -> None:
+        with self._condition:
+            self._state = _base.CANCELLED
+            self.set_running_or_notify_cancel()
+            self._condition.notify_all()
+        if not self._cancelled_by_caller:
+            self._invoke_callbacks()
+
+    def _invoke_callbacks(self) -> None:
+        if not self._done_callbacks:
+            return
+        if threading.current_thread() is self._supervisor.mailbox.owner:
+            self._supervisor.callbacks.put(self._invoke_callbacks)
+            return
+        while True:  # with no lock, which may be held for good
+            try:
+                callback = self._done_callbacks.pop(0)
+            except IndexError:
+                return
+            try:
+                callback(self)
+            except Exception:
+                _base.LOGGER.exception("exception calling callback for %r", self)

@@ -1,0 +1,207 @@
+"""A pool as the caller's threads see it: starting it, handing it work, and ending it."""
+
+import functools
+import gc
+import sys
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from gpupool import _ipython as ipython
+from gpupool._code import per_worker
+from gpupool._code.caller.encoder import Encoder
+from gpupool._code.caller.globals_cache import Scope
+from gpupool._launch.backend import Backend
+from gpupool._options import Options
+from gpupool._os import forks, machine, platform
+from gpupool._pool.future import TaskFuture
+from gpupool._pool.supervisor import Plan, Supervisor
+from gpupool._pool.task import ResultReceiver, Task, TaskSource
+from gpupool._protocol.messages import Clear
+from gpupool._warnings import warn
+
+# Seconds that an interrupted task gets before its worker is killed. It is less where the worker is to end anyway.
+INTERRUPT_GRACE = 2.0
+_CLOSING_GRACE = 0.5
+
+
+def _everything(receiver: ResultReceiver) -> bool:
+    return True
+
+
+class Pool:
+    def __init__(self, options: Options, make_backend: Callable[[], Backend], executor: object) -> None:
+        if _exiting:
+            raise RuntimeError("cannot start a pool after interpreter shutdown")
+        self.backend = make_backend()
+        self.retries = options.retries
+        self.encoder = Encoder(options.to_device, self.backend)
+        initializer = None
+        if options.initializer is not None:
+            try:
+                origin = self.encoder.origin(options.initializer)
+                initializer = self.encoder.single(origin, options.initializer, options.initargs, {}, Scope())
+            except BaseException:
+                self.backend.close()
+                raise
+        plan = Plan(initializer, options.max_tasks_per_child, options.task_timeout)
+        # Orders each `post` before or after the closing of the pool.
+        self._lock = threading.RLock()
+        self.closed = False
+        self._queued_bytes, self._bytes_worth_a_warning = 0, machine.total_memory() / 4
+        self.supervisor = Supervisor(plan, self.backend, self.encoder)
+        self._dispatcher, self._mailbox = self.supervisor.dispatcher, self.supervisor.mailbox
+        self.executor, self.cell = weakref.ref(executor), ipython.cell
+        ipython.hook()
+        _live.add(self)
+        self.supervisor.callbacks.at_end = functools.partial(_live.discard, self)
+
+    def check_owner(self) -> None:
+        if self.supervisor.pid != forks.pid:
+            self.supervisor.refuse_fork()
+
+    def check_open(self) -> None:
+        self.check_owner()
+        if self._dispatcher.broken:
+            raise self._dispatcher.broken_error()
+        if self.closed:
+            raise RuntimeError(f"cannot schedule new futures after {'interpreter ' * _exiting}shutdown")
+
+    def submit(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> TaskFuture[Any]:
+        self.check_open()
+        future: TaskFuture[Any] = TaskFuture(self.supervisor)
+        began = self.supervisor.trace_buffer.is_on and time.perf_counter()
+        origin = self.encoder.origin(function)
+        try:
+            call, item, warn = self.encoder.submission(origin, function, args, kwargs)
+        except Exception as error:
+            future.fail(origin.name, error)
+        else:
+            warn()
+            if began:
+                self.supervisor.trace_buffer.add_own("copy arguments", began)
+            task = future.task = Task(call, [item], future, self.retries)
+            self.post(task)
+        return future
+
+    def post(self, work: Task | TaskSource) -> None:
+        if isinstance(work, Task) and work.rank is None:
+            work.queued_bytes = sum([item.nbytes for item in work.items])
+            self._count_queued(work.queued_bytes)
+        with self._lock:
+            if self.closed:
+                self.check_open()
+            if not self._mailbox.post(functools.partial(self._dispatcher.enqueue, work)):
+                work.fail(self._dispatcher.broken_error())
+
+    def post_all(self, tasks: list[Task]) -> None:
+        """With no other thread's in between, so that every worker runs two threads' groups in one order."""
+        with self._lock:
+            for task in tasks:
+                self.post(task)
+
+    def _count_queued(self, nbytes: int) -> None:
+        self._queued_bytes += nbytes
+        if (queued := self._queued_bytes - self._dispatcher.dequeued_bytes) > self._bytes_worth_a_warning:
+            self._bytes_worth_a_warning = float("inf")
+            warn(
+                f"copies of queued arguments take {machine.size_in_words(queued)}, over a quarter of this "
+                "machine's memory. Give map a buffersize, or share data that many tasks use."
+            )
+
+    def cancel(
+        self, chosen: Callable[[ResultReceiver], bool], grace: float | None, timeout: float | None = None
+    ) -> None:
+        self._mailbox.ask(functools.partial(self.supervisor.stopper.cancel, chosen, grace), timeout)
+
+    def interrupt(self) -> None:
+        self.check_owner()
+        self.cancel(_everything, INTERRUPT_GRACE)
+
+    def close(self) -> None:
+        """Finish the work, then end the workers. It does not wait, and a finalizer may call it."""
+        if self.supervisor.pid == forks.pid:
+            with self._lock:
+                self.closed = True
+                self._mailbox.post(functools.partial(setattr, self._dispatcher, "closing", True))
+
+    def abort(self) -> None:
+        """Close, and stop the work."""
+        self.supervisor.exit_grace = _CLOSING_GRACE
+        self.close()
+        self.cancel(_everything, _CLOSING_GRACE)
+
+    def terminate(self, kill: bool) -> None:
+        self.check_owner()
+        self.close()
+        self._mailbox.ask(functools.partial(self.supervisor.stopper.terminate, kill))
+
+    def shutdown(self, wait: bool, cancel_futures: bool) -> None:
+        if self.supervisor.pid != forks.pid:
+            return  # a fork that leaves the `with` block it was made in
+        try:
+            self.close()
+            if cancel_futures:
+                self.cancel(_everything, None)
+            if wait:
+                self._join()
+        except KeyboardInterrupt:
+            self.abort()
+            self.supervisor.ended.wait()
+            raise
+
+    def _join(self) -> None:
+        supervisor, thread = self.supervisor, threading.current_thread()
+        if thread is not self._mailbox.owner:
+            supervisor.ended.wait()
+            if thread is not supervisor.callbacks.thread:
+                supervisor.callbacks.thread.join()
+                supervisor.unread.report()
+
+
+_live: set[Pool] = set()
+_exiting = False
+
+
+def _clear_everywhere(key: bytes) -> None:
+    for pool in list(_live):
+        pool.supervisor.mailbox.post(functools.partial(pool.supervisor.broadcast, Clear(key)))
+
+
+def _after_cell(cell: int, interrupted: bool) -> None:
+    pools = list(_live)
+    for pool in pools if interrupted else ():
+        pool.cancel(lambda receiver: receiver.cell == cell, INTERRUPT_GRACE)
+    if any(pool.cell == cell for pool in pools) and any(pool.cell < cell for pool in pools):
+        # The cell may have been run before. An error's traceback, or its output, may still hold the pool it made then.
+        gc.collect()
+        for pool in pools:
+            if pool.cell < cell and not pool.closed and ipython.is_only_old_output(pool.executor):
+                pool.close()
+
+
+def _finish_at_exit() -> None:
+    """As in `concurrent.futures`, queued work is finished first, unless Ctrl-C is what ended the program."""
+    global _exiting
+    _exiting = True
+    interrupted = isinstance(getattr(sys, "last_value", None), KeyboardInterrupt)
+    pools = list(_live)
+    try:
+        for pool in pools:
+            if interrupted:
+                pool.abort()
+            pool.close()
+        for pool in pools:
+            pool.shutdown(wait=True, cancel_futures=False)
+    except KeyboardInterrupt:
+        for pool in pools:
+            pool.abort()
+
+
+# The standard library's own hook: it runs while threads can still start, and in `multiprocessing` children too.
+threading._register_atexit(_finish_at_exit)  # type: ignore[attr-defined]
+per_worker.listeners.append(_clear_everywhere)
+ipython.listeners.append(_after_cell)
+platform.at_fork(after_in_child=_live.clear)

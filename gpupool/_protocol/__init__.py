@@ -1,0 +1,1 @@
+"""What a caller and a worker agree on: messages, payloads, the status page and tickets."""

@@ -1,0 +1,198 @@
+"""Messages over one stream: many to a write, each segment's descriptor once."""
+
+import abc
+import collections
+import pickle
+import struct
+import sys
+import typing
+import weakref
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from gpupool._os.ipc.base import BaseConnection
+from gpupool._os.memory import Segment
+from gpupool._protocol.messages import Attach, Forget, Message, Serve, Welcome
+
+_TYPES = typing.get_args(Message)
+_TAGS = {kind: tag for tag, kind in enumerate(_TYPES)}
+_WITH_DESCRIPTOR = {kind for kind in _TYPES if "fd" in kind._fields}
+_LENGTH = struct.Struct("Q")
+_READ_SIZE = 1 << 20
+
+
+class Shared(Protocol):
+    id: int
+
+
+class HasDescriptor(Protocol):
+    @property
+    def fd(self) -> int: ...
+
+
+def flatten(message: Message) -> tuple[Any, ...]:
+    """Plain tuples pickle several times faster."""
+    return (_TAGS[type(message)], *message)
+
+
+def restore(fields: tuple[Any, ...]) -> Message:
+    return tuple.__new__(_TYPES[fields[0]], fields[1:])  # type: ignore[no-any-return]
+
+
+class BaseChannel(abc.ABC):
+    """One end of any channel. It is not thread-safe, except that anything it has introduced may die on any thread."""
+
+    def __init__(self, notify: Callable[[], None]) -> None:
+        self._notify = notify
+        self._batch: list[tuple[Any, ...]] = []
+        self._known: dict[int, weakref.ref[Any]] = {}
+        self._gone: collections.deque[int] = collections.deque()
+
+    def put(self, message: Message) -> None:
+        self._batch.append((_TAGS[type(message)], *message))
+
+    def put_fields(self, kind: type[Message], fields: tuple[Any, ...]) -> None:
+        """Making the message first would cost more than this does."""
+        self._batch.append((_TAGS[kind], *fields))
+
+    def introduce(self, thing: Shared) -> bool:
+        """Whether `thing` is new to the peer, which is told to forget it when it dies here."""
+        if thing.id in self._known:
+            return False
+        id, gone, notify = thing.id, self._gone, self._notify
+
+        def died(_: object) -> None:
+            gone.append(id)
+            notify()
+
+        self._known[id] = weakref.ref(thing, died)
+        return True
+
+    def _put_forgotten(self) -> None:
+        while self._gone:
+            id = self._gone.popleft()
+            del self._known[id]
+            self.put(Forget(id))
+
+    @property
+    @abc.abstractmethod
+    def has_unsent(self) -> bool: ...
+
+    @abc.abstractmethod
+    def attach(self, segment: Segment) -> None:
+        """See that the peer has `segment` mapped before it reads any later message."""
+
+    @abc.abstractmethod
+    def flush(self, wait: bool) -> None:
+        """Write what has been put. Raises `OSError` if the peer is gone."""
+
+    @abc.abstractmethod
+    def wait(self, timeout: float | None) -> bool:
+        """Whether there is something to read within `timeout` seconds."""
+
+    @abc.abstractmethod
+    def receive(self, wait: bool) -> list[Message]:
+        """The messages that one read completes, which may be none. Raises `EOFError` at the end."""
+
+
+class Channel(BaseChannel):
+    """To a process on this machine."""
+
+    def __init__(
+        self,
+        stream: BaseConnection,
+        notify: Callable[[], None] = lambda: None,
+        read_size: int = _READ_SIZE,
+        largest: int = sys.maxsize,
+    ) -> None:
+        """A frame past `largest` bytes is refused before it is read."""
+        self._largest = largest
+        super().__init__(notify)
+        self._stream = stream
+        self._unsent: collections.deque[tuple[memoryview, HasDescriptor | None]] = collections.deque()
+        self._scratch = memoryview(bytearray(read_size))
+        self._unread = bytearray()
+
+    @property
+    def has_unsent(self) -> bool:
+        return bool(self._batch or self._unsent or self._gone)
+
+    def attach(self, segment: Segment) -> None:
+        if self.introduce(segment):
+            self.put_with_descriptor(Attach(segment.id, segment.size, -1, segment.sharing), segment)
+
+    def put_with_descriptor(self, message: Attach | Serve | Welcome, holder: HasDescriptor) -> None:
+        """The peer finds its own copy of the descriptor in the message's `fd`."""
+        self.put(message._replace(fd=self._stream.offer(holder.fd)))
+        self._seal(holder)
+
+    def flush(self, wait: bool) -> None:
+        if self._gone:
+            self._put_forgotten()
+        if self._batch and self._unsent:
+            self._seal(None)
+        elif self._batch:  # the usual case, in which nothing needs to be queued
+            frame = self._frame()
+            count = self._stream.send(frame, None, wait)
+            if count == len(frame):
+                return
+            self._unsent.append((memoryview(frame)[count:], None))
+        while self._unsent:
+            data, holder = self._unsent[0]
+            if not (count := self._stream.send(data, None if holder is None else holder.fd, wait)):
+                return
+            if count == len(data):
+                self._unsent.popleft()
+            else:
+                self._unsent[0] = (data[count:], None)
+
+    def wait(self, timeout: float | None) -> bool:
+        return self._stream.wait(timeout)
+
+    def receive(self, wait: bool) -> list[Message]:
+        if (count := self._stream.receive_into(self._scratch, wait)) is None:
+            return []
+        if not count:
+            raise EOFError
+        if not self._unread and _LENGTH.size + _LENGTH.unpack_from(self._scratch)[0] == count <= self._largest:
+            return self._open(self._scratch[_LENGTH.size : count], [])  # exactly one frame, as is usual
+        self._unread += self._scratch[:count]
+        return self._parse()
+
+    def close(self) -> None:
+        self._stream.close()
+        self._batch.clear()
+        self._unsent.clear()
+        self._known.clear()
+
+    def _frame(self) -> bytes:
+        data = pickle.dumps(self._batch, pickle.HIGHEST_PROTOCOL)
+        self._batch = []
+        return _LENGTH.pack(len(data)) + data
+
+    def _seal(self, holder: HasDescriptor | None) -> None:
+        self._unsent.append((memoryview(self._frame()), holder))
+
+    def _open(self, frame: memoryview, messages: list[Message]) -> list[Message]:
+        for fields in pickle.loads(frame):
+            kind = _TYPES[fields[0]]
+            message = tuple.__new__(kind, fields[1:])
+            if kind in _WITH_DESCRIPTOR:
+                message = message._replace(fd=self._stream.collect(message.fd))
+            messages.append(message)
+        return messages
+
+    def _parse(self) -> list[Message]:
+        messages: list[Message] = []
+        position, size = 0, len(self._unread)
+        with memoryview(self._unread) as view:
+            while (start := position + _LENGTH.size) <= size:
+                end = start + _LENGTH.unpack_from(view, position)[0]
+                if end - start > self._largest:
+                    raise EOFError(f"a frame of {end - start:,} bytes")
+                if end > size:
+                    break
+                self._open(view[start:end], messages)
+                position = end
+        del self._unread[:position]
+        return messages

@@ -1,0 +1,315 @@
+"""Everything that a caller and a worker say to each other.
+
+Fields hold only plain data, which pickles several times faster than instances of classes do.
+"""
+
+from typing import Any, NamedTuple, TypeGuard
+
+# A block of shared memory: its segment's id, and its offset there.
+BlockId = tuple[int, int]
+# Bytes that do not travel: their kind, their segment's id (for a FILE, its path and identity), and their offset.
+Handle = tuple[str, Any, int]
+# WHOLE is a snapshot's tensor as it was shared, and SNAPSHOT any other view of one.
+READ_ONLY, WHOLE, WRITABLE, FILE = "snapshot", "whole", "live", "file"
+# What a task does instead of only calling its function: a step of a stream, or a call inside a process group.
+OPEN, ADVANCE, CLOSE, JOIN = "open", "advance", "close", "join"
+# The bytes under one or more tensors: themselves or their place, their count, and whether they go to the device.
+Buffer = tuple[bytes | BlockId | Handle, int, bool]
+# One tensor or array: its buffer's index, offset, shape and strides, then a tensor's dtype, conj bit and neg bit.
+Spec = tuple[Any, ...]
+# A pickle, the tensors and arrays that it refers to by number, and their buffers.
+# Where the specs are None, the first field is no pickle but the value itself, which is immutable.
+# One small tensor has a shorter form: see `lone`.
+Payload = tuple[Any, tuple[Spec, ...] | None, tuple[Buffer, ...]]
+# What one call gave: a result and None, or an exception and the text of its traceback.
+Outcome = tuple[Payload, str | None]
+# A task's seconds of computing, the seconds that its worker was starved before it, and maybe the GPU memory held.
+Usage = tuple[float, float, int | None]
+LANES = "upload", "compute", "download"
+UPLOAD, COMPUTE, DOWNLOAD = range(3)
+# The globals of a function that travels by value: the module's name, a number, and its package.
+NamespaceId = tuple[str, int, str | None]
+GlobalName = tuple[NamespaceId, str]
+# A global in a part: its name; its stamp; whether it shares a tensor with the rest of the part, and so must be
+# overwritten; and whether the value stays for later calls.
+Binding = tuple[GlobalName, int, bool, bool]
+# A module, a name in it, whether the last field is a digest of a function's code, and what the caller has there.
+ModuleFact = tuple[str, str, bool, Any]
+
+
+# One of the caller's own modules: its file (none for a bare folder), its source, and a package's folders.
+Module = tuple[str | None, bytes, list[str] | None]
+
+
+def is_block(place: bytes | BlockId | Handle) -> TypeGuard[BlockId]:
+    return type(place) is tuple and len(place) == 2
+
+
+def is_handle(place: bytes | BlockId | Handle) -> TypeGuard[Handle]:
+    return type(place) is tuple and len(place) == 3
+
+
+class CallerContext(NamedTuple):
+    """The caller's state at a call. It seldom changes, so a `Run` carries it already pickled."""
+
+    path: list[str]
+    folder: str
+    modes: tuple[Any, ...]
+    # For each module that the caller has reloaded, a number that tells the order of the reloads.
+    generations: dict[str, int]
+    log_levels: dict[str, int]
+
+
+# Either way.
+
+
+class Attach(NamedTuple):
+    """Map this segment. The channel carries the descriptor; -1 means that it could not."""
+
+    id: int
+    size: int
+    fd: int
+    # For data from `share`: SNAPSHOT or LIVE.
+    sharing: str
+
+
+class Forget(NamedTuple):
+    """No later message will refer to this segment or part."""
+
+    id: int
+
+
+class Release(NamedTuple):
+    """The block is its owner's again. It is not `reusable` if a fork may still be reading it."""
+
+    place: BlockId
+    reusable: bool
+
+
+class Clear(NamedTuple):
+    """Free what a `per_worker` loader has loaded."""
+
+    key: bytes
+
+
+# To a worker.
+
+
+class Probe(NamedTuple):
+    """Instead of working, say which GPUs can be seen under this environment."""
+
+    environment: dict[str, str]
+
+
+class Setup(NamedTuple):
+    environment: dict[str, str]
+    argv: list[str]
+    rank: int
+    world_size: int
+    gpu_index: int | None
+    threads: int | None
+    max_pinned: int
+    # On another machine than the caller's: the address and key of who has the caller's modules.
+    library: tuple[str, bytes] | None = None
+
+
+class Define(NamedTuple):
+    """A part: something that many tasks use, sent once. It is a class, globals, or a map's function."""
+
+    id: int
+    payload: Payload
+    names: tuple[Binding, ...]
+    token: str | None
+    is_function: bool
+    is_shared_by_tasks: bool
+
+
+class Run(NamedTuple):
+    """A task. It may start only once the worker has claimed `ticket`."""
+
+    ticket: int
+    context: bytes
+    parts: tuple[int, ...]
+    deleted: tuple[GlobalName, ...]
+    # The part that holds the function. Without one, each item is (function, args, kwargs).
+    function: int | None
+    items: list[Payload]
+    # Whether the task may write to its arguments where they lie: not if it may have to run again.
+    in_place: bool
+    expected: tuple[ModuleFact, ...]
+    # OPEN, ADVANCE or CLOSE and a stream's id, or JOIN, a store's path or address, and a backend.
+    action: tuple[Any, ...] | None
+
+
+class Initialize(NamedTuple):
+    """The fields of the initializer's `Run`, or None."""
+
+    run: tuple[Any, ...] | None
+
+
+class Serve(NamedTuple):
+    """Answer calls of a batched function, from whoever connects to the socket `fd` and has the key."""
+
+    fd: int
+    address: bytes
+    key: bytes
+    name: str
+    max_size: int
+    timeout: float
+    to_device: bool
+    # The fields of a `Run` with the function and no items.
+    run: tuple[Any, ...]
+
+
+class EndService(NamedTuple):
+    key: bytes
+
+
+class Trace(NamedTuple):
+    is_on: bool
+
+
+class Stop(NamedTuple):
+    pass
+
+
+# From a worker.
+
+
+class GPUCount(NamedTuple):
+    gpus: int
+    why_none: str
+
+
+class Ready(NamedTuple):
+    pass
+
+
+class StartFailed(NamedTuple):
+    summary: str
+    traceback: str
+
+
+class Done(NamedTuple):
+    ticket: int
+    outcomes: list[Outcome]
+    seconds: float
+    usage: Usage
+    # The arguments' blocks that the worker has borrowed. A `Release` follows for each.
+    borrowed: list[BlockId]
+    # The result is still leaving the GPU, and may be read after the next byte on the landing pipe.
+    leaving: bool
+    out_of_memory: bool
+
+
+class Failed(NamedTuple):
+    """A rank's error, sent before it leaves its group and so makes the other ranks fail. `Done` follows."""
+
+    ticket: int
+    outcome: Outcome
+
+
+class Traced(NamedTuple):
+    ticket: int
+    # Lane, start and end, by the monotonic clock.
+    spans: list[tuple[int, float, float]]
+    is_last: bool
+
+
+class Printed(NamedTuple):
+    ticket: int
+    is_error: bool
+    text: str
+
+
+class Warned(NamedTuple):
+    ticket: int
+    # Pickled.
+    category: bytes
+    text: str
+    file: str
+    line: int
+    module: str
+
+
+class Logged(NamedTuple):
+    ticket: int
+    record: dict[str, Any]
+    # The logger's name and the handler's type, wherever a handler of the worker's has had the record.
+    handled: list[tuple[str, str]]
+
+
+class Notice(NamedTuple):
+    """A warning of gpupool's own. The pool gives one for each key, however many workers send it."""
+
+    ticket: int
+    key: str
+    text: str
+
+
+class ContextLost(NamedTuple):
+    """The running task ruined the CUDA context. The worker exits."""
+
+    summary: str
+    traceback: str
+
+
+# From a cluster, about a worker.
+
+
+class TakenBack(NamedTuple):
+    """The late answer to a recall."""
+
+    tickets: list[int]
+
+
+class NoRoom(NamedTuple):
+    """The worker cannot start until the cluster has room for it."""
+
+    text: str
+
+
+# Between a worker and a client of `batched`.
+
+
+class Welcome(NamedTuple):
+    """With the worker's board."""
+
+    fd: int
+
+
+class Request(NamedTuple):
+    id: int
+    form: tuple[Any, ...]
+    # Whether the form is of (args, kwargs), and not of args alone.
+    has_keywords: bool
+    leaves: list[Any]
+    # It was in flight when a worker died. It runs by itself, so that if it was the cause, it fails by itself.
+    is_suspect: bool = False
+
+
+class Trying(NamedTuple):
+    """A suspect request is about to run."""
+
+    id: int
+
+
+class Answer(NamedTuple):
+    id: int
+    form: tuple[Any, ...]
+    leaves: list[Any]
+    # The blocks among the leaves, for the client to release.
+    places: list[BlockId]
+    # If the value is an exception.
+    traceback: str | None
+
+
+class Goodbye(NamedTuple):
+    """What has not been answered has not run."""
+
+
+Message = (
+    Attach | Forget | Release | Clear | Probe | Setup | Define | Run | Initialize | Serve | EndService | Stop
+    | GPUCount | Ready | StartFailed | Done | Failed | Printed | Warned | Logged | Notice | ContextLost
+    | Trace | Traced | Welcome | Request | Trying | Answer | Goodbye | TakenBack | NoRoom
+)  # fmt: skip

@@ -1,0 +1,1 @@
+"""What runs in the caller: a cluster as a pool's backend."""

@@ -1,0 +1,38 @@
+"""Finding the source of the caller's own modules, for workers that have no copy. Nothing is imported for it."""
+
+import os
+import sys
+from importlib.machinery import ModuleSpec, PathFinder
+from pathlib import Path
+
+from gpupool._code import introspect
+from gpupool._protocol.messages import Module
+
+
+def _spec_of(name: str, folders: list[str] | None) -> ModuleSpec | None:
+    if (spec := getattr(sys.modules.get(name), "__spec__", None)) is not None:
+        return spec  # type: ignore[no-any-return]
+    if folders is not None and name.rpartition(".")[0] not in sys.modules:
+        # Under its full name, a bare folder's spec would look for a package that only the worker has imported.
+        spec = PathFinder.find_spec(name.rpartition(".")[2], folders)
+        if spec is not None and spec.origin is None:
+            inner = [os.path.join(folder, spec.name) for folder in folders]
+            spec.submodule_search_locations = list(filter(os.path.isdir, inner))
+        return spec
+    finders = (finder.find_spec(name, folders) for finder in sys.meta_path if hasattr(finder, "find_spec"))
+    return next(filter(None, finders), None)
+
+
+def find(name: str, folders: list[str] | None) -> Module | None:
+    """None for what is installed or compiled, which each node must have for itself."""
+    try:
+        if (spec := _spec_of(name, folders)) is None:
+            return None
+        inner = None if spec.submodule_search_locations is None else list(spec.submodule_search_locations)
+        if spec.origin is None:
+            return (None, b"", inner) if inner and not any(map(introspect.is_installed, inner)) else None
+        if introspect.is_installed(spec.origin) or not spec.origin.endswith(".py"):
+            return None
+        return spec.origin, Path(spec.origin).read_bytes(), inner
+    except Exception:  # a finder may raise anything, and the worker will say that the module is missing
+        return None

@@ -1,0 +1,78 @@
+"""The actor that holds one device of the cluster, and starts its workers. It never imports torch."""
+
+import os
+import socket
+import traceback
+from typing import Any
+
+import ray
+
+from gpupool._launch.launcher import Launcher
+from gpupool._os import machine, platform
+from gpupool._protocol.messages import Setup
+from gpupool._ray import wire
+from gpupool._ray.node.module_server import ModuleServer
+from gpupool._ray.node.relay import Relay
+from gpupool._shm.lending import Bytes
+
+
+def _interface_of(address: str) -> str | None:
+    import psutil  # type: ignore[import-untyped,unused-ignore]  # Ray brings its own
+
+    interfaces = psutil.net_if_addrs().items()
+    return next((name for name, entries in interfaces if any(entry.address == address for entry in entries)), None)
+
+
+def _environment(has_gpu: bool) -> dict[str, str]:
+    environment = dict(os.environ)
+    environment.pop("OMP_NUM_THREADS", None)  # Ray has set it to the CPUs that we reserved
+    if not has_gpu:
+        environment["CUDA_VISIBLE_DEVICES"] = environment["HIP_VISIBLE_DEVICES"] = platform.NO_GPU
+    # Gloo would go by the host's name, which often stands for loopback.
+    if interface := _interface_of(ray.util.get_node_ip_address()):
+        environment.setdefault("GLOO_SOCKET_IFNAME", interface)
+    return environment
+
+
+class Host:
+    def __init__(self, protocol: int, has_gpu: bool, workers: int, per_node: int) -> None:
+        """`workers` are its own. Without a GPU, a node has about `per_node` in all."""
+        if protocol != wire.PROTOCOL:
+            raise RuntimeError(f"{socket.gethostname()} has another version of gpupool than the caller")
+        self._node = ray.get_runtime_context().get_node_id()
+        resources = next(node["Resources"] for node in ray.nodes() if node["NodeID"] == self._node)
+        neighbours = workers * max(1, int(resources.get("GPU", 1))) if has_gpu else per_node
+        self._launcher = Launcher(_environment(has_gpu))
+        self._threads = max(1, min(machine.cores(), int(resources.get("CPU", 1))) // neighbours)
+        self._max_pinned = machine.max_pinned_bytes(self._launcher.environment, neighbours)
+        self._relays: dict[int, Relay] = {}
+        self._desk = ModuleServer()
+
+    def start(self, key: int, setup: Setup) -> str:
+        """The other calls name the worker by `key`. Returns this node's address."""
+        setup = setup._replace(
+            environment=self._launcher.environment,
+            threads=self._threads,
+            max_pinned=self._max_pinned,
+            library=(self._desk.address, self._desk.key),
+        )
+        relay = self._relays[key] = Relay(self._launcher, setup, self._node[:16], ray.get)
+        self._desk.by_rank[setup.rank] = relay.questions
+        return str(ray.util.get_node_ip_address())
+
+    def receive(self, key: int) -> tuple[wire.Report, list[Bytes]]:
+        report, arrays = self._relays[key].receive()
+        if report.ending:
+            del self._relays[key]
+        return report, arrays
+
+    def tell(self, key: int, method: str, *arguments: Any) -> Any:
+        """Call one of a relay's other methods, unless its worker has ended."""
+        if (relay := self._relays.get(key)) is None:
+            return None
+        try:
+            return getattr(relay, method)(*arguments)
+        except Exception:  # few answers are read, so this would leave the caller waiting for ever
+            traceback.print_exc()
+            relay.end(kill=True)
+            return None

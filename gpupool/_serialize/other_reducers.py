@@ -1,0 +1,69 @@
+"""Reducers for things in scripts that pickle and cloudpickle refuse, or copy when they should not."""
+
+import dataclasses
+import functools
+import os
+import random
+import types
+import typing
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from gpupool._serialize import by_value, class_tokens, torch_reducers
+
+# Each process has its own. `from random import random` is a method of one of these.
+SINGLETONS: dict[int, tuple[str, str]] = {
+    id(random._inst): ("random", "_inst"),
+    id(np.random.mtrand._rand): ("numpy.random.mtrand", "_rand"),
+    id(torch.default_generator): ("torch", "default_generator"),
+    id(os.environ): ("os", "environ"),
+    id(dataclasses.MISSING): ("dataclasses", "MISSING"),
+}
+
+
+def cached_function(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(function)
+
+
+def _cached_property(function: Callable[..., Any], name: str) -> Any:
+    result = functools.cached_property(function)
+    result.attrname = name
+    return result
+
+
+def is_dispatcher(function: types.FunctionType) -> bool:
+    return function.__globals__ is vars(functools) and "registry" in vars(function)
+
+
+def dispatcher(registry: dict[type, Callable[..., Any]]) -> Any:
+    function = functools.singledispatch(registry[object])
+    for kind, implementation in registry.items():
+        function.register(kind, implementation)
+    return function
+
+
+def _operator(name: str) -> Any:
+    return functools.reduce(getattr, name.split("."), torch.ops)
+
+
+REDUCERS: dict[type, Callable[[Any], Any]] = {
+    object: lambda obj: (class_tokens.sentinel, (class_tokens.token_of_sentinel(obj),)),
+    functools.cached_property: lambda obj: (_cached_property, (obj.func, obj.attrname)),
+    typing.ParamSpec: lambda obj: (typing.ParamSpec, (obj.__name__,)),
+    typing.cast(type, typing.NewType): lambda obj: (typing.NewType, (obj.__name__, obj.__supertype__)),
+    torch.UntypedStorage: torch_reducers.reduce_storage,
+    torch.TypedStorage: torch_reducers.reduce_storage,
+    torch.jit.ScriptFunction: torch_reducers.reduce_script_function,
+    torch._C.ScriptMethod: torch_reducers.reduce_script_method,
+    torch._ops.OpOverload: lambda obj: (_operator, (str(obj),)),
+    torch._ops.OpOverloadPacket: lambda obj: (_operator, (str(obj),)),
+}
+if variadic := getattr(typing, "TypeVarTuple", None):
+    REDUCERS[variadic] = lambda obj: (type(obj), (obj.__name__,))
+
+
+def reduce_singleton(obj: object) -> Any:
+    return by_value.by_name, SINGLETONS[id(obj)]

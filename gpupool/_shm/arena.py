@@ -1,0 +1,154 @@
+"""The owner's side of shared memory: blocks cut from segments that are used again and again.
+
+Fresh pages cost ten times what reused ones do, and a segment is page-locked only once.
+"""
+
+import bisect
+import collections
+import threading
+import time
+from collections.abc import Callable
+
+from gpupool._os import machine
+from gpupool._os.memory import Segment, round_up
+
+_SMALLEST_SEGMENT = 16 << 20
+IDLE_SECONDS = 5.0
+
+
+class _Region:
+    """A segment and its free ranges, in order."""
+
+    def __init__(self, segment: Segment) -> None:
+        self.segment = segment
+        self.free = [(0, segment.size)]
+        self.used = 0
+        self.empty_since = 0.0
+        self.retired = False
+
+    def take(self, size: int) -> int | None:
+        if self.segment.size - self.used >= size and not self.retired:
+            for index, (start, end) in enumerate(self.free):
+                if end - start >= size:
+                    self.free[index : index + 1] = [(start + size, end)] if end - start > size else []
+                    self.used += size
+                    return start
+        return None
+
+    def give(self, start: int, size: int) -> None:
+        end = start + size
+        first = last = bisect.bisect(self.free, (start, end))
+        if first and self.free[first - 1][1] == start:
+            first -= 1
+            start = self.free[first][0]
+        if last < len(self.free) and self.free[last][0] == end:
+            end = self.free[last][1]
+            last += 1
+        self.free[first:last] = [(start, end)]
+        self.used -= size
+
+
+class Block:
+    """A range of a segment. It goes back to its arena with the last reference to it."""
+
+    __slots__ = ("_region", "_returned", "_size", "address", "offset", "segment")
+
+    def __init__(self, region: _Region, offset: int, size: int, returned: "_Returned") -> None:
+        self._region, self._size, self._returned = region, size, returned
+        self.segment, self.offset = region.segment, offset
+        self.address = region.segment.address + offset
+
+    @property
+    def place(self) -> tuple[int, int]:
+        return self.segment.id, self.offset
+
+    def mark_not_reusable(self) -> None:
+        """A fork may be reading this block, so nothing more is ever written to its segment."""
+        self._region.retired = True
+
+    def __del__(self) -> None:
+        # Any thread may get here, even one that holds the arena's lock, so only leave word.
+        self._returned.append((self._region, self.offset, self._size))
+
+
+_Returned = collections.deque[tuple[_Region, int, int]]
+
+
+class Arena:
+    """Any thread may allocate. `on_drop` hears of each segment that the arena lets go."""
+
+    def __init__(
+        self,
+        on_drop: Callable[[Segment], None] = lambda segment: None,
+        create: Callable[[int], Segment] = Segment.create,
+    ) -> None:
+        self._on_drop, self._create = on_drop, create
+        self._regions: list[_Region] = []
+        self._returned = _Returned()
+        self._lock = threading.Lock()
+        self._trim_at: float | None = None
+
+    def allocate(self, nbytes: int) -> Block:
+        size = round_up(nbytes)
+        with self._lock:
+            self._collect()
+            for region in self._regions:
+                if (offset := region.take(size)) is not None:
+                    return Block(region, offset, size, self._returned)
+            region = self._grow(size)
+            region.take(size)
+            return Block(region, 0, size, self._returned)
+
+    def require(self, nbytes: int) -> None:
+        """Refuse a value of many blocks before the first of them is filled."""
+        with self._lock:
+            self._collect()
+            missing = nbytes - sum(region.segment.size - region.used for region in self._regions)
+        if missing > _SMALLEST_SEGMENT:
+            machine.require_memory(missing)
+
+    def tidy(self) -> float | None:
+        """Drop the segments that have long been empty. Returns when to call again, if ever."""
+        if self._returned or (self._trim_at is not None and self._trim_at <= time.perf_counter()):
+            with self._lock:
+                self._collect()
+                self._drop_empty(before=time.perf_counter() - IDLE_SECONDS)
+        return self._trim_at
+
+    def close(self) -> None:
+        """Free everything, even where a fork or a stray block still has it mapped."""
+        with self._lock:
+            self._returned.clear()
+            for region in self._regions:
+                region.segment.discard(0, region.segment.size)
+            self._regions = []
+
+    def _collect(self) -> None:
+        while self._returned:
+            region, offset, size = self._returned.popleft()
+            region.give(offset, size)
+            if not region.used:
+                region.empty_since = time.perf_counter()
+
+    def _drop_empty(self, before: float) -> None:
+        for region in [region for region in self._regions if not region.used]:
+            if region.retired or region.empty_since <= before:
+                self._regions.remove(region)
+                self._on_drop(region.segment)
+                if not region.retired:
+                    region.segment.discard(0, region.segment.size)
+        waiting = [region.empty_since for region in self._regions if not region.used]
+        self._trim_at = min(waiting) + IDLE_SECONDS if waiting else None
+
+    def _grow(self, size: int) -> _Region:
+        self._drop_empty(before=time.perf_counter())  # all too small
+        # Growing by a share of the whole keeps the count of descriptors and mappings logarithmic,
+        # and coarse sizes let a segment serve the next value that is a little larger.
+        total = sum(region.segment.size for region in self._regions if not region.retired)
+        wanted = max(size, _SMALLEST_SEGMENT, total // 8)
+        wanted = round_up(wanted, 1 << (wanted.bit_length() - 3))
+        if wanted > machine.free_memory() // 2:
+            machine.require_memory(size)
+            wanted = size
+        self._regions.append(_Region(self._create(wanted)))
+        return self._regions[-1]

@@ -1,0 +1,56 @@
+"""A read-only `numpy.memmap` travels as its file."""
+
+import mmap
+import os
+import weakref
+from typing import Any
+
+import numpy as np
+
+from gpupool._errors import TransferError
+from gpupool._os.memory import Mapping, system
+from gpupool._protocol.messages import FILE, Handle
+from gpupool._shm.lending import Bytes, bytes_at
+
+# For each mapping, the path and identity of its file, or None if that has been deleted or replaced.
+_files: "weakref.WeakKeyDictionary[mmap.mmap, tuple[str, tuple[int, int]] | None]" = weakref.WeakKeyDictionary()
+
+
+def _identity(file: str | int) -> tuple[int, int] | None:
+    try:
+        status = os.stat(file)
+    except OSError:
+        return None
+    return status.st_dev, status.st_ino
+
+
+def handle_of(array: Any, address: int) -> Handle | None:
+    """Where in a file `array` has the byte at `address`."""
+    while array is not None and not isinstance(getattr(array, "base", None), mmap.mmap):
+        array = getattr(array, "base", None)
+    if not isinstance(array, np.memmap) or array.mode != "r" or array.filename is None:
+        return None
+    mapping: Any = array.base
+    start = array.__array_interface__["data"][0]
+    if mapping not in _files:
+        path = os.path.realpath(array.filename)
+        identity = _identity(path)
+        _files[mapping] = (path, identity) if identity and system.is_mapped_at(path, start) else None
+    file = _files[mapping]
+    if file is None or _identity(file[0]) != file[1]:
+        return None
+    return FILE, file, array.offset + address - start
+
+
+def open_handle(handle: Handle, nbytes: int) -> Bytes:
+    """Copy-on-write, so that the array is writable and the file is safe."""
+    _, (path, identity), offset = handle
+    gone = f"{path}, which a numpy.memmap in this call maps, has been deleted, replaced or cut short since the call"
+    if _identity(path) != identity:
+        raise TransferError(gone)
+    with open(path, "rb", buffering=0) as file:
+        if _identity(file.fileno()) != identity or os.fstat(file.fileno()).st_size < offset + nbytes:
+            raise TransferError(gone)
+        skip = offset % mmap.ALLOCATIONGRANULARITY
+        mapping = Mapping.of_file(file.fileno(), skip + nbytes, offset - skip)
+    return bytes_at(mapping.address + skip, nbytes, mapping)

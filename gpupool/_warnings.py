@@ -1,0 +1,48 @@
+"""Warnings to the user, and the record of failures that nobody has read."""
+
+import contextlib
+import sys
+import types
+import warnings
+
+from gpupool._errors import PACKAGE, summarise
+
+
+def warn(message: str) -> None:
+    """Points at the user's line. A filter that makes warnings errors will raise here."""
+    frame: types.FrameType | None = sys._getframe()
+    level = 1
+    while frame is not None and frame.f_code.co_filename.startswith(PACKAGE):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, RuntimeWarning, stacklevel=level)
+
+
+def warn_aside(message: str) -> None:
+    """For the supervisor's thread, where an exception has nobody to catch it."""
+    try:
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+    except Exception:
+        with contextlib.suppress(Exception):
+            print(f"RuntimeWarning: {message}", file=sys.stderr)
+
+
+class Unread:
+    """Keeps only words, so that it holds no exception or result alive."""
+
+    def __init__(self) -> None:
+        self._failures: dict[object, str] = {}
+
+    def add(self, key: object, function: str, error: BaseException) -> None:
+        first_line = summarise(error).partition("\n")[0]
+        self._failures[key] = f"{function} raised {first_line}"
+
+    def read(self, key: object) -> None:
+        self._failures.pop(key, None)
+
+    def report(self) -> None:
+        failures, self._failures = list(self._failures.values()), {}
+        if failures:
+            warn(
+                f"{len(failures)} gpupool task{'s' * (len(failures) > 1)} failed, and nobody read the error "
+                f"before shutdown. The first: {failures[0]}"
+            )

@@ -1,0 +1,62 @@
+"""What a worker says about a task's exception."""
+
+import contextlib
+import re
+import sys
+import traceback
+
+from gpupool._errors import PACKAGE, MissingModuleError, TransferError, culprit
+
+_DEVICE_MISMATCH = re.compile(
+    r"to be on the same device|Input type \(.*\) and (weight|bias) type \(.*cuda.*\)|Input type \(.*cuda"
+)
+_LANDING_RULE = (
+    "gpupool puts a task's arguments on the worker's device, also inside lists, tuples, dicts, dataclasses "
+    "and objects with a .to(device). A CPU tensor that is captured (a global, a closure) or inside any other "
+    "object stays on the CPU: pass it as an argument, or move it with .to(current_worker().device)."
+)
+
+
+def _searched(error: ModuleNotFoundError) -> str:
+    return f"The worker searched these paths for {error.name!r}: {sys.path}"
+
+
+def cannot_load(error: BaseException) -> TransferError:
+    message = f"cannot unpickle the function, an argument or a global in the worker: {culprit(error)}"
+    if isinstance(error, ModuleNotFoundError):
+        missing = MissingModuleError(f"{message}. {_searched(error)}")
+        missing.name = error.name
+        return missing
+    return TransferError(message)
+
+
+def annotate(error: BaseException) -> None:
+    """Add what the user needs to know about being in a worker."""
+    with contextlib.suppress(Exception):  # the exception's own methods may do anything
+        if isinstance(error, RuntimeError) and _DEVICE_MISMATCH.search(str(error)):
+            note = _LANDING_RULE
+        elif type(error) is ModuleNotFoundError:
+            note = _searched(error)
+        else:
+            return
+        error.__notes__ = [*getattr(error, "__notes__", ()), note]
+
+
+def format_traceback(error: BaseException) -> str:
+    """From the first frame that is not ours."""
+    frames = error.__traceback__
+    while frames is not None and frames.tb_frame.f_code.co_filename.startswith(PACKAGE):
+        frames = frames.tb_next
+    try:
+        lines = traceback.format_exception(type(error), error, frames)
+        if sys.version_info < (3, 11):
+            lines += [f"{note}\n" for note in getattr(error, "__notes__", ())]
+    except Exception:
+        lines = [*traceback.format_tb(frames), type(error).__name__]
+    return "".join(lines)
+
+
+def exit_code(error: BaseException | None) -> int:
+    """What the interpreter would exit with."""
+    code = error.code if isinstance(error, SystemExit) else error
+    return code if isinstance(code, int) else int(code is not None)
