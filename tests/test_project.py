@@ -65,5 +65,5 @@ def test_the_core_imports_no_threads_clocks_sockets_or_torch():
 def test_only_the_launcher_channel_and_memory_modules_ask_which_system_this_is():
     question = re.compile(r"sys\.platform|os\.name|PORTABLE|hasattr\((os|signal|socket|select)\b|\bwin32\b")
     asking = [path for path in (ROOT / "gpupool").rglob("*.py") if question.search(path.read_text("utf-8"))]
-    allowed = {"_os", "_launch", "entry", "shared_cache.py"}
+    allowed = {"_os", "_launch", "_worker_main", "shared_cache.py"}
     assert asking and [path for path in asking if allowed.isdisjoint(path.relative_to(ROOT).parts)] == []

@@ -5,9 +5,9 @@ import time
 import torch
 
 from gpupool._os import machine
-from gpupool._os.ipc import Connection
 from gpupool._os.memory import Segment
 from gpupool._protocol.messages import DOWNLOAD, Payload
+from gpupool._protocol.status_page import StatusPage
 from gpupool._serialize import decode, encode, single_tensor
 from gpupool._serialize.encode import Moves
 from gpupool._serialize.layout import Span
@@ -26,8 +26,8 @@ class Device:
     # Whether tensors on this device can lie in shared memory, and so need no upload.
     is_host = True
 
-    def __init__(self, landings: Connection) -> None:
-        self._landings = landings
+    def __init__(self, status_page: StatusPage) -> None:
+        self._status_page = status_page
         # While a trace is on: lane, start and end.
         self.spans: list[tuple[int, float, float]] | None = None
 
@@ -103,7 +103,7 @@ class Device:
         self.download(moves)
         if self.spans is not None:
             self.spans.append((DOWNLOAD, began, time.perf_counter()))
-        self._landings.send(b"\0", wait=True)
+        self._status_page.downloads += 1
         return True
 
     @property

@@ -7,9 +7,9 @@ import torch
 
 from gpupool._device.cpu import Device
 from gpupool._errors import GPUPoolError
-from gpupool._os.ipc import Connection
 from gpupool._os.memory import Segment
 from gpupool._protocol.messages import Payload
+from gpupool._protocol.status_page import StatusPage
 from gpupool._serialize import decode, single_tensor
 from gpupool._serialize.encode import Moves
 from gpupool._shm.lending import bytes_at
@@ -24,8 +24,8 @@ class CudaDevice(Device):
     is_host = False
     _waited = 0.0
 
-    def __init__(self, landings: Connection) -> None:
-        super().__init__(landings)
+    def __init__(self, status_page: StatusPage) -> None:
+        super().__init__(status_page)
         self.torch_device = torch.device("cuda", 0)
         torch.ones(1, device=self.torch_device).item()  # a GPU that cannot run a kernel fails here
 

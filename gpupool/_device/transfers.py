@@ -23,7 +23,8 @@ from gpupool._serialize.decode import Built, Memory
 from gpupool._serialize.encode import Moves
 from gpupool._serialize.layout import LARGE, Sends
 from gpupool._shm import shared_ranges
-from gpupool._shm.arena import Arena, Block
+from gpupool._shm.arena import Arena
+from gpupool._shm.lending import Lender
 from gpupool._worker.outbox import Outbox
 
 # The share of the device's free memory that a copy beside a task may take.
@@ -54,7 +55,7 @@ class Pipeline:
         self._outbox = outbox
         self._results = Arena(on_drop=device.unlock)
         # Results' blocks that the caller has not given back.
-        self._lent: dict[BlockId, Block] = {}
+        self.lender = Lender()
         self._staged: dict[int, _Staged] = {}
         # What tasks have shared and returned, until that has been said.
         self._handed_over: list[Segment] = []
@@ -66,7 +67,7 @@ class Pipeline:
 
     @property
     def has_lent(self) -> bool:
-        return bool(self._lent)
+        return bool(self.lender.blocks)
 
     @property
     def has_handed_over(self) -> bool:
@@ -155,8 +156,7 @@ class Pipeline:
             self._outbox.put(segment)
             if segment.sharing:
                 self._handed_over.append(segment)
-        for block in packed.blocks:
-            self._lent[block.place] = block
+        self.lender.lend(packed.blocks)
         return packed.payload
 
     def _download(self, moves: Moves) -> None:
@@ -182,11 +182,6 @@ class Pipeline:
         self.inputs.residents.forget()
         gc.collect()
         self.device.release_cache()
-
-    def take_back(self, place: BlockId, reusable: bool) -> None:
-        block = self._lent.pop(place)
-        if not reusable:
-            block.mark_not_reusable()
 
     def tidy(self) -> float | None:
         self._handed_over.clear()

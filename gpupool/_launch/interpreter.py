@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 # The package of the modules that a new interpreter starts in. Its name shows in that process's command line.
-ENTRY = "gpupool._worker.entry"
+ENTRY = "gpupool._worker_main"
 
 
 def flags() -> list[str]:

@@ -50,9 +50,8 @@ class Process(abc.ABC):
 
     channel: BaseChannel
     status_page: StatusPage
-    # Ready when `channel` has messages, when `take_landings` has some, and when `has_ended` has news.
+    # Ready when `channel` has messages, and when `has_ended` has news.
     messages: Source
-    landings: Source | None
     sentinel: Source
     pid: int | None = None
     ending: ExitStatus
@@ -74,10 +73,6 @@ class Process(abc.ABC):
     def has_overrun(self, ticket: int, seconds: float) -> bool:
         """The board says that this task has run for that long. Whether the board is right."""
         return True
-
-    @abc.abstractmethod
-    def take_landings(self) -> int | None:
-        """How many more results have finished leaving the GPU. None if no more will."""
 
     @abc.abstractmethod
     def take_dumps(self) -> str:
@@ -108,16 +103,16 @@ class LocalProcess(Process):
 
     def __init__(self, notify: Notify) -> None:
         with contextlib.ExitStack() as theirs, contextlib.ExitStack() as self._ours:
-            (self._stream, far), (self._landings, landings) = self._pair(theirs), self._pair(theirs)
+            self._stream, far = self._pair(theirs)
             self.channel = forks.close_in_forks(Channel(self._stream, notify))
             self._ours.callback(self.channel.close)
-            self.messages, self.landings = self._stream, self._landings
+            self.messages = self._stream
             self._unclaimed, self._tickets = map(self._own, pipe())
             self.status_page = StatusPage.open()
             self._ours.callback(self.status_page.segment.close_descriptor)
             self._dumps = self._own(system.nameless_file("stack"))
             self._start(
-                WorkerFds(far, self._unclaimed.fileno(), landings, self.status_page.segment.fd, self._dumps.fileno()),
+                WorkerFds(far, self._unclaimed.fileno(), self.status_page.segment.fd, self._dumps.fileno()),
                 theirs,
             )
             kept = self._ours.pop_all()
@@ -141,10 +136,6 @@ class LocalProcess(Process):
 
     def take_back(self, patience: float) -> list[int]:
         return tickets.take_back(self._unclaimed)
-
-    def take_landings(self) -> int | None:
-        count = self._landings.receive_into(memoryview(bytearray(4096)), wait=False)
-        return None if count == 0 else count or 0
 
     def take_dumps(self) -> str:
         # Both processes share one position in the file.

@@ -20,8 +20,6 @@ class WorkerFds(NamedTuple):
 
     channel: int
     tickets: int
-    # The worker writes a byte here when a result has finished leaving the GPU.
-    landings: int
     status_page: int
     dumps: int
 

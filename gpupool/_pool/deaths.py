@@ -26,7 +26,7 @@ def on_death(dispatcher: Dispatcher, stopper: Stopper, link: WorkerHandle) -> No
         link.rank, started.values(), final=isinstance(words, StartFailed), served=process.status_page.batches > 0
     )
     dispatcher.scheduler.rested(link.rank)
-    lost = [(0, task) for task, _ in link.leaving if task is not None]
+    lost = [(0, task) for task, _ in link.downloads.waiting if task is not None]
     for ticket, task in [*lost, *started.items()]:
         error: BaseException
         if dispatcher.terminated:

@@ -54,7 +54,7 @@ class Dispatcher:
         self.terminated = False
 
     def is_idle(self) -> bool:
-        busy = any(link.leaving or link.residents for link in self.links.values())
+        busy = any(link.downloads.waiting or link.residents for link in self.links.values())
         return not (busy or self.queue or self.at_once) and self.scheduler.is_idle()
 
     def is_well_ahead(self) -> bool:
@@ -190,9 +190,9 @@ class Dispatcher:
                 link.kill_at = None
         elif done.out_of_memory and self._retry(link, task):
             wanted = False
-        if done.leaving:
-            link.leaving.append((task if wanted else None, done))
-            self.on_landing(link)
+        if done.is_downloading:
+            link.downloads.add((task if wanted else None, done))
+            self.check_downloads(link)
         elif wanted:
             task.end(link.arrivals.results(task, done.outcomes))
         else:
@@ -216,9 +216,8 @@ class Dispatcher:
         if link.stopping != failed.ticket:
             task.end(results)
 
-    def on_landing(self, link: WorkerHandle) -> None:
-        while landed := link.next_landed():
-            task, done = landed
+    def check_downloads(self, link: WorkerHandle) -> None:
+        for task, done in link.downloads.take_finished():
             if task is None:
                 link.arrivals.discard(done)
             else:
@@ -279,7 +278,7 @@ class Dispatcher:
         waiting = cast(list[Task], self.scheduler.waiting())
         self.scheduler.withdraw(set(waiting))
         for link in self.links.values():
-            waiting += [*link.tasks.values(), *(task for task, _ in link.leaving if task is not None)]
+            waiting += [*link.tasks.values(), *(task for task, _ in link.downloads.waiting if task is not None)]
         for resident in self.residents():
             resident.evict(self.broken_error())
         for work in [*waiting, *self.queue, *self.at_once]:

@@ -100,8 +100,6 @@ class Stopper:
             task = link.tasks.get(link.process.status_page.started)
             if task is not None and task.action is not None and task.action[0] == ADVANCE:
                 self.cancel(lambda receiver: receiver is task.receiver, _OVERDUE_GRACE)
-        if link.landing_due is not None and link.landing_due <= now:
-            self._dispatcher.on_landing(link)
         if link.rest_until is not None and link.rest_until <= now:
             link.rest_until = None
             self._dispatcher.scheduler.rested(link.rank)

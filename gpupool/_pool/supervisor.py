@@ -15,7 +15,7 @@ from gpupool._errors import summarise
 from gpupool._launch.backend import Backend
 from gpupool._os import forks, interruptible
 from gpupool._os.ipc import READ, WRITE, Selector
-from gpupool._os.ipc.busy_wait import busy_wait
+from gpupool._os.ipc.busy_wait import busy_wait, select_precisely
 from gpupool._pool import deaths, worker_output
 from gpupool._pool.counters import Counters
 from gpupool._pool.dispatcher import EXIT_GRACE, Dispatcher
@@ -30,7 +30,6 @@ from gpupool._protocol.messages import (
     EndService,
     Failed,
     Logged,
-    Message,
     NoRoom,
     Notice,
     Printed,
@@ -40,6 +39,7 @@ from gpupool._protocol.messages import (
     Traced,
     Warned,
 )
+from gpupool._protocol.wire_format import Message
 from gpupool._scheduler.model import State
 from gpupool._scheduler.scheduler import Scheduler
 from gpupool._serialize.encode import OutgoingPayload
@@ -137,21 +137,28 @@ class Supervisor:
                 service.close_to_others()
         self.mailbox.asleep = True  # from here on, whoever leaves work for us also rings
         deadline = self._backend.tidy() or float("inf")
+        downloading = []
         for link in self.links.values():
             self._flush(link)
             deadline = min(deadline, link.next_deadline())
+            if link.downloads.waiting:
+                downloading.append(link)
         timeout = 0 if busy or self.mailbox else deadline - time.perf_counter()
+        if downloading:
+            timeout = min(timeout, *(link.downloads.pause() for link in downloading))
         if timeout > _NAP_SECONDS and self.dispatcher.is_well_ahead():
             time.sleep(_NAP_SECONDS)
         is_imminent = timeout > _IMMINENT and self.dispatcher.awaits_one_within(_IMMINENT)
         events = busy_wait(self._selector.select, 2 * _IMMINENT) if is_imminent else None
-        events = events or self._selector.select(timeout)
+        events = events or select_precisely(self._selector.select, timeout)
         self.mailbox.asleep = False
         for (handler, link), mask in events:
             if link is None:
                 self.mailbox.wakeup.clear()
             elif mask & READ and self.links.get(link.rank) is link:
                 handler(link)
+        for link in downloading:
+            self.dispatcher.check_downloads(link)
         if (now := time.perf_counter()) >= deadline:
             for link in self.links.values():
                 self.stopper.watch(link, now)
@@ -187,8 +194,6 @@ class Supervisor:
         for service in self._services.values():
             service.introduce_to(link)
         self._selector.watch(process.messages, (self._on_channel, link))
-        if process.landings is not None:
-            self._selector.watch(process.landings, (self._on_landing, link))
         self._selector.watch(process.sentinel, (self._on_news, link))
 
     def start_service(self, service: "Service") -> None:
@@ -260,11 +265,6 @@ class Supervisor:
             if link is not but:
                 link.channel.put(message)
 
-    def _on_landing(self, link: WorkerHandle) -> None:
-        if not link.read_landings() and link.process.landings is not None:
-            self._selector.ignore(link.process.landings)
-        self.dispatcher.on_landing(link)
-
     def _on_news(self, link: WorkerHandle) -> None:
         process = link.process
         self._selector.ignore(process.sentinel)
@@ -273,10 +273,8 @@ class Supervisor:
             return
         while link.connected and link.channel.wait(0):
             self._on_channel(link)
-        link.read_landings()
-        self.dispatcher.on_landing(link)
-        for source in filter(None, (process.messages, process.landings)):
-            self._selector.ignore(source)
+        self.dispatcher.check_downloads(link)
+        self._selector.ignore(process.messages)
         self._writing.discard(link)
         del self.links[link.rank]
         try:

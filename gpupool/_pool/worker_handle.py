@@ -15,27 +15,23 @@ from gpupool._pool.counters import Counters
 from gpupool._pool.results import ResultReader
 from gpupool._pool.task import OpenStream, Task
 from gpupool._pool.trace_buffer import TraceBuffer
+from gpupool._protocol.downloads import PendingDownloads
 from gpupool._protocol.messages import (
     Attach,
-    BlockId,
     ContextLost,
     Done,
     Forget,
     Initialize,
-    Message,
     ModuleFact,
     Release,
     Run,
     Setup,
     StartFailed,
 )
+from gpupool._protocol.wire_format import Message
 from gpupool._serialize.encode import OutgoingPayload
 from gpupool._serialize.layout import LARGE
-from gpupool._shm.arena import Block
-from gpupool._shm.lending import Borrower
-
-# How soon to look at the board for a landing that the pipe has not told of.
-_SECONDS_TO_LAND = 0.05
+from gpupool._shm.lending import Borrower, Lender
 
 
 class WorkerHandle:
@@ -56,8 +52,8 @@ class WorkerHandle:
         self.channel = process.channel
         # Sent and not reported done, by ticket.
         self.tasks: dict[int, Task] = {}
-        # Reported done, with results that are still leaving the GPU. None stands for a task that wants none.
-        self.leaving: collections.deque[tuple[Task | None, Done]] = collections.deque()
+        # Reported done, with results that are still downloading. None stands for a task that wants none.
+        self.downloads: PendingDownloads[tuple[Task | None, Done]] = PendingDownloads(process.status_page)
         # Open streams, and the names of their functions.
         self.residents: dict[OpenStream, str] = {}
         self.last_words: StartFailed | ContextLost | None = None
@@ -68,13 +64,10 @@ class WorkerHandle:
         self.check_at: float | None = None
         self.rest_until: float | None = None
         self.step_due: float | None = None
-        self.landing_due: float | None = None
         self.connected = True
-        # Results that the landing pipe has told of, and those that have been read.
-        self._landed = self._unloaded = 0
         self._results = Borrower(wake)
         self.arrivals = ResultReader(self._results, rank, device, trace_buffer)
-        self._lent: dict[BlockId, Block] = {}
+        self._lender = Lender()
         self._ticket = 0
         self._unissued: list[int] = []
         # Tickets from the first whose arguments are still being copied.
@@ -83,7 +76,7 @@ class WorkerHandle:
         self._first_variables: contextvars.Context | None = None
 
     def next_deadline(self) -> float:
-        deadlines = self.kill_at, self.check_at, self.rest_until, self.step_due, self.landing_due
+        deadlines = self.kill_at, self.check_at, self.rest_until, self.step_due
         return min(filter(None, deadlines)) if any(deadlines) else math.inf
 
     def kill_after(self, grace: float) -> None:
@@ -97,8 +90,8 @@ class WorkerHandle:
         run = initializer and self._run(0, initializer[0], [initializer[1]], in_place=False)
         self.channel.put(Initialize(run))
 
-    def describe(self, call: Call) -> tuple[Any, ...]:
-        """The fields of a `Run` that has only the function and globals of `call`."""
+    def describe(self, call: Call) -> Run:
+        """A `Run` that has only the function and globals of `call`."""
         return self._run(0, call, [], in_place=False)
 
     def send(self, task: Task) -> None:
@@ -112,7 +105,7 @@ class WorkerHandle:
 
     def _put(self, ticket: int, task: Task) -> None:
         in_place = not task.retries and task.rank is None  # the ranks of a `run_all` have one copy between them
-        self.channel.put_fields(Run, self._run(ticket, task.call, task.items, in_place, task.action))
+        self.channel.put(self._run(ticket, task.call, task.items, in_place, task.action))
         self._unissued.append(ticket)
 
     def _run(
@@ -122,8 +115,8 @@ class WorkerHandle:
         items: list[OutgoingPayload],
         in_place: bool,
         action: tuple[Any, ...] | None = None,
-    ) -> tuple[Any, ...]:
-        """The fields of a `Run`."""
+    ) -> Run:
+        """Send whatever the worker needs first, and return the message for the task itself."""
         channel = self.channel
         expected: tuple[ModuleFact, ...] = ()
         if call.id != self._last_call:
@@ -139,7 +132,8 @@ class WorkerHandle:
             for segment in item.segments:
                 channel.attach(segment)
         context = call.origin.context
-        return ticket, context, call.part_ids, call.deleted, call.function, payloads, in_place, expected, action
+        fields = ticket, context, call.part_ids, call.deleted, call.function, in_place, expected, action, payloads
+        return tuple.__new__(Run, fields)  # a third of the cost of `Run(...)`
 
     def flush(self) -> bool:
         """Returns whether anything is left to write."""
@@ -175,10 +169,8 @@ class WorkerHandle:
     def keep_books(self, message: Message | Segment) -> None:
         """The messages that concern only memory, and those that a worker sends before it ends."""
         match message:
-            case Release(place, reusable):
-                block = self._lent.pop(place)
-                if not reusable:
-                    block.mark_not_reusable()
+            case Release():
+                self._lender.take_back(message)
             case Attach():
                 self._results.attach(message)
             case Segment():  # from a channel that has made the copy in this process
@@ -197,26 +189,13 @@ class WorkerHandle:
     def finish(self, done: Done) -> Task:
         task = self.tasks.pop(done.ticket)
         if done.borrowed:
-            blocks = {block.place: block for item in task.items for block in item.blocks}
-            self._lent.update((place, blocks[place]) for place in done.borrowed)
+            borrowed = set(done.borrowed)
+            self._lender.lend(block for item in task.items for block in item.blocks if block.id in borrowed)
         return task
-
-    def read_landings(self) -> bool:
-        """Returns whether more may come."""
-        count = self.process.take_landings()
-        self._landed += count or 0
-        return count is not None
-
-    def next_landed(self) -> tuple[Task | None, Done] | None:
-        if not self.leaving or self._unloaded >= max(self._landed, self.process.status_page.landed):
-            self.landing_due = time.perf_counter() + _SECONDS_TO_LAND if self.leaving else None
-            return None
-        self._unloaded += 1
-        return self.leaving.popleft()
 
     def close(self) -> None:
         self.connected = False
         self.process.close()
         self._results.close()
-        self.tasks, self._lent, self.residents = {}, {}, {}
-        self.leaving.clear()
+        self.tasks, self._lender, self.residents = {}, Lender(), {}
+        self.downloads.waiting.clear()

@@ -5,18 +5,15 @@ import collections
 import pickle
 import struct
 import sys
-import typing
 import weakref
 from collections.abc import Callable
 from typing import Any, Protocol
 
 from gpupool._os.ipc.base import BaseConnection
 from gpupool._os.memory import Segment
-from gpupool._protocol.messages import Attach, Forget, Message, Serve, Welcome
+from gpupool._protocol.messages import Attach, Forget
+from gpupool._protocol.wire_format import WITH_DESCRIPTOR, Flat, Message, flatten, restore
 
-_TYPES = typing.get_args(Message)
-_TAGS = {kind: tag for tag, kind in enumerate(_TYPES)}
-_WITH_DESCRIPTOR = {kind for kind in _TYPES if "fd" in kind._fields}
 _LENGTH = struct.Struct("Q")
 _READ_SIZE = 1 << 20
 
@@ -30,30 +27,17 @@ class HasDescriptor(Protocol):
     def fd(self) -> int: ...
 
 
-def flatten(message: Message) -> tuple[Any, ...]:
-    """Plain tuples pickle several times faster."""
-    return (_TAGS[type(message)], *message)
-
-
-def restore(fields: tuple[Any, ...]) -> Message:
-    return tuple.__new__(_TYPES[fields[0]], fields[1:])  # type: ignore[no-any-return]
-
-
 class BaseChannel(abc.ABC):
     """One end of any channel. It is not thread-safe, except that anything it has introduced may die on any thread."""
 
     def __init__(self, notify: Callable[[], None]) -> None:
         self._notify = notify
-        self._batch: list[tuple[Any, ...]] = []
+        self._batch: list[Flat] = []
         self._known: dict[int, weakref.ref[Any]] = {}
         self._gone: collections.deque[int] = collections.deque()
 
     def put(self, message: Message) -> None:
-        self._batch.append((_TAGS[type(message)], *message))
-
-    def put_fields(self, kind: type[Message], fields: tuple[Any, ...]) -> None:
-        """Making the message first would cost more than this does."""
-        self._batch.append((_TAGS[kind], *fields))
+        self._batch.append(flatten(message))
 
     def introduce(self, thing: Shared) -> bool:
         """Whether `thing` is new to the peer, which is told to forget it when it dies here."""
@@ -121,7 +105,7 @@ class Channel(BaseChannel):
         if self.introduce(segment):
             self.put_with_descriptor(Attach(segment.id, segment.size, -1, segment.sharing), segment)
 
-    def put_with_descriptor(self, message: Attach | Serve | Welcome, holder: HasDescriptor) -> None:
+    def put_with_descriptor(self, message: Any, holder: HasDescriptor) -> None:
         """The peer finds its own copy of the descriptor in the message's `fd`."""
         self.put(message._replace(fd=self._stream.offer(holder.fd)))
         self._seal(holder)
@@ -174,10 +158,9 @@ class Channel(BaseChannel):
         self._unsent.append((memoryview(self._frame()), holder))
 
     def _open(self, frame: memoryview, messages: list[Message]) -> list[Message]:
-        for fields in pickle.loads(frame):
-            kind = _TYPES[fields[0]]
-            message = tuple.__new__(kind, fields[1:])
-            if kind in _WITH_DESCRIPTOR:
+        for flat in pickle.loads(frame):
+            message: Any = restore(flat)
+            if type(message) in WITH_DESCRIPTOR:
                 message = message._replace(fd=self._stream.collect(message.fd))
             messages.append(message)
         return messages

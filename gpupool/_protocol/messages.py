@@ -5,6 +5,8 @@ Fields hold only plain data, which pickles several times faster than instances o
 
 from typing import Any, NamedTuple, TypeGuard
 
+from gpupool._protocol.wire_format import message
+
 # A block of shared memory: its segment's id, and its offset there.
 BlockId = tuple[int, int]
 # Bytes that do not travel: their kind, their segment's id (for a FILE, its path and identity), and their offset.
@@ -63,6 +65,7 @@ class CallerContext(NamedTuple):
 # Either way.
 
 
+@message
 class Attach(NamedTuple):
     """Map this segment. The channel carries the descriptor; -1 means that it could not."""
 
@@ -73,19 +76,22 @@ class Attach(NamedTuple):
     sharing: str
 
 
+@message
 class Forget(NamedTuple):
     """No later message will refer to this segment or part."""
 
     id: int
 
 
+@message
 class Release(NamedTuple):
     """The block is its owner's again. It is not `reusable` if a fork may still be reading it."""
 
-    place: BlockId
+    block: BlockId
     reusable: bool
 
 
+@message
 class Clear(NamedTuple):
     """Free what a `per_worker` loader has loaded."""
 
@@ -95,12 +101,14 @@ class Clear(NamedTuple):
 # To a worker.
 
 
+@message
 class Probe(NamedTuple):
     """Instead of working, say which GPUs can be seen under this environment."""
 
     environment: dict[str, str]
 
 
+@message
 class Setup(NamedTuple):
     environment: dict[str, str]
     argv: list[str]
@@ -113,6 +121,7 @@ class Setup(NamedTuple):
     library: tuple[str, bytes] | None = None
 
 
+@message
 class Define(NamedTuple):
     """A part: something that many tasks use, sent once. It is a class, globals, or a map's function."""
 
@@ -124,6 +133,7 @@ class Define(NamedTuple):
     is_shared_by_tasks: bool
 
 
+@message
 class Run(NamedTuple):
     """A task. It may start only once the worker has claimed `ticket`."""
 
@@ -133,20 +143,22 @@ class Run(NamedTuple):
     deleted: tuple[GlobalName, ...]
     # The part that holds the function. Without one, each item is (function, args, kwargs).
     function: int | None
-    items: list[Payload]
     # Whether the task may write to its arguments where they lie: not if it may have to run again.
     in_place: bool
     expected: tuple[ModuleFact, ...]
     # OPEN, ADVANCE or CLOSE and a stream's id, or JOIN, a store's path or address, and a backend.
     action: tuple[Any, ...] | None
+    items: list[Payload]
 
 
+@message
 class Initialize(NamedTuple):
-    """The fields of the initializer's `Run`, or None."""
+    """Run the initializer, if there is one, and answer with `Ready` or `StartFailed`."""
 
-    run: tuple[Any, ...] | None
+    run: Run | None
 
 
+@message
 class Serve(NamedTuple):
     """Answer calls of a batched function, from whoever connects to the socket `fd` and has the key."""
 
@@ -157,18 +169,21 @@ class Serve(NamedTuple):
     max_size: int
     timeout: float
     to_device: bool
-    # The fields of a `Run` with the function and no items.
-    run: tuple[Any, ...]
+    # It has the function, and no items.
+    run: Run
 
 
+@message
 class EndService(NamedTuple):
     key: bytes
 
 
+@message
 class Trace(NamedTuple):
     is_on: bool
 
 
+@message
 class Stop(NamedTuple):
     pass
 
@@ -176,20 +191,24 @@ class Stop(NamedTuple):
 # From a worker.
 
 
+@message
 class GPUCount(NamedTuple):
     gpus: int
     why_none: str
 
 
+@message
 class Ready(NamedTuple):
     pass
 
 
+@message
 class StartFailed(NamedTuple):
     summary: str
     traceback: str
 
 
+@message
 class Done(NamedTuple):
     ticket: int
     outcomes: list[Outcome]
@@ -197,11 +216,12 @@ class Done(NamedTuple):
     usage: Usage
     # The arguments' blocks that the worker has borrowed. A `Release` follows for each.
     borrowed: list[BlockId]
-    # The result is still leaving the GPU, and may be read after the next byte on the landing pipe.
-    leaving: bool
+    # The result's bytes are still on their way from the GPU: see `downloads`.
+    is_downloading: bool
     out_of_memory: bool
 
 
+@message
 class Failed(NamedTuple):
     """A rank's error, sent before it leaves its group and so makes the other ranks fail. `Done` follows."""
 
@@ -209,6 +229,7 @@ class Failed(NamedTuple):
     outcome: Outcome
 
 
+@message
 class Traced(NamedTuple):
     ticket: int
     # Lane, start and end, by the monotonic clock.
@@ -216,12 +237,14 @@ class Traced(NamedTuple):
     is_last: bool
 
 
+@message
 class Printed(NamedTuple):
     ticket: int
     is_error: bool
     text: str
 
 
+@message
 class Warned(NamedTuple):
     ticket: int
     # Pickled.
@@ -232,6 +255,7 @@ class Warned(NamedTuple):
     module: str
 
 
+@message
 class Logged(NamedTuple):
     ticket: int
     record: dict[str, Any]
@@ -239,6 +263,7 @@ class Logged(NamedTuple):
     handled: list[tuple[str, str]]
 
 
+@message
 class Notice(NamedTuple):
     """A warning of gpupool's own. The pool gives one for each key, however many workers send it."""
 
@@ -247,6 +272,7 @@ class Notice(NamedTuple):
     text: str
 
 
+@message
 class ContextLost(NamedTuple):
     """The running task ruined the CUDA context. The worker exits."""
 
@@ -257,12 +283,14 @@ class ContextLost(NamedTuple):
 # From a cluster, about a worker.
 
 
+@message
 class TakenBack(NamedTuple):
     """The late answer to a recall."""
 
     tickets: list[int]
 
 
+@message
 class NoRoom(NamedTuple):
     """The worker cannot start until the cluster has room for it."""
 
@@ -272,12 +300,14 @@ class NoRoom(NamedTuple):
 # Between a worker and a client of `batched`.
 
 
+@message
 class Welcome(NamedTuple):
     """With the worker's board."""
 
     fd: int
 
 
+@message
 class Request(NamedTuple):
     id: int
     form: tuple[Any, ...]
@@ -288,12 +318,14 @@ class Request(NamedTuple):
     is_suspect: bool = False
 
 
+@message
 class Trying(NamedTuple):
     """A suspect request is about to run."""
 
     id: int
 
 
+@message
 class Answer(NamedTuple):
     id: int
     form: tuple[Any, ...]
@@ -304,12 +336,6 @@ class Answer(NamedTuple):
     traceback: str | None
 
 
+@message
 class Goodbye(NamedTuple):
     """What has not been answered has not run."""
-
-
-Message = (
-    Attach | Forget | Release | Clear | Probe | Setup | Define | Run | Initialize | Serve | EndService | Stop
-    | GPUCount | Ready | StartFailed | Done | Failed | Printed | Warned | Logged | Notice | ContextLost
-    | Trace | Traced | Welcome | Request | Trying | Answer | Goodbye | TakenBack | NoRoom
-)  # fmt: skip

@@ -1,4 +1,4 @@
-"""A page that a worker and the caller both see, so that neither has to ask the other.
+"""A page of shared memory that says what a worker is doing, so that its caller never has to ask.
 
 It stays readable when the worker is stuck or dead.
 """
@@ -9,15 +9,17 @@ from gpupool._os.memory import PAGE, Segment
 
 
 class StatusPage(ctypes.Structure):
+    """Each field has one writer. Times are those of `time.perf_counter`."""
+
     _fields_ = (
         ("started", ctypes.c_int64),
         ("since", ctypes.c_double),
         ("stop", ctypes.c_int64),
         ("busy_since", ctypes.c_double),
         ("batches", ctypes.c_int64),
-        ("landed", ctypes.c_uint32),
+        ("downloads", ctypes.c_uint32),
     )
-    # By the worker: the last ticket that it started, and when that task's clock began.
+    # By the worker: the last ticket that it started, and when that task's running time began.
     started: int
     since: float
     # By the caller: tasks up to this ticket are to stop.
@@ -25,16 +27,18 @@ class StatusPage(ctypes.Structure):
     # By the worker: when its running task began or else 0, and a count that is odd while it runs a batch.
     busy_since: float
     batches: int
-    # By the worker's GPU, where the landing pipe is written by a thread that a task can hold up: how many results.
-    landed: int
+    # By the worker's GPU: how many downloads have ended, of those that were still pending when their task was
+    # reported done. No thread of the worker takes part, so a later task that holds the GIL delays no result.
+    downloads: int
     segment: Segment
 
     @classmethod
     def open(cls, fd: int | None = None) -> "StatusPage":
+        """Map the page with that descriptor, or make a new one."""
         segment = Segment.create(PAGE) if fd is None else Segment(PAGE, fd)
         status_page = cls.from_address(segment.address)
         status_page.segment = segment
         return status_page
 
 
-LANDED_AT: int = vars(StatusPage)["landed"].offset
+DOWNLOADS_OFFSET: int = vars(StatusPage)["downloads"].offset

@@ -201,7 +201,7 @@ def pack(
             )
         write([(only, block := arena.allocate(only.nbytes))])
         return OutgoingPayload(
-            (draft.data, specs, ((block.place, only.nbytes, only.on_device),)), size + only.nbytes, [block]
+            (draft.data, specs, ((block.id, only.nbytes, only.on_device),)), size + only.nbytes, [block]
         )
     copied = [span for span in spans if span.handle is None]
     large = [span for span in copied if span.nbytes >= LARGE]
@@ -212,7 +212,7 @@ def pack(
     if large:
         write(list(zip(large, blocks, strict=True)))
     buffers = tuple(
-        (span.handle or (next(places).place if span.nbytes >= LARGE else next(small)), span.nbytes, span.on_device)
+        (span.handle or (next(places).id if span.nbytes >= LARGE else next(small)), span.nbytes, span.on_device)
         for span in spans
     )
     nbytes = size + sum(span.nbytes for span in copied)

@@ -11,6 +11,7 @@ from collections.abc import Callable
 
 from gpupool._os import machine
 from gpupool._os.memory import Segment, round_up
+from gpupool._protocol.messages import BlockId
 
 _SMALLEST_SEGMENT = 16 << 20
 IDLE_SECONDS = 5.0
@@ -59,7 +60,7 @@ class Block:
         self.address = region.segment.address + offset
 
     @property
-    def place(self) -> tuple[int, int]:
+    def id(self) -> BlockId:
         return self.segment.id, self.offset
 
     def mark_not_reusable(self) -> None:

@@ -1,4 +1,8 @@
-"""The other side of shared memory: using blocks that another process owns, and giving them back."""
+"""Lending blocks of shared memory to another process, which uses them in place.
+
+owner:  Lender.lend ---- a payload that names the block ---->  Borrower.borrow  :peer
+        Lender.take_back <------------- Release -------------  the last array over it is freed
+"""
 
 import collections
 import itertools
@@ -12,6 +16,7 @@ from gpupool._os import forks
 from gpupool._os.memory import Segment, round_up
 from gpupool._protocol.messages import Attach, BlockId, Release
 from gpupool._shm import parallel_copy
+from gpupool._shm.arena import Block
 
 Bytes = np.ndarray[Any, np.dtype[np.uint8]]
 
@@ -26,6 +31,22 @@ class View:
 
 def bytes_at(address: int, nbytes: int, owner: object) -> Bytes:
     return np.asarray(View(address, nbytes, owner))
+
+
+class Lender:
+    """Keeps blocks from going back to their arena until the peer has released them."""
+
+    def __init__(self) -> None:
+        self.blocks: dict[BlockId, Block] = {}
+
+    def lend(self, blocks: Iterable[Block]) -> None:
+        for block in blocks:
+            self.blocks[block.id] = block
+
+    def take_back(self, release: Release) -> None:
+        block = self.blocks.pop(release.block)
+        if not release.reusable:
+            block.mark_not_reusable()
 
 
 class _Mapped:

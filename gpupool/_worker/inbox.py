@@ -6,7 +6,8 @@ import itertools
 
 from gpupool._device.transfers import Pipeline, Upcoming
 from gpupool._protocol.channel import Channel
-from gpupool._protocol.messages import Attach, Message, Release, Run
+from gpupool._protocol.messages import Attach, Release, Run
+from gpupool._protocol.wire_format import Message
 
 
 class Inbox:
@@ -42,7 +43,7 @@ class Inbox:
             if type(message := others[0]) is Run:
                 self.runs.append(message)
             elif type(message) is Release:
-                self._pipeline.take_back(*message)
+                self._pipeline.lender.take_back(message)
             elif type(message) is Attach:
                 self._pipeline.inputs.borrower.attach(message)
             else:

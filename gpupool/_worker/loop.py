@@ -20,7 +20,6 @@ from gpupool._protocol.messages import (
     EndService,
     Forget,
     Initialize,
-    Message,
     Ready,
     Run,
     Serve,
@@ -28,6 +27,7 @@ from gpupool._protocol.messages import (
     Stop,
     Trace,
 )
+from gpupool._protocol.wire_format import Message
 from gpupool._serialize.layout import Sends
 from gpupool._worker import tracebacks
 from gpupool._worker.completion import DeviceLost
@@ -164,7 +164,7 @@ class Worker:
                     self._namespace.forget(id)
                     self._pipeline.inputs.forget(id)
                 case Initialize(run):
-                    self._initialize(Run(*run) if run else None)
+                    self._initialize(run)
                 case Clear(key):
                     per_worker.drop(key)
                 case Serve():

@@ -5,7 +5,7 @@ import threading
 
 from gpupool._os.memory import Segment
 from gpupool._protocol.channel import Channel
-from gpupool._protocol.messages import Message
+from gpupool._protocol.wire_format import Message
 
 
 class Outbox:

@@ -12,7 +12,8 @@ from collections.abc import Callable
 from typing import Any
 
 from gpupool._os import forks
-from gpupool._protocol.messages import Logged, Message, Printed, Warned
+from gpupool._protocol.messages import Logged, Printed, Warned
+from gpupool._protocol.wire_format import Message
 from gpupool._serialize import encode
 from gpupool._worker.interrupts import Interrupts
 from gpupool._worker.outbox import Outbox

@@ -43,7 +43,7 @@ def test_blocks_freed_in_any_order_join_up_and_are_used_again(order):
     segment = blocks[0].segment
     for index in order:
         del blocks[index]
-    assert arena.allocate(segment.size).place == (segment.id, 0)
+    assert arena.allocate(segment.size).id == (segment.id, 0)
 
 
 def test_segments_stay_few():

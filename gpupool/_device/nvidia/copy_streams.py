@@ -11,11 +11,10 @@ from typing import Any
 import torch
 
 from gpupool._device.nvidia import driver
-from gpupool._device.nvidia.courier import Courier
 from gpupool._device.nvidia.driver import check
-from gpupool._os.ipc import Connection
+from gpupool._device.nvidia.pinning import PageLocks
 from gpupool._protocol.messages import DOWNLOAD, UPLOAD
-from gpupool._protocol.status_page import StatusPage
+from gpupool._protocol.status_page import DOWNLOADS_OFFSET, StatusPage
 
 _APART_FROM_THE_DEFAULT_STREAM, _UNTIMED = 1, 2
 
@@ -38,8 +37,9 @@ class _Traffic:
 
 
 class Lanes:
-    def __init__(self, landings: Connection, status_page: StatusPage) -> None:
-        self._driver, self._courier = driver.load(), Courier(landings, status_page)
+    def __init__(self, status_page: StatusPage) -> None:
+        self._driver, self._count = driver.load(), 0
+        self._counter = PageLocks(0).map_to_device(status_page.segment) + DOWNLOADS_OFFSET
         self._context = driver.new("cuCtxGetCurrent")
         # Not from torch's pool: that hands the same streams to tasks, and makes every wait for the device slower.
         self._up, self._down = (driver.new("cuStreamCreate", _APART_FROM_THE_DEFAULT_STREAM) for _ in range(2))
@@ -129,7 +129,8 @@ class Lanes:
             check(self._driver.cuMemcpyDtoHAsync_v2(*copy, down))
         if start:
             traffic.timed.append((DOWNLOAD, start, _stamp(self._streams[DOWNLOAD])))
-        self._courier.send_after(self._streams[DOWNLOAD])
+        self._count += 1
+        check(self._driver.cuStreamWriteValue32_v2(down, self._counter, self._count, 0))
 
     def wait_until_fixed(self) -> None:
         """A fault is left for the next wait to find."""

@@ -10,7 +10,6 @@ from gpupool._device.nvidia.copy_streams import Lanes
 from gpupool._device.nvidia.driver import check
 from gpupool._device.nvidia.pinning import PageLocks
 from gpupool._device.torch_gpu import CudaDevice
-from gpupool._os.ipc import Connection
 from gpupool._os.memory import Segment
 from gpupool._protocol.messages import Payload
 from gpupool._protocol.status_page import StatusPage
@@ -33,9 +32,9 @@ def _current_stream() -> int:
 
 
 class NvidiaDevice(CudaDevice):
-    def __init__(self, landings: Connection, status_page: StatusPage, max_pinned: int) -> None:
-        super().__init__(landings)
-        self._driver, self._locks, self._lanes = driver.load(), PageLocks(max_pinned), Lanes(landings, status_page)
+    def __init__(self, status_page: StatusPage, max_pinned: int) -> None:
+        super().__init__(status_page)
+        self._driver, self._locks, self._lanes = driver.load(), PageLocks(max_pinned), Lanes(status_page)
         # Where small results arrive.
         try:
             self._scratch = torch.empty(_SCRATCH, dtype=torch.uint8, device="cpu", pin_memory=True)

@@ -19,8 +19,9 @@ from gpupool._os.interruptible import Future
 from gpupool._os.ipc import READ, WRITE, Selector, Wakeup, connect, watch
 from gpupool._os.ipc.busy_wait import busy_wait
 from gpupool._protocol.channel import Channel
-from gpupool._protocol.messages import Answer, Attach, Forget, Goodbye, Message, Release, Request, Trying, Welcome
+from gpupool._protocol.messages import Answer, Attach, Forget, Goodbye, Release, Request, Trying, Welcome
 from gpupool._protocol.status_page import StatusPage
+from gpupool._protocol.wire_format import Message
 from gpupool._shm.arena import Arena
 from gpupool._shm.lending import Borrower
 

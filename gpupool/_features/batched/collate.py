@@ -161,7 +161,7 @@ class Row:
         else:
             self.blocks.append(block := self._arena.allocate(span.nbytes))
             span.write_to(block.address, block)
-            self.leaves.append(block.place)
+            self.leaves.append(block.id)
 
     def _count(self, nbytes: int) -> None:
         self._nbytes += nbytes

@@ -22,7 +22,6 @@ from gpupool._protocol.channel import Channel
 from gpupool._protocol.messages import (
     Answer,
     Attach,
-    BlockId,
     Forget,
     Goodbye,
     Release,
@@ -32,8 +31,8 @@ from gpupool._protocol.messages import (
     Welcome,
 )
 from gpupool._protocol.status_page import StatusPage
-from gpupool._shm.arena import Arena, Block
-from gpupool._shm.lending import Borrower
+from gpupool._shm.arena import Arena
+from gpupool._shm.lending import Borrower, Lender
 from gpupool._worker_info import current_worker
 
 _SECONDS_AWAKE = 0.0003
@@ -51,13 +50,14 @@ class _Guest:
         self.channel = Channel(stream, read_size=READ_SIZE, largest=_LARGEST_FRAME)
         self.requests, self.arena = Borrower(), Arena()
         self.is_behind = self.has_lent = False
-        self.lent: dict[BlockId, Block] = {}
+        self.lender = Lender()
         self.channel.put_with_descriptor(Welcome(-1), status_page.segment)
 
     def reply(self, answer: Answer, row: collate.Row) -> None:
         for block in row.blocks:
             self.channel.attach(block.segment)
-            self.lent[block.place], self.has_lent = block, True
+            self.has_lent = True
+        self.lender.lend(row.blocks)
         self.channel.put(answer)
 
 
@@ -193,7 +193,7 @@ class Services:
                     else:
                         guest.service.waiting.setdefault(message[1:3], (time.perf_counter(), []))[1].append(asked)
                 elif type(message) is Release:
-                    del guest.lent[message.place]
+                    guest.lender.take_back(message)
                 elif type(message) is Attach:
                     guest.requests.attach(message)
                 elif type(message) is Forget:

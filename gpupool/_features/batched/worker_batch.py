@@ -8,7 +8,7 @@ import torch
 from gpupool._device.transfers import Pipeline
 from gpupool._errors import TransferError, WrongRows, is_out_of_memory, summarise
 from gpupool._features.batched import collate
-from gpupool._protocol.messages import Answer, Request, Run, Serve
+from gpupool._protocol.messages import Answer, Request, Serve
 from gpupool._serialize.layout import Span
 from gpupool._shm.arena import Arena
 from gpupool._shm.lending import Borrower
@@ -26,7 +26,7 @@ class Asked(NamedTuple):
 
 class Batches:
     def __init__(self, serve: Serve, runner: Runner, pipeline: Pipeline) -> None:
-        self._name, self._to_device, self._run = serve.name, serve.to_device, Run(*serve.run)
+        self._name, self._to_device, self._run = serve.name, serve.to_device, serve.run
         self._runner, self._pipeline, self._device = runner, pipeline, pipeline.device
 
     def answer(self, batch: list[Asked]) -> None:
@@ -63,7 +63,7 @@ class Batches:
         except Exception as failure:
             return failure
         for one, row in zip(batch, rows, strict=True):
-            places = [block.place for block in row.blocks] if row.blocks else []
+            places = [block.id for block in row.blocks] if row.blocks else []
             one.reply(Answer(one.request.id, form, row.leaves, places, None), row)
         return None
 

@@ -11,6 +11,7 @@ from gpupool._os import machine, platform
 
 _T = TypeVar("_T")
 _FEWEST_CORES = 4
+_SHORTEST_SELECT = 0.001
 
 
 @functools.cache
@@ -30,3 +31,13 @@ def busy_wait(look: Callable[[float], _T], seconds: float) -> _T | None:
                 return found
             os.sched_yield()
     return None
+
+
+def select_precisely(select: Callable[[float], list[_T]], timeout: float) -> list[_T]:
+    """`select(timeout)`, also for less than the whole milliseconds that systems wait in."""
+    if not 0 < timeout < _SHORTEST_SELECT:
+        return select(timeout)
+    if ready := select(0):
+        return ready
+    time.sleep(timeout)
+    return select(0)

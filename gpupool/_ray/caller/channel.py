@@ -8,13 +8,14 @@ from typing import Any
 
 from gpupool._os.ipc import Wakeup
 from gpupool._os.memory import Segment
-from gpupool._protocol.channel import BaseChannel, restore
-from gpupool._protocol.messages import BlockId, Done, Failed, Forget, Message, Release, Setup, Stop, Traced
+from gpupool._protocol.channel import BaseChannel
+from gpupool._protocol.messages import BlockId, Done, Failed, Forget, Release, Setup, Stop, Traced
+from gpupool._protocol.wire_format import Message, restore
 from gpupool._ray import wire
 from gpupool._ray.caller.object_store import Store
 from gpupool._shm import parallel_copy
-from gpupool._shm.arena import Arena, Block
-from gpupool._shm.lending import Bytes
+from gpupool._shm.arena import Arena
+from gpupool._shm.lending import Bytes, Lender
 
 
 class RemoteChannel(BaseChannel):
@@ -30,14 +31,11 @@ class RemoteChannel(BaseChannel):
         # Ray's arrays are read-only and end with the session, so results are copied into memory of our own.
         self.arena = Arena(on_drop=lambda segment, post=self._inbox.append: post(Forget(segment.id)))  # type: ignore[misc]
         self._shown: weakref.WeakSet[Segment] = weakref.WeakSet()
-        self._lent: dict[BlockId, Block] = {}
+        self._lender = Lender()
 
     def put(self, message: Message) -> None:
         if type(message) is Release:
-            block = self._lent.pop(message.place)
-            if not message.reusable:
-                block.mark_not_reusable()
-            del block
+            self._lender.take_back(message)
             self._notify()  # so that the arena is tidied
         elif type(message) is not Setup:  # the host has had it
             self.is_dismissed |= type(message) is Stop
@@ -69,8 +67,8 @@ class RemoteChannel(BaseChannel):
                 block.segment.close_descriptor()  # no other process maps it
                 self._shown.add(block.segment)
                 self._inbox.append(block.segment)
-            self._lent[block.place] = block
-            return block.place
+            self._lender.lend([block])
+            return block.id
 
         for fields in pickle.loads(data) if data else ():
             match message := restore(fields):
@@ -98,6 +96,6 @@ class RemoteChannel(BaseChannel):
     def close(self) -> None:
         self.wakeup.close()
         self._known.clear()
-        self._batch, self._cargo, self._lent = [], [], {}
+        self._batch, self._cargo, self._lender = [], [], Lender()
         self._inbox.clear()
         self.arena = Arena()

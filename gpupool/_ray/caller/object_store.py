@@ -21,23 +21,27 @@ from gpupool._shm.lending import Bytes, bytes_at
 _names: "weakref.WeakKeyDictionary[Segment, str]" = weakref.WeakKeyDictionary()
 
 
-class _Stored:
-    """Stands for a block, and for a segment of which that is the whole."""
+class _StoredSegment:
+    """Stands in for a segment, whose one block is the whole of it."""
 
     reference: Any
 
-    def __init__(self, session: Session) -> None:
-        self._session, self.id = session, new_id()
-        self.place: BlockId = self.id, 0
+    def __init__(self) -> None:
+        self.id = new_id()
 
-    @property
-    def segment(self) -> "_Stored":
-        return self
+
+class _Stored:
+    """An object in Ray's store, which stands in for a block."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self.segment = _StoredSegment()
+        self.id: BlockId = self.segment.id, 0
 
     @functools.cached_property
     def _bytes(self) -> Bytes:
         with self._session.in_use():
-            return cast(Bytes, ray.get(self.reference))
+            return cast(Bytes, ray.get(self.segment.reference))
 
     @property
     def address(self) -> int:
@@ -68,14 +72,14 @@ class Store(Arena):
 
     def _write(self, moves: list[tuple[Span, Block]]) -> None:
         for span, block in moves:
-            cast(_Stored, block).reference = self._put(span.on_host())
+            cast(_Stored, block).segment.reference = self._put(span.on_host())
 
     def _put(self, data: Bytes) -> Any:
         with self._session.in_use():
             return ray.put(data)
 
-    def cargo(self, segment: Segment | _Stored) -> RemoteBuffer:
-        if isinstance(segment, _Stored):
+    def cargo(self, segment: Segment | _StoredSegment) -> RemoteBuffer:
+        if isinstance(segment, _StoredSegment):
             return RemoteBuffer(segment.id, segment.reference, None)
         name = _names.setdefault(segment, secrets.token_hex(16))
         return RemoteBuffer(segment.id, self._snapshots[segment], (name, segment.size))

@@ -34,7 +34,6 @@ _NEVER = float("inf")
 
 class RemoteProcess(Process):
     channel: RemoteChannel
-    landings = None
 
     def __init__(self, host: Reservation, setup: Setup, store: Store, notify: Notify) -> None:
         self._host, self._actor, self._key, self._notify = host, host.actor(), new_id(), notify
@@ -105,9 +104,6 @@ class RemoteProcess(Process):
             if (answer := self._tell("has_overrun", ticket, seconds)) is not None:
                 return bool(self._get(answer, _SECONDS_OF_SILENCE))
         return True
-
-    def take_landings(self) -> None:
-        """The host has waited for them."""
 
     def take_dumps(self) -> str:
         return "".join(self._dumps.pop(0) for _ in range(len(self._dumps)))

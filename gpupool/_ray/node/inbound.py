@@ -5,13 +5,13 @@ from typing import Any
 
 from gpupool._os.memory import Segment
 from gpupool._protocol.channel import Channel
-from gpupool._protocol.messages import BlockId, Buffer, Payload, Release, Run, is_block
+from gpupool._protocol.messages import BlockId, Buffer, Payload, Run, is_block
 from gpupool._ray import wire
 from gpupool._ray.node import shared_cache
 from gpupool._ray.wire import RemoteBuffer
 from gpupool._shm import parallel_copy
 from gpupool._shm.arena import Arena, Block
-from gpupool._shm.lending import Bytes
+from gpupool._shm.lending import Bytes, Lender
 
 # By the caller's id.
 Unloaded = dict[int, Block | Segment | Exception]
@@ -33,7 +33,7 @@ class Inbound:
         # Until the caller says to forget.
         self.held: Unloaded = {}
         # Those that a task has kept.
-        self._lent: dict[BlockId, Block] = {}
+        self.lender = Lender()
 
     def unload(self, cargo: list[RemoteBuffer]) -> Unloaded:
         """What cannot be had stands as its error, for the tasks that use it."""
@@ -77,21 +77,16 @@ class Inbound:
                 if isinstance(held, Exception):
                     return wire.failure(held)
                 self._channel.attach(held.segment if isinstance(held, Block) else held)
-                place = held.place if isinstance(held, Block) else (str(place[0]), held.id, place[-1])
+                place = held.id if isinstance(held, Block) else (str(place[0]), held.id, place[-1])
             buffers.append((place, nbytes, on_device))
         return payload[0], payload[1], tuple(buffers)
 
-    def lend(self, places: list[BlockId]) -> None:
-        blocks = {held.place: held for held in self.held.values() if isinstance(held, Block)}
-        self._lent.update((place, blocks[place]) for place in places)
-
-    def take_back(self, release: Release) -> None:
-        block = self._lent.pop(release.place)
-        if not release.reusable:
-            block.mark_not_reusable()
+    def lend(self, borrowed: list[BlockId]) -> None:
+        wanted = set(borrowed)
+        self.lender.lend(held for held in self.held.values() if isinstance(held, Block) and held.id in wanted)
 
     def tidy(self) -> float | None:
         return self._arena.tidy()
 
     def close(self) -> None:
-        self.held, self._lent, self._arena = {}, {}, Arena()
+        self.held, self.lender, self._arena = {}, Lender(), Arena()

@@ -4,22 +4,23 @@ import collections
 import pickle
 from collections.abc import Callable
 
-from gpupool._protocol.channel import flatten
-from gpupool._protocol.messages import Attach, BlockId, Done, Failed, Forget, Message
+from gpupool._protocol.downloads import PendingDownloads
+from gpupool._protocol.messages import Attach, BlockId, Done, Failed, Forget
+from gpupool._protocol.status_page import StatusPage
+from gpupool._protocol.wire_format import Message, flatten
 from gpupool._ray import wire
 from gpupool._shm.lending import Borrower, Bytes
 
 
 class Outbound:
-    def __init__(self, wake: Callable[[object], object]) -> None:
+    def __init__(self, status_page: StatusPage, wake: Callable[[object], object]) -> None:
         """The worker has a block back, and `wake` is called, once Ray has stored it and dropped the array."""
         self.results = Borrower(wake)
-        # In order. A result that is still leaving the GPU holds up those behind it.
+        # In order. A result that is still downloading holds up those behind it.
         self.waiting: collections.deque[Message] = collections.deque()
-        # Results that the landing pipe has told of, and those that have gone on.
-        self.landed = self._unloaded = 0
+        self.downloads: PendingDownloads[Done] = PendingDownloads(status_page)
 
-    def take(self, has_ended: bool, landed_by_board: int) -> tuple[bytes, list[Bytes]]:
+    def take(self, has_ended: bool) -> tuple[bytes, list[Bytes]]:
         """The messages that can go, pickled unless there are none, and their buffers."""
         messages: list[Message] = []
         arrays: list[Bytes] = []
@@ -28,17 +29,17 @@ class Outbound:
             arrays.append(self.results.borrow(place, nbytes))
             return 0, len(arrays) - 1
 
-        while self.waiting:
+        while True:
+            for done in self.downloads.take_finished():
+                self.waiting.appendleft(done._replace(is_downloading=False))
+            if not self.waiting or (self.downloads.waiting and not has_ended):
+                break
             match message := self.waiting.popleft():
-                case Done(leaving=True) if self._unloaded >= max(self.landed, landed_by_board):
-                    if not has_ended:
-                        self.waiting.appendleft(message)
-                        break
+                case Done(is_downloading=True):
+                    self.downloads.add(message)
                 case Done():
-                    self._unloaded += message.leaving
-                    outcomes = wire.with_blocks_moved(message.outcomes, lift)
                     messages.append(
-                        Done(message.ticket, outcomes, message.seconds, message.usage, [], False, message.out_of_memory)
+                        message._replace(outcomes=wire.with_blocks_moved(message.outcomes, lift), borrowed=[])
                     )
                 case Failed(ticket, outcome):
                     messages.append(Failed(ticket, *wire.with_blocks_moved([outcome], lift)))

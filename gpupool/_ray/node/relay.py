@@ -2,21 +2,23 @@
 
 import collections
 import contextlib
+import math
 import pickle
 import threading
 import time
 
 from gpupool._launch.launcher import Launcher
 from gpupool._os.ipc import READ, WRITE, Selector, Wakeup
-from gpupool._protocol.channel import restore
+from gpupool._os.ipc.busy_wait import select_precisely
 from gpupool._protocol.messages import Define, Done, Forget, Initialize, Module, Release, Run, Setup, TakenBack
+from gpupool._protocol.wire_format import restore
 from gpupool._ray.node.inbound import Fetch, Inbound, Unloaded
 from gpupool._ray.node.module_server import Questions
 from gpupool._ray.node.outbound import Outbound
 from gpupool._ray.wire import Delivery, Report
 from gpupool._shm.lending import Bytes
 
-# The board says that a task has begun or a result has landed, and rings no bell. It is looked at while either is due.
+# The status page says that a task has begun, and wakes nobody. It is looked at while that is due.
 _SECONDS_BETWEEN_LOOKS = 0.02
 _MOST_VOID_TICKETS = 1024
 
@@ -29,7 +31,10 @@ class Relay:
         self._process = process = launcher.launch(setup.environment, self._wakeup.wake)
         self._channel = process.channel
         self._channel.put(setup)
-        self._inbound, self._outbound = Inbound(self._channel, node, fetch), Outbound(self._wakeup.wake_from_c)
+        self._inbound, self._outbound = (
+            Inbound(self._channel, node, fetch),
+            Outbound(process.status_page, self._wakeup.wake_from_c),
+        )
         self.questions = Questions(self._wakeup.wake)
         self._early: dict[int, tuple[Delivery, Unloaded]] = {}
         self._next_delivery = 0
@@ -43,8 +48,6 @@ class Relay:
         self._is_connected = True
         self._selector.watch(self._wakeup, self._wakeup.clear)
         self._selector.watch(process.sentinel, self._on_news)
-        assert process.landings is not None
-        self._selector.watch(process.landings, self._on_landing)
 
     # From the caller.
 
@@ -72,7 +75,7 @@ class Relay:
                 case Define():
                     self._channel.put(message._replace(payload=inbound.local(message.payload)))
                 case Initialize(run) if run is not None:
-                    self._channel.put(Initialize(tuple(inbound.local_run(Run(*run)))))
+                    self._channel.put(Initialize(inbound.local_run(run)))
                 case Forget(id) if id in inbound.held:
                     del inbound.held[id]
                 case _:
@@ -116,7 +119,7 @@ class Relay:
         """Waits for news."""
         timeout: float | None = 0.0
         while True:
-            events = self._selector.select(timeout)
+            events = select_precisely(self._selector.select, math.inf if timeout is None else timeout)
             with self._lock:
                 for handler, _ in events:
                     handler()
@@ -128,7 +131,9 @@ class Relay:
                 about_to_begin = self._open and not (started in self._open and is_timed)
                 now = time.perf_counter()
                 next_look = _SECONDS_BETWEEN_LOOKS - (now - self._reported_at) % _SECONDS_BETWEEN_LOOKS
-                timeout = next_look if about_to_begin or self._outbound.waiting else trim_at and trim_at - now
+                timeout = next_look if about_to_begin else trim_at and trim_at - now
+                if self._outbound.downloads.waiting:
+                    timeout = self._outbound.downloads.pause()
 
     def _flush(self) -> None:
         for release in self._outbound.results.releases():
@@ -146,19 +151,13 @@ class Relay:
             return
         for message in messages:
             if type(message) is Release:
-                self._inbound.take_back(message)
+                self._inbound.lender.take_back(message)
                 continue
             if type(message) is Done:
                 self._open.discard(message.ticket)
                 if message.borrowed:
                     self._inbound.lend(message.borrowed)
             self._outbound.waiting.append(message)
-
-    def _on_landing(self) -> None:
-        count = self._process.take_landings()
-        if count is None and self._process.landings is not None:
-            self._selector.ignore(self._process.landings)
-        self._outbound.landed += count or 0
 
     def _on_news(self) -> None:
         self._selector.ignore(self._process.sentinel)
@@ -168,13 +167,12 @@ class Relay:
             return
         while self._is_connected and self._channel.wait(0):
             self._on_messages()
-        self._on_landing()
 
     def _news(self) -> tuple[Report, list[Bytes]] | None:
         process = self._process
         if self._is_connected:
             self._selector.watch(process.messages, self._on_messages, READ | WRITE * self._channel.has_unsent)
-        messages, arrays = self._outbound.take(self._has_ended, process.status_page.landed)
+        messages, arrays = self._outbound.take(self._has_ended)
         questions = self.questions.take()
         started, since, now = process.status_page.started, process.status_page.since, time.perf_counter()
         state = started, since <= now

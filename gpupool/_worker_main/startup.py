@@ -79,10 +79,9 @@ def _run(ends: WorkerFds, caller: int, prepare: Callable[[], None]) -> None:
         channel.flush(wait=True)
         return
     tickets = forks.close_in_forks(Pipe(ends.tickets))
-    landings = Connection.adopt(ends.landings, caller)
     try:
         _make_own(setup)
-        device = _open_device(setup, landings, interrupts.status_page)
+        device = _open_device(setup, interrupts.status_page)
     except Exception as error:
         channel.put(StartFailed(summarise(error), traceback.format_exc()))
         channel.flush(wait=True)
@@ -98,10 +97,10 @@ def _run(ends: WorkerFds, caller: int, prepare: Callable[[], None]) -> None:
             output.flush()
 
 
-def _open_device(setup: Setup, landings: Connection, status_page: StatusPage) -> Device:
+def _open_device(setup: Setup, status_page: StatusPage) -> Device:
     if setup.gpu_index is None:
-        return Device(landings)
-    return NvidiaDevice(landings, status_page, setup.max_pinned) if torch.version.cuda else CudaDevice(landings)
+        return Device(status_page)
+    return NvidiaDevice(status_page, setup.max_pinned) if torch.version.cuda else CudaDevice(status_page)
 
 
 def _probe() -> GPUCount:

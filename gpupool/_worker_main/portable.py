@@ -23,6 +23,6 @@ def main(fds: tuple[int, ...], lifeline: int) -> NoReturn:
     os.set_blocking(lifeline, True)
     subprocess.run(["/bin/sh", "-c", _WATCHDOG], stdin=lifeline, cwd="/", check=True)
     os.close(lifeline)
-    from gpupool._worker import startup  # it imports torch, which takes too long to go unwatched
+    from gpupool._worker_main import startup  # it imports torch, which takes too long to go unwatched
 
     startup.run_and_exit(WorkerFds(*fds))

@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from gpupool._os.platform import STATUS, ForkFds, WorkerFds
-from gpupool._worker import startup
+from gpupool._worker_main import startup
 
 if sys.platform != "linux":
     raise ImportError("this module is for Linux")

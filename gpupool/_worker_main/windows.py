@@ -29,7 +29,7 @@ def _relay_interrupts(event: int, dumps: int) -> None:
 
 
 def main(handles: tuple[int, ...], interrupts: int, caller: int) -> NoReturn:
-    from gpupool._worker import startup
+    from gpupool._worker_main import startup
 
     ends = WorkerFds(*handles)
     dumps = msvcrt.open_osfhandle(ends.dumps, os.O_NOINHERIT)

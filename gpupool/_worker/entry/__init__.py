@@ -1,1 +1,0 @@
-"""The first steps of a worker, which differ by system: as a fork of a server, or as a new interpreter."""
