@@ -1,6 +1,10 @@
+"""The fixtures that every test may use, and the check that follows each file of tests."""
+
+import contextlib
 import functools
 import gc
 import itertools
+import warnings
 
 import pytest
 import torch
@@ -8,7 +12,9 @@ from hypothesis import settings
 
 from gpupool import GPUPoolExecutor
 from tests.support import leaks
+from tests.support.cells import cell, new_module  # noqa: F401
 from tests.support.gates import Gate, eventually
+from tests.support.predictors import fork, serve  # noqa: F401
 from tests.support.scripts import run_python
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
@@ -40,6 +46,40 @@ def solo():
     """One worker on the default device."""
     with GPUPoolExecutor(1) as executor:
         yield executor
+
+
+@pytest.fixture(scope="module")
+def on_cpu():
+    """One worker whose arguments stay in the memory that they came in."""
+    with GPUPoolExecutor(1, devices="cpu") as executor:
+        yield executor
+
+
+# Autouse puts it before `gates`, so the gates open before these pools are waited for.
+@pytest.fixture(autouse=True)
+def new_pool():
+    """Makes pools, on the CPU unless told otherwise, and shuts them down at the end."""
+    with contextlib.ExitStack() as stack:
+
+        def make(max_workers=1, *, devices="cpu", **options):
+            executor = GPUPoolExecutor(max_workers, devices=devices, **options)
+            stack.callback(executor.shutdown, cancel_futures=True)
+            return executor
+
+        yield make
+
+
+@pytest.fixture
+def notices():
+    """Lists the warnings so far that hold all the words given. Python hides no repeat of one."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+
+        def mentioning(*words):
+            texts = [str(warning.message) for warning in caught if issubclass(warning.category, RuntimeWarning)]
+            return [text for text in texts if all(word in text for word in words)]
+
+        yield mentioning
 
 
 @pytest.fixture

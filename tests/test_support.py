@@ -3,6 +3,7 @@
 import os
 import subprocess
 
+import pytest
 import torch
 
 from gpupool import GPUPoolExecutor, share
@@ -10,6 +11,8 @@ from tests.support import leaks
 from tests.support.memory import backing, holders
 from tests.support.scripts import SLEEPER
 from tests.support.tasks import LARGE, kept
+
+pytestmark = [pytest.mark.also_portable, pytest.mark.also_windows]
 
 
 def test_a_pool_that_is_open_shows_in_every_one():

@@ -7,9 +7,7 @@ import pytest
 
 from benchmarks import isolation
 from tests.ray import nodes as cluster_nodes
-from tests.support.cells import cell  # noqa: F401
 from tests.support.gates import eventually
-from tests.support.notices import notices  # noqa: F401
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,7 +1,7 @@
 """A pytest plugin that gives the other suites a `RayGPUPoolExecutor` wherever they ask for a `GPUPoolExecutor`."""
 
 import collections
-import fnmatch
+import math
 
 import psutil
 import pytest
@@ -12,45 +12,6 @@ from gpupool._ray.caller import backend
 from gpupool._ray.caller.reservation import Reservation
 from gpupool.ray import RayGPUPoolExecutor
 from tests.ray import nodes
-
-# Patterns for the tests that do not apply to a cluster, by reason.
-SKIPS = {
-    "it makes its pools in a program of its own, as test_sessions.py does for a cluster": [
-        "contract/test_scripts.py::*",
-    ],
-    "Ray chooses the devices, so a list of them is refused": [
-        "contract/test_workers.py::test_a_bad_argument_is_refused_at_once[[]{'devices': 2}*",
-        "contract/test_workers.py::test_workers_are_counted_and_ranked[[]{'devices': [[]*",
-    ],
-    "a cluster has a CPU worker for each node": [
-        "contract/test_workers.py::test_without_a_gpu_the_default_is_one_cpu_worker_and_cuda_is_refused",
-        "contract/test_workers.py::test_workers_are_counted_and_ranked[[]{'devices': 'cpu'}*",
-    ],
-    "each node's workers split its cores, and these two nodes have the same ones": [
-        "contract/test_workers.py::test_workers_split_the_cores",
-    ],
-    "workers take their node's environment": [
-        "contract/test_workers.py::test_workers_take_the_environment_that_the_caller_has_now",
-    ],
-    "a group that spans nodes listens on the cluster's network": [
-        "contract/test_run_all.py::test_a_group_listens_on_this_machine_only",
-    ],
-    "each device has its own fork server, so two pools do not share one": [
-        "faults/test_deaths.py::test_a_dead_fork_server_is_replaced",
-    ],
-    "it expects the caller's own pages, and a node has a copy of them": [
-        "sharing/test_snapshots.py::*travels_as_a_handle*",
-        "sharing/test_snapshots.py::test_a_handle_works_as_a_global_*",
-        "sharing/test_snapshots.py::test_a_map_over_slices_reads_each_in_place",
-        "sharing/test_snapshots.py::test_it_outlives_workers_and_pools_*",
-        "sharing/test_snapshots.py::test_the_memory_is_freed_when_a_worker_is_last_to_let_go[[]False]",
-    ],
-    "writable sharing belongs to one machine": ["sharing/test_snapshots.py::test_the_memory_is_freed_*[[]True]"],
-}
-
-
-if psutil.virtual_memory().available < 24 << 30:
-    SKIPS["it needs 24 GB free, since both nodes' copies are on this machine"] = ["contract/*over_two_gibibytes"]
 
 # Hosts between pools, by their arguments.
 _idle = collections.defaultdict(collections.deque)
@@ -83,10 +44,11 @@ backend.Reservation = Reused
 
 
 def pytest_collection_modifyitems(items):
-    for reason, patterns in SKIPS.items():
-        for item in items:
-            if any(fnmatch.fnmatch(item.nodeid, f"tests/{pattern}") for pattern in patterns):
-                item.add_marker(pytest.mark.skip(reason))
+    free = psutil.virtual_memory().available
+    for item in items:
+        for mark in item.iter_markers("not_on_ray"):
+            if free < mark.kwargs.get("unless_free", math.inf):
+                item.add_marker(pytest.mark.skip(*mark.args))
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -1,6 +1,7 @@
 """Tasks that travel by name. A worker imports this module far quicker than a file of tests."""
 
 import ctypes
+import os
 import shlex
 import subprocess
 import sys
@@ -66,3 +67,7 @@ def train(model, optimizer, inputs, steps):
         model(inputs).square().mean().backward()
         optimizer.step()
     return model, optimizer
+
+
+def whereabouts(*args):
+    return os.getpid(), current_worker()

@@ -1,2 +1,0 @@
-from tests.support.notices import notices  # noqa: F401
-from tests.support.pools import new_pool  # noqa: F401

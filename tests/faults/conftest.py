@@ -1,1 +1,0 @@
-from tests.support.pools import new_pool  # noqa: F401

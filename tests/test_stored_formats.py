@@ -1,0 +1,101 @@
+"""Checkpoints that released versions wrote. Each must open whole, so the files are never written again."""
+
+import collections
+import math
+import pickle
+import shutil
+import sys
+import warnings
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+from gpupool import per_worker
+from gpupool._code.fingerprint import digest
+from tests.support.scripts import run_python
+
+FIXTURES = Path(__file__).parent / "fixtures"
+ITEMS = [
+    1, 1, -2.5, "text", b"bytes", None, Path("a/b"), (1, [2, {"k": {3, "four"}}]), np.float32(2),
+    np.arange(6, dtype="int32").reshape(2, 3).T, torch.arange(4.0), torch.ones(2, dtype=torch.bfloat16),
+    collections.OrderedDict(a=1),
+]  # fmt: skip
+
+
+def job(scale, item):
+    raise AssertionError("every result is stored")
+
+
+# The name under which the checkpoint records it.
+job.__module__ = "tests.jobs.test_stored_formats"
+
+
+@pytest.mark.parametrize("version", [1])
+def test_a_stored_checkpoint_gives_every_result(solo, tmp_path, version):
+    """The job that wrote it numbered its calls, and returned that number, a tensor, an array and the item."""
+    path = shutil.copy(FIXTURES / f"format-{version}.checkpoint", tmp_path)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "the source of")
+        results = list(solo.map(partial(job, 3), ITEMS, checkpoint=path))
+    for index, (item, (number, tensor, array, echo)) in enumerate(zip(ITEMS, results, strict=True)):
+        assert number == index
+        assert torch.equal(tensor, torch.full((2,), 3.0 * index))
+        assert array.tolist() == [index, 3]
+        assert type(echo) is type(item)
+
+
+def test_a_stored_checkpoint_with_our_own_names_resumes_whole_and_without_a_warning(tmp_path):
+    """The program makes a warning an error, and prints a random token of each result."""
+    stored = FIXTURES / f"format-1-own-names-{sys.implementation.cache_tag}"
+    if not stored.exists():
+        pytest.skip("its keys hold bytecode, and it was not written with this version of Python")
+    folder = shutil.copytree(stored, tmp_path / "stored")
+    resumed = run_python(FIXTURES / "own_names.py", folder)
+    assert resumed.stdout.splitlines() == (stored / "printed.txt").read_text().splitlines()
+
+
+# What the first release called each thing of ours that a user can hold, and how its digest began there.
+RELEASED = {
+    "gpupool._common.errors.BrokenPoolError": "780ce2df553cc0b1",
+    "gpupool._common.errors.CheckpointError": "467c915d27ab5fd3",
+    "gpupool._common.errors.GPUPoolError": "cb5285c5917417a8",
+    "gpupool._common.errors.MissingModuleError": "4b28c8c87c00064f",
+    "gpupool._common.errors.RemoteTraceback": "f73356b425dbe165",
+    "gpupool._common.errors.TaskInterruptedError": "04896f3dba75ec79",
+    "gpupool._common.errors.TaskTimeoutError": "b77e9c2be6e834d4",
+    "gpupool._common.errors.TransferError": "3ae9d52b8e44e01c",
+    "gpupool._common.errors.WorkerCrashedError": "d32269bebaad0ed3",
+    "gpupool._common.identity.WorkerInfo": "9e11d8e8c19f34cc",
+    "gpupool._common.identity.current_worker": "469bb58a12463bda",
+    "gpupool._common.loaders.Loader": "d92fb0cf751113b8",
+    "gpupool._common.loaders.per_worker": "127771cad94a5ba2",
+    "gpupool._common.predictor.Predictor": "4dfff84db7b635f9",
+    "gpupool._common.splitting.split_on_oom": "0c5d2a699892f196",
+    "gpupool._common.stacking.WrongRows": "3983772677ef9d71",
+    "gpupool._parent.executor.GPUPoolExecutor": "68027dab0b77b16b",
+    "gpupool._parent.failures.Terminated": "99b6c7ad947a94d4",
+    "gpupool._parent.stats.Stats": "7fcdfc3760823d32",
+    "gpupool._parent.stats.WorkerStats": "7d635f2fd88edbd7",
+    "gpupool._parent.streams.Stream": "cce804bfbd6f94dd",
+    "gpupool._share.share": "33a4cf4bd19d659c",
+}
+
+
+@pytest.mark.parametrize("released", RELEASED)
+def test_a_released_name_unpickles_and_hashes_as_it_did(released):
+    module, _, name = released.rpartition(".")
+    thing = pickle.loads(f"c{module}\n{name}\n.".encode())
+    assert thing.__name__ == name
+    assert digest(thing).hex().startswith(RELEASED[released])
+
+
+def test_a_loader_hashes_as_it_did():
+    assert digest(per_worker(math.sqrt)).hex().startswith("65d679604a4b70e6")
+
+
+def test_a_released_name_unpickles_where_gpupool_has_not_been_imported():
+    program = r"import pickle; print(pickle.loads(b'cgpupool._common.errors\nGPUPoolError\n.').__name__)"
+    assert run_python("-c", program).stdout == "GPUPoolError\n"
