@@ -143,12 +143,12 @@ def _find_devices(report: Report) -> list[str]:
     from gpupool._launch.launcher import Launcher
 
     try:
-        pins, why_none = discovery.find_gpus(Launcher(os.environ))
+        entries, why_none = discovery.find_gpus(Launcher(os.environ))
     except Exception as error:
         report.add_error("the search for GPUs failed", summarise(error), _CHECK_DRIVER)
         return ["cpu"]
-    if pins:
-        return [f"cuda:{index}" for index in range(len(pins))]
+    if entries:
+        return [f"cuda:{index}" for index in range(len(entries))]
     if discovery.has_unused_gpu(dict(os.environ)):
         report.add_error("this machine has a GPU that torch cannot use", why_none, _CHECK_DRIVER)
     else:

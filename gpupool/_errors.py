@@ -82,7 +82,7 @@ def summarise(error: BaseException) -> str:
     return f"{type(error).__name__}: {text}" if text else type(error).__name__
 
 
-def culprit(error: BaseException) -> str:
+def summarise_with_origin(error: BaseException) -> str:
     """An error from unpickling, with the first of the user's functions or methods that it came through."""
     for frame, _ in traceback.walk_tb(error.__traceback__):
         if not frame.f_code.co_filename.startswith(PACKAGE):

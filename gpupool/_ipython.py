@@ -10,7 +10,7 @@ from typing import Any
 # Counts the cells that have ended.
 cell = 0
 # Called after each cell with its number, and whether it was interrupted.
-listeners: list[Callable[[int, bool], None]] = []
+after_cell_callbacks: list[Callable[[int, bool], None]] = []
 _OUTPUT_NAME = re.compile(r"_{1,3}|_\d+")
 _ITERATORS = ("generator", "Stream")
 _hooked: Any = None
@@ -36,8 +36,8 @@ def is_hooked() -> bool:
 def _after_cell(result: Any) -> None:
     global cell
     ended, cell = cell, cell + 1
-    for listener in listeners:
-        listener(ended, isinstance(getattr(result, "error_in_exec", None), KeyboardInterrupt))
+    for callback in after_cell_callbacks:
+        callback(ended, isinstance(getattr(result, "error_in_exec", None), KeyboardInterrupt))
 
 
 def is_only_old_output(reference: Callable[[], object]) -> bool:

@@ -17,7 +17,7 @@ def warn(message: str) -> None:
     warnings.warn(message, RuntimeWarning, stacklevel=level)
 
 
-def warn_aside(message: str) -> None:
+def warn_without_raising(message: str) -> None:
     """For the supervisor's thread, where an exception has nobody to catch it."""
     try:
         warnings.warn(message, RuntimeWarning, stacklevel=2)
@@ -26,7 +26,7 @@ def warn_aside(message: str) -> None:
             print(f"RuntimeWarning: {message}", file=sys.stderr)
 
 
-class Unread:
+class UnreadFailures:
     """Keeps only words, so that it holds no exception or result alive."""
 
     def __init__(self) -> None:

@@ -20,7 +20,7 @@ class WorkerInfo:
 _current: WorkerInfo | None = None
 
 
-def assume(info: WorkerInfo) -> None:
+def set_current_worker(info: WorkerInfo) -> None:
     global _current
     _current = info
 

@@ -37,7 +37,7 @@ class Inputs:
         """
         buffers = payload[2]
         windows: dict[int, SharedMapping] = {}
-        wholes: dict[int, dict[int, tuple[int, int]]] = {}
+        value_ranges: dict[int, dict[int, tuple[int, int]]] = {}
         has_large = False
         for index, (place, nbytes, on_device) in enumerate(buffers):
             if index in ready:
@@ -48,10 +48,10 @@ class Inputs:
             elif len(place) == 2:
                 ready[index] = self._block(place, nbytes, on_device, borrowed)
             elif place[0] == WHOLE and on_device and not self._device.is_host:
-                wholes.setdefault(place[1], {})[index] = place[2], nbytes
+                value_ranges.setdefault(place[1], {})[index] = place[2], nbytes
             else:
                 ready[index] = self._shared(buffers[index], windows)
-        for id, ranges in wholes.items():
+        for id, ranges in value_ranges.items():
             storages = self.residents.fetch(id, self.borrower.segment(id), list(ranges.values()))
             ready.update(zip(ranges, storages, strict=True))
         if has_large:  # the task may read them on any stream

@@ -39,7 +39,7 @@ class Backend(abc.ABC):
         return self.pack(draft)
 
     @abc.abstractmethod
-    def meeting_point(self, until: contextlib.ExitStack) -> str | tuple[str, int]:
+    def rendezvous(self, until: contextlib.ExitStack) -> str | tuple[str, int]:
         """A fresh store for a process group: a file's path, or a host and port."""
 
     @abc.abstractmethod
@@ -68,8 +68,10 @@ class LocalBackend(Backend):
         max_pinned = machine.max_pinned_bytes(environment, count)
         self.devices = [place.label for place in places]
         self.setups = [
-            Setup(discovery.pinned(environment, pin), list(sys.argv), rank, count, index, threads, max_pinned)
-            for rank, (index, pin) in enumerate(places)
+            Setup(
+                discovery.with_gpu_assigned(environment, entry), list(sys.argv), rank, count, index, threads, max_pinned
+            )
+            for rank, (index, entry) in enumerate(places)
         ]
 
     def launch(self, rank: int, notify: Notify) -> Process:
@@ -81,7 +83,7 @@ class LocalBackend(Backend):
     def pack_later(self, draft: encode.Pickled, on_copied: Notify) -> encode.OutgoingPayload:
         return encode.pack_later(draft, self._arena, on_copied)
 
-    def meeting_point(self, until: contextlib.ExitStack) -> str:
+    def rendezvous(self, until: contextlib.ExitStack) -> str:
         """A `TCPStore` would listen on the network."""
         folder = until.enter_context(tempfile.TemporaryDirectory(prefix="gpupool-", ignore_cleanup_errors=True))
         return os.path.join(folder, "store")

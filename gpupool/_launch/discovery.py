@@ -25,17 +25,17 @@ print(count.value)
 
 class GPUs(NamedTuple):
     # For each of the caller's indices, the entry that makes a process see that GPU alone.
-    pins: list[str]
+    entries: list[str]
     why_none: str = ""
 
 
 _found: dict[tuple[str | None, ...], GPUCount] = {}
 
 
-def pinned(environment: dict[str, str], pin: str) -> dict[str, str]:
-    """An empty `pin` hides every GPU."""
-    pin = pin or platform.NO_GPU
-    return {**environment, _CUDA: pin, **({_HIP: pin} if torch.version.hip else {})}
+def with_gpu_assigned(environment: dict[str, str], entry: str) -> dict[str, str]:
+    """An empty `entry` hides every GPU."""
+    entry = entry or platform.NO_GPU
+    return {**environment, _CUDA: entry, **({_HIP: entry} if torch.version.hip else {})}
 
 
 def has_unused_gpu(environment: dict[str, str]) -> bool:

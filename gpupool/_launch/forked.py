@@ -9,10 +9,10 @@ from collections.abc import Mapping
 
 from gpupool._launch.forkserver import ForkServer, server_for
 from gpupool._launch.posix import PosixProcess, output
-from gpupool._launch.process import ExitStatus, Notify, posix_ending
+from gpupool._launch.process import ExitStatus, Notify, posix_exit_status
 from gpupool._os import forks, platform
 from gpupool._os.ipc import pipe
-from gpupool._os.platform import STATUS, ForkFds, WorkerFds
+from gpupool._protocol.worker_fds import STATUS, ForkFds, WorkerFds
 
 if sys.platform != "linux":
     raise ImportError("this module is for Linux")
@@ -21,7 +21,7 @@ _PIDFD_OPEN = 434  # on every architecture; conda's Python has no `os.pidfd_open
 
 
 class _Fork(PosixProcess):
-    ending = ExitStatus(None, "died (its fork server had died first, so the signal or exit code is unknown)")
+    exit_status = ExitStatus(None, "died (its fork server had died first, so the signal or exit code is unknown)")
 
     def __init__(self, server: ForkServer, notify: Notify) -> None:
         self._server: ForkServer | None = server
@@ -43,7 +43,7 @@ class _Fork(PosixProcess):
             if not data:
                 return self._outlive(self._server)
             if self.pid is not None:
-                self.ending, self._is_reaped = posix_ending(*STATUS.unpack(data)), True
+                self.exit_status, self._is_reaped = posix_exit_status(*STATUS.unpack(data)), True
                 return True
             (self.pid,) = STATUS.unpack(data)
         return False

@@ -12,7 +12,7 @@ from collections.abc import Mapping
 from gpupool._launch import interpreter
 from gpupool._os import forks, platform
 from gpupool._os.memory import system
-from gpupool._os.platform import ForkFds, WorkerFds
+from gpupool._protocol.worker_fds import ForkFds, WorkerFds
 
 if sys.platform != "linux":
     raise ImportError("this module is for Linux")

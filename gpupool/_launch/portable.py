@@ -8,9 +8,9 @@ from collections.abc import Mapping
 
 from gpupool._launch import interpreter
 from gpupool._launch.posix import PosixProcess, output
-from gpupool._launch.process import Notify, posix_ending
+from gpupool._launch.process import Notify, posix_exit_status
 from gpupool._os.ipc import Wakeup
-from gpupool._os.platform import WorkerFds
+from gpupool._protocol.worker_fds import WorkerFds
 
 if sys.platform == "win32":
     raise ImportError("this module is for POSIX systems")
@@ -38,7 +38,7 @@ class _Spawn(PosixProcess):
         threading.Thread(target=self._reap, args=(child, wakeup), name="gpupool-reaper", daemon=True).start()
 
     def _reap(self, child: "subprocess.Popen[bytes]", wakeup: Wakeup) -> None:
-        self.ending, self._is_reaped = posix_ending(child.wait()), True
+        self.exit_status, self._is_reaped = posix_exit_status(child.wait()), True
         wakeup.wake()
 
     def has_ended(self) -> bool:

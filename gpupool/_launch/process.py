@@ -9,10 +9,10 @@ from typing import NamedTuple, TypeVar
 from gpupool._os import forks
 from gpupool._os.ipc import Connection, Source, pair, pipe
 from gpupool._os.memory import system
-from gpupool._os.platform import WorkerFds
 from gpupool._protocol import tickets
 from gpupool._protocol.channel import BaseChannel, Channel
 from gpupool._protocol.status_page import StatusPage
+from gpupool._protocol.worker_fds import WorkerFds
 
 Notify = Callable[[], None]
 _C = TypeVar("_C", bound=forks.Closable)
@@ -31,11 +31,11 @@ class ExitStatus(NamedTuple):
     """How a process ended. The words follow "the worker"."""
 
     exitcode: int | None
-    words: str
+    description: str
     advice: str = OTHER_ADVICE
 
 
-def posix_ending(exitcode: int) -> ExitStatus:
+def posix_exit_status(exitcode: int) -> ExitStatus:
     if exitcode >= 0:
         return ExitStatus(exitcode, f"exited with code {exitcode}")
     try:
@@ -54,7 +54,7 @@ class Process(abc.ABC):
     messages: Source
     sentinel: Source
     pid: int | None = None
-    ending: ExitStatus
+    exit_status: ExitStatus
     # If it never got to speak: why, and what it or its launcher printed.
     startup_error: tuple[str, str] | None = None
 

@@ -12,8 +12,8 @@ from gpupool._launch import interpreter
 from gpupool._launch.process import FAULT_ADVICE, MEMORY_ADVICE, ExitStatus, LocalProcess, Notify
 from gpupool._os import win32
 from gpupool._os.ipc.windows import Signals
-from gpupool._os.platform import WorkerFds
 from gpupool._os.win32 import Handle, kernel
+from gpupool._protocol.worker_fds import WorkerFds
 
 if sys.platform != "win32":
     raise ImportError("this module is for Windows")
@@ -43,7 +43,7 @@ _STATUSES = {
 }
 
 
-def ending_of(code: int) -> ExitStatus:
+def exit_status_of(code: int) -> ExitStatus:
     if code == _ENDED_BY_US:
         return ExitStatus(-15, "was ended by its pool")
     if code in _STATUSES:
@@ -113,7 +113,7 @@ class _Spawn(LocalProcess):
 
     def has_ended(self) -> bool:
         if (code := self._child.poll()) is not None:
-            self.ending = ending_of(code)
+            self.exit_status = exit_status_of(code)
         return code is not None
 
     def interrupt(self) -> None:

@@ -28,7 +28,7 @@ def close_in_forks(resource: _C) -> _C:
     return resource
 
 
-def renew(holder: dict[str, Any], name: str) -> None:
+def renew_lock_in_forks(holder: dict[str, Any], name: str) -> None:
     """Give every fork a fresh lock under `name`, since the thread that held the old one is not there."""
     kind = threading.Lock if isinstance(holder[name], type(threading.Lock())) else threading.RLock
     platform.at_fork(after_in_child=lambda: holder.update({name: kind()}))

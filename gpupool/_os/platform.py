@@ -1,41 +1,17 @@
-"""What the caller hands each new worker, and how processes differ from one system to another."""
+"""How signals, forks and libraries differ from one system to another."""
 
 import ctypes
 import faulthandler
 import glob
 import os
 import signal
-import struct
 import sys
 import threading
 from collections.abc import Callable
-from typing import NamedTuple
 
 # Whether this is the form for POSIX systems other than Linux. Linux can be told to take it, which is how it is tested.
 PORTABLE = sys.platform != "win32" and (sys.platform != "linux" or os.environ.get("GPUPOOL_PORTABLE") == "1")
 
-
-class WorkerFds(NamedTuple):
-    """The worker's descriptors, or handles."""
-
-    channel: int
-    tickets: int
-    status_page: int
-    dumps: int
-
-
-class ForkFds(NamedTuple):
-    """What the fork server needs beside those."""
-
-    # Never written. When the caller's end closes, the kernel kills the worker's process group.
-    lifeline: int
-    # The server writes the worker's process id here, and later its exit code.
-    status: int
-    stdout: int
-    stderr: int
-
-
-STATUS = struct.Struct("i")
 
 if sys.platform == "win32":
     # Ctrl-C does not end a wait for a lock there, so the main thread wakes this often to let it in.

@@ -20,7 +20,7 @@ def on_death(dispatcher: Dispatcher, stopper: Stopper, link: WorkerHandle) -> No
     elif process.startup_error is not None:
         cause = Cause(*process.startup_error)
     else:
-        cause = Cause(f"its worker {process.ending.words}, time after time", stack)
+        cause = Cause(f"its worker {process.exit_status.description}, time after time", stack)
     dispatcher.causes[link.rank] = cause
     instructions = dispatcher.scheduler.died(
         link.rank, started.values(), final=isinstance(words, StartFailed), served=process.status_page.batches > 0
@@ -36,13 +36,13 @@ def on_death(dispatcher: Dispatcher, stopper: Stopper, link: WorkerHandle) -> No
         elif isinstance(words, ContextLost) and ticket:
             error = error_messages.poisoned(task, link.device, words)
         else:
-            error = error_messages.crashed(task, link.device, process.ending, stack, leaving=not ticket)
+            error = error_messages.crashed(task, link.device, process.exit_status, stack, leaving=not ticket)
         if task.receiver in link.residents:  # it must not ask the next worker to close it
             task.receiver.evict(error)
         link.counters.record_loss(counted=not ticket)
         dispatcher.fail_or_retry(link, task, error)
     for resident, name in link.residents.items():
-        resident.evict(error_messages.lost_stream(name, link.device, process.ending))
+        resident.evict(error_messages.lost_stream(name, link.device, process.exit_status))
     if dispatcher.terminated:
         stopper.cancel(lambda receiver: True)
     dispatcher.carry_out(instructions)

@@ -15,7 +15,7 @@ from gpupool._pool.worker_handle import WorkerHandle
 from gpupool._protocol.messages import Done, Failed, Stop
 from gpupool._scheduler.model import CAPACITY, GiveUp, Instruction, Launch, Retire, Send, State, TakeBack
 from gpupool._scheduler.scheduler import EXHAUSTIONS_UNTIL_REST, Scheduler
-from gpupool._warnings import warn_aside
+from gpupool._warnings import warn_without_raising
 
 # Seconds that a worker gets to exit, before it is killed.
 EXIT_GRACE = 5.0
@@ -204,7 +204,7 @@ class Dispatcher:
         self.recall(link)
         link.rest_until = time.perf_counter() + seconds
         if self.scheduler.slots[link.rank].exhaustions == EXHAUSTIONS_UNTIL_REST:
-            warn_aside(
+            warn_without_raising(
                 f"tasks keep running out of memory on {link.device} (worker {link.rank}), which another program may "
                 "have filled. It is rested, and given one task now and then, so that it does not fail the whole "
                 "queue. Pass retries= to have such tasks run elsewhere."
@@ -264,7 +264,7 @@ class Dispatcher:
         for task in pinned:
             task.fail(self._out_of_service(rank))
         if not self.terminated:
-            warn_aside(
+            warn_without_raising(
                 f"gpupool's worker {rank}, on {device}, is out of service, and the others go on: "
                 f"{cause.reason}\n{cause.traceback}".rstrip()
             )

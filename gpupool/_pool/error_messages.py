@@ -47,16 +47,16 @@ def _set_cause(error: GPUPoolError, traceback: str) -> None:
         error.__cause__ = RemoteTraceback(f"\n{traceback.rstrip()}")
 
 
-def crashed(task: Task, device: str, ending: ExitStatus, stack: str, leaving: bool) -> WorkerCrashedError:
+def crashed(task: Task, device: str, exit_status: ExitStatus, stack: str, leaving: bool) -> WorkerCrashedError:
     name = task.call.origin.name
     when = f"while the result of {name} was leaving the GPU" if leaving else f"while running {name}"
     error = WorkerCrashedError(
-        f"The worker on {device} {ending.words} {when}. {ending.advice}{_details(task, stack)}",
+        f"The worker on {device} {exit_status.description} {when}. {exit_status.advice}{_details(task, stack)}",
         function=name,
         device=device,
         stack=stack,
     )
-    error.exitcode = ending.exitcode
+    error.exitcode = exit_status.exitcode
     return error
 
 
@@ -94,13 +94,13 @@ def broken(reason: str, traceback: str) -> BrokenPoolError:
     return error
 
 
-def lost_stream(function: str, device: str, ending: ExitStatus) -> WorkerCrashedError:
+def lost_stream(function: str, device: str, exit_status: ExitStatus) -> WorkerCrashedError:
     error = WorkerCrashedError(
-        f"The worker on {device} {ending.words} while the stream of {function} was paused in it.",
+        f"The worker on {device} {exit_status.description} while the stream of {function} was paused in it.",
         function=function,
         device=device,
     )
-    error.exitcode = ending.exitcode
+    error.exitcode = exit_status.exitcode
     return error
 
 

@@ -203,5 +203,5 @@ def _finish_at_exit() -> None:
 # The standard library's own hook: it runs while threads can still start, and in `multiprocessing` children too.
 threading._register_atexit(_finish_at_exit)  # type: ignore[attr-defined]
 per_worker.listeners.append(_clear_everywhere)
-ipython.listeners.append(_after_cell)
+ipython.after_cell_callbacks.append(_after_cell)
 platform.at_fork(after_in_child=_live.clear)

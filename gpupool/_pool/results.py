@@ -2,7 +2,7 @@
 
 import time
 
-from gpupool._errors import RemoteTraceback, TransferError, culprit
+from gpupool._errors import RemoteTraceback, TransferError, summarise_with_origin
 from gpupool._os import machine
 from gpupool._os.memory import system
 from gpupool._pool.task import Results, Task
@@ -42,7 +42,7 @@ class ResultReader:
                 error = failure.with_traceback(None)
             except BaseException as failure:
                 what = f"the {'result' if traceback is None else 'exception'} of {task.call.origin.name}"
-                error = TransferError(f"cannot unpickle {what}, from {self._device}: {culprit(failure)}")
+                error = TransferError(f"cannot unpickle {what}, from {self._device}: {summarise_with_origin(failure)}")
                 error.__cause__ = failure.with_traceback(None)
             if traceback is not None:
                 text = f"in worker {self._rank}, on {self._device}:\n{traceback.rstrip()}"

@@ -43,7 +43,7 @@ from gpupool._protocol.wire_format import Message
 from gpupool._scheduler.model import State
 from gpupool._scheduler.scheduler import Scheduler
 from gpupool._serialize.encode import OutgoingPayload
-from gpupool._warnings import Unread, warn_aside
+from gpupool._warnings import UnreadFailures, warn_without_raising
 
 if TYPE_CHECKING:
     from gpupool._features.batched.caller import Service
@@ -68,7 +68,7 @@ class Supervisor:
         self._backend, self._encoder = backend, encoder
         self.pid = forks.pid
         self.links: dict[int, WorkerHandle] = {}
-        self.mailbox, self.callbacks, self.unread = Mailbox(), Callbacks(), Unread()
+        self.mailbox, self.callbacks, self.unread = Mailbox(), Callbacks(), UnreadFailures()
         self.scheduler = Scheduler(backend.devices, plan.max_tasks_per_child)
         self.dispatcher = Dispatcher(self.scheduler, self, plan.task_timeout)
         self.stopper = Stopper(self.dispatcher)
@@ -243,7 +243,7 @@ class Supervisor:
             case Notice(ticket, key, text):
                 if key not in self._noticed:
                     self._noticed.add(key)
-                    link.variables_of(ticket).run(warn_aside, text)
+                    link.variables_of(ticket).run(warn_without_raising, text)
             case Traced():
                 task = link.tasks.get(message.ticket)
                 self.trace_buffer.add(link.rank, task.call.origin.name if task else "task", message)
@@ -252,7 +252,7 @@ class Supervisor:
                     self.scheduler.recalled(link.rank, tasks)
             case NoRoom(text):
                 self.scheduler.absent(link.rank)
-                warn_aside(text)
+                warn_without_raising(text)
             case Clear():
                 self.broadcast(message, but=link)
             case _:

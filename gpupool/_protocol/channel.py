@@ -107,7 +107,7 @@ class Channel(BaseChannel):
 
     def put_with_descriptor(self, message: Any, holder: HasDescriptor) -> None:
         """The peer finds its own copy of the descriptor in the message's `fd`."""
-        self.put(message._replace(fd=self._stream.offer(holder.fd)))
+        self.put(message._replace(fd=self._stream.export_fd(holder.fd)))
         self._seal(holder)
 
     def flush(self, wait: bool) -> None:
@@ -161,7 +161,7 @@ class Channel(BaseChannel):
         for flat in pickle.loads(frame):
             message: Any = restore(flat)
             if type(message) in WITH_DESCRIPTOR:
-                message = message._replace(fd=self._stream.collect(message.fd))
+                message = message._replace(fd=self._stream.import_fd(message.fd))
             messages.append(message)
         return messages
 

@@ -44,7 +44,7 @@ class Report(NamedTuple):
     since: float
     dumps: str
     questions: list[Question]
-    ending: ExitStatus | None
+    exit_status: ExitStatus | None
     startup_error: tuple[str, str] | None
 
 

@@ -134,7 +134,7 @@ class OutgoingPayload:
         # What the other side must have mapped, and the bytes that it will have to move.
         self.segments: Sequence[Segment] = ()
         self.weight = nbytes
-        self.copying: parallel_copy.Shift | None = None
+        self.copying: parallel_copy.CopyJob | None = None
         if spans:
             self.segments = [*{*(block.segment for block in blocks), *(s.segment for s in spans if s.segment)}]
             self.weight += sum(span.nbytes for span in spans)

@@ -77,7 +77,7 @@ class Span:
         is_array = isinstance(self.owner, np.ndarray)
         if found := shared_ranges.find(self.address, self.nbytes):
             segment, offset = found
-            if sends in (Sends.ALL_HANDLES, Sends.SNAPSHOTS) or segment.wholes:
+            if sends in (Sends.ALL_HANDLES, Sends.SNAPSHOTS) or segment.value_ranges:
                 kind = segment.sharing
                 if kind == WRITABLE and sends in (Sends.SNAPSHOTS, Sends.NO_HANDLES):
                     raise GPUPoolError(_LIVE_IS_LOCAL)
@@ -87,7 +87,7 @@ class Span:
                     self.on_device = not is_array
                 elif not is_array and any(map(_was_written, leaves)):
                     raise GPUPoolError(WRITE_TO_SNAPSHOT)
-                elif (offset, self.nbytes) in segment.wholes:
+                elif (offset, self.nbytes) in segment.value_ranges:
                     kind = WHOLE
                 self.handle, self.segment = (kind, segment.id, offset), segment
         elif is_array and self.nbytes and sends is Sends.ALL_HANDLES:

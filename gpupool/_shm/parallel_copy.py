@@ -23,11 +23,11 @@ _MOST_THREADS = 14
 _IDLE_SECONDS = 1.0
 
 
-class _Crew:
+class _ThreadPool:
     def __init__(self) -> None:
         self.size = min(_MOST_THREADS, machine.cores())
         self._jobs: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-        self._threads: set[threading.Thread] = set()
+        self._running: set[threading.Thread] = set()
         # Orders each call before or after a thread's leaving.
         self._lock = threading.RLock()
 
@@ -35,13 +35,13 @@ class _Crew:
         """Have `job` run `count` times, side by side if possible. Returns False if there is no thread to do so."""
         with self._lock:
             with contextlib.suppress(RuntimeError):  # no new threads while the interpreter exits
-                while len(self._threads) < self.size:
+                while len(self._running) < self.size:
                     thread = threading.Thread(target=self._serve, name="gpupool-copy", daemon=True)
                     thread.start()
-                    self._threads.add(thread)
-            for _ in range(count if self._threads else 0):
+                    self._running.add(thread)
+            for _ in range(count if self._running else 0):
                 self._jobs.put(job)
-            return bool(self._threads)
+            return bool(self._running)
 
     def _serve(self) -> None:
         while True:
@@ -50,20 +50,20 @@ class _Crew:
             except queue.Empty:
                 with self._lock:
                     if self._jobs.empty():
-                        self._threads.discard(threading.current_thread())
+                        self._running.discard(threading.current_thread())
                         return
 
 
-_crew = _Crew()
-platform.at_fork(after_in_child=_crew.__init__)  # type: ignore[misc]
+_threads = _ThreadPool()
+platform.at_fork(after_in_child=_threads.__init__)  # type: ignore[misc]
 
 
-class Shift:
+class CopyJob:
     """Some work, cut or gathered into a piece for each thread."""
 
     def __init__(self, works: list[Work], on_done: Callable[[], object]) -> None:
         total = sum(nbytes for _, nbytes in works)
-        step = round_up(-(-total // max(1, min(_crew.size, total // _SMALLEST_PIECE))))
+        step = round_up(-(-total // max(1, min(_threads.size, total // _SMALLEST_PIECE))))
         # Only the pieces refer to the work, so a thread that comes too late keeps no memory alive.
         self._pieces: collections.deque[list[tuple[Callable[[int, int], object], int, int]]] = collections.deque()
         room = 0
@@ -95,10 +95,10 @@ class Shift:
                 self._on_done()
 
 
-def start(works: list[Work], on_done: Callable[[], object]) -> Shift:
+def start(works: list[Work], on_done: Callable[[], object]) -> CopyJob:
     """Does not wait. `on_done` is called at least once, on any thread."""
-    shift = Shift(works, on_done)
-    if not _crew.call(shift.take_pieces, shift.count):
+    shift = CopyJob(works, on_done)
+    if not _threads.call(shift.take_pieces, shift.count):
         shift.take_pieces()
     return shift
 
@@ -109,8 +109,8 @@ def finish(works: list[Work]) -> None:
             work(0, nbytes)
         return
     done: queue.SimpleQueue[None] = queue.SimpleQueue()
-    shift = Shift(works, lambda: done.put(None))
-    _crew.call(shift.take_pieces, shift.count - 1)
+    shift = CopyJob(works, lambda: done.put(None))
+    _threads.call(shift.take_pieces, shift.count - 1)
     shift.take_pieces()
     done.get()
 

@@ -29,7 +29,7 @@ class SharedMapping:
 # By start. The list is replaced, never changed, so that readers need no lock.
 _windows: list[tuple[int, "weakref.ref[SharedMapping]"]] = []
 _lock = threading.Lock()
-forks.renew(globals(), "_lock")
+forks.renew_lock_in_forks(globals(), "_lock")
 
 
 def _register(window: SharedMapping) -> None:
@@ -60,4 +60,4 @@ def exist() -> bool:
 
 
 def any_made_here() -> bool:
-    return any((window := reference()) is not None and window.segment.wholes for _, reference in _windows)
+    return any((window := reference()) is not None and window.segment.value_ranges for _, reference in _windows)

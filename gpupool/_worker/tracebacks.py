@@ -5,7 +5,7 @@ import re
 import sys
 import traceback
 
-from gpupool._errors import PACKAGE, MissingModuleError, TransferError, culprit
+from gpupool._errors import PACKAGE, MissingModuleError, TransferError, summarise_with_origin
 
 _DEVICE_MISMATCH = re.compile(
     r"to be on the same device|Input type \(.*\) and (weight|bias) type \(.*cuda.*\)|Input type \(.*cuda"
@@ -22,7 +22,7 @@ def _searched(error: ModuleNotFoundError) -> str:
 
 
 def cannot_load(error: BaseException) -> TransferError:
-    message = f"cannot unpickle the function, an argument or a global in the worker: {culprit(error)}"
+    message = f"cannot unpickle the function, an argument or a global in the worker: {summarise_with_origin(error)}"
     if isinstance(error, ModuleNotFoundError):
         missing = MissingModuleError(f"{message}. {_searched(error)}")
         missing.name = error.name

@@ -17,7 +17,7 @@ import traceback
 from pathlib import Path
 from typing import NoReturn
 
-from gpupool._os.platform import STATUS, ForkFds, WorkerFds
+from gpupool._protocol.worker_fds import STATUS, ForkFds, WorkerFds
 from gpupool._worker_main import startup
 
 if sys.platform != "linux":

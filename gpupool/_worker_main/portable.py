@@ -6,7 +6,7 @@ import subprocess
 import sys
 from typing import NoReturn
 
-from gpupool._os.platform import WorkerFds
+from gpupool._protocol.worker_fds import WorkerFds
 
 if sys.platform == "win32":
     raise ImportError("this module is for POSIX systems")

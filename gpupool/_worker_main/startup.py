@@ -23,14 +23,14 @@ from gpupool._device.torch_gpu import CudaDevice
 from gpupool._errors import summarise
 from gpupool._os import forks
 from gpupool._os.ipc import Connection, Pipe
-from gpupool._os.platform import WorkerFds
 from gpupool._protocol.channel import Channel
 from gpupool._protocol.messages import GPUCount, Probe, Setup, StartFailed
 from gpupool._protocol.status_page import StatusPage
+from gpupool._protocol.worker_fds import WorkerFds
 from gpupool._ray.node.remote_importer import RemoteImporter
 from gpupool._worker.interrupts import Interrupts
 from gpupool._worker.loop import Worker
-from gpupool._worker_info import WorkerInfo, assume
+from gpupool._worker_info import WorkerInfo, set_current_worker
 
 
 @functools.cache
@@ -86,7 +86,7 @@ def _run(ends: WorkerFds, caller: int, prepare: Callable[[], None]) -> None:
         channel.put(StartFailed(summarise(error), traceback.format_exc()))
         channel.flush(wait=True)
         return
-    assume(WorkerInfo(device.torch_device, setup.gpu_index, setup.rank, setup.world_size))
+    set_current_worker(WorkerInfo(device.torch_device, setup.gpu_index, setup.rank, setup.world_size))
     if setup.library is not None:
         RemoteImporter(*setup.library, setup.rank).install()
     Worker(channel, stream, tickets, interrupts, device, is_remote=setup.library is not None).serve(messages[1:])

@@ -8,7 +8,7 @@ import traceback
 from typing import NoReturn
 
 from gpupool._os import platform, win32
-from gpupool._os.platform import WorkerFds
+from gpupool._protocol.worker_fds import WorkerFds
 
 if sys.platform != "win32":
     raise ImportError("this module is for Windows")

@@ -35,7 +35,7 @@ def three_gpus():
 )
 def test_workers_are_dealt_round_the_devices(devices, max_workers, per_device, labels):
     places = place_workers(devices, max_workers, per_device, three_gpus)
-    assert [(place.label, place.pin) for place in places] == [(label, PINS[label]) for label in labels.split()]
+    assert [(place.label, place.entry) for place in places] == [(label, PINS[label]) for label in labels.split()]
 
 
 @pytest.mark.parametrize("index", [3, -1])
@@ -45,7 +45,7 @@ def test_an_index_out_of_range_is_refused_with_the_choices(index):
 
 
 def test_asking_for_the_cpu_looks_for_no_gpu():
-    assert [place.pin for place in place_workers("cpu", 2, None, pytest.fail)] == ["", ""]
+    assert [place.entry for place in place_workers("cpu", 2, None, pytest.fail)] == ["", ""]
 
 
 @pytest.fixture
@@ -60,7 +60,7 @@ def find(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("visible", "pins"),
+    ("visible", "entries"),
     [
         (None, ["0", "1", "2"]),
         ("3,1", ["3", "1"]),
@@ -70,8 +70,8 @@ def find(monkeypatch):
         ("MIG-GPU-ab/1/0", ["MIG-GPU-ab/1/0"]),
     ],
 )
-def test_index_k_is_pinned_by_the_kth_visible_entry(find, visible, pins):
-    assert find(len(pins), {} if visible is None else {CUDA: visible}).pins == pins
+def test_index_k_is_assigned_by_the_kth_visible_entry(find, visible, entries):
+    assert find(len(entries), {} if visible is None else {CUDA: visible}).entries == entries
 
 
 def test_hidden_gpus_are_explained(find):
@@ -79,8 +79,8 @@ def test_hidden_gpus_are_explained(find):
 
 
 def test_only_gpus_found_under_the_same_variable_are_remembered(find):
-    assert [len(find(count, {}).pins) for count in (0, 4, 1)] == [0, 4, 4]
-    assert find(1, {CUDA: "3,9"}).pins == ["3"]
+    assert [len(find(count, {}).entries) for count in (0, 4, 1)] == [0, 4, 4]
+    assert find(1, {CUDA: "3,9"}).entries == ["3"]
 
 
 def test_a_caller_that_has_initialised_cuda_pins_by_uuid(find, monkeypatch):
@@ -88,14 +88,14 @@ def test_a_caller_that_has_initialised_cuda_pins_by_uuid(find, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: len(cards))
     monkeypatch.setattr(torch.cuda, "get_device_properties", cards.__getitem__)
-    assert find(1, {CUDA: "7"}).pins == ["GPU-ab", "MIG-cd"]
+    assert find(1, {CUDA: "7"}).entries == ["GPU-ab", "MIG-cd"]
 
 
 def test_the_hip_variable_counts_only_on_rocm(find, monkeypatch):
     environment = {CUDA: "0,1", HIP: "3,2"}
-    assert find(2, environment).pins == ["0", "1"]
-    assert discovery.pinned(environment, "1") == {CUDA: "1", HIP: "3,2"}
+    assert find(2, environment).entries == ["0", "1"]
+    assert discovery.with_gpu_assigned(environment, "1") == {CUDA: "1", HIP: "3,2"}
     monkeypatch.setattr(torch.version, "cuda", None)
     monkeypatch.setattr(torch.version, "hip", "6.4")
-    assert find(2, environment).pins == ["3", "2"]
-    assert discovery.pinned(environment, "2") == {CUDA: "2", HIP: "2"}
+    assert find(2, environment).entries == ["3", "2"]
+    assert discovery.with_gpu_assigned(environment, "2") == {CUDA: "2", HIP: "2"}

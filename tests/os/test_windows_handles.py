@@ -12,7 +12,7 @@ from tests.support.gates import PATIENCE
 from tests.support.skips import windows_only
 
 if WINDOWS:
-    from gpupool._launch.windows import ending_of
+    from gpupool._launch.windows import exit_status_of
     from gpupool._os import win32
     from gpupool._os.ipc import READ, Connection, Selector, pair, windows
 
@@ -137,5 +137,5 @@ def test_ctrl_c_around_a_call_that_fails_leaves_nothing_to_wait_for(streams, mon
     ],
 )
 def test_an_exit_code_is_put_into_words(code, words):
-    ending = ending_of(code)
-    assert ending.exitcode == code and words in ending.words
+    exit_status = exit_status_of(code)
+    assert exit_status.exitcode == code and words in exit_status.description

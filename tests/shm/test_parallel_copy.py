@@ -17,8 +17,8 @@ def test_the_pieces_cover_each_work_exactly(sizes, waits):
         parallel_copy.finish(works)
     else:
         done = threading.Event()
-        shift = parallel_copy.start(works, done.set)
-        assert done.wait(30) and shift.is_done()
+        job = parallel_copy.start(works, done.set)
+        assert done.wait(30) and job.is_done()
     for own, size in zip(pieces, sizes, strict=True):
         starts, ends = zip(*sorted((at, at + length) for at, length in own), strict=True)
         assert (*starts, size) == (0, *ends)
@@ -28,7 +28,7 @@ def test_with_no_thread_to_be_had_the_work_is_done_at_once(monkeypatch):
     def refuse(thread):
         raise RuntimeError("can't create new thread at interpreter shutdown")
 
-    monkeypatch.setattr(parallel_copy, "_crew", parallel_copy._Crew())
+    monkeypatch.setattr(parallel_copy, "_threads", parallel_copy._ThreadPool())
     monkeypatch.setattr(threading.Thread, "start", refuse)
     lengths = []
     assert parallel_copy.start([(lambda at, length: lengths.append(length), 8 << 20)], lambda: None).is_done()

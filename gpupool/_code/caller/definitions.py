@@ -2,8 +2,9 @@
 
 from gpupool._code.caller import reloads
 from gpupool._code.caller.pickler import PickledCall
+from gpupool._ids import new_id
 from gpupool._launch.backend import Backend
-from gpupool._os.memory import new_id, same_bytes
+from gpupool._os.memory import same_bytes
 from gpupool._protocol.messages import Binding, Define, GlobalName, is_handle
 from gpupool._serialize.layout import lay_out
 

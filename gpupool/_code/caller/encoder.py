@@ -14,14 +14,14 @@ from gpupool._code.caller.globals_cache import GlobalsCache, Scope
 from gpupool._code.caller.module_drift import ModuleFacts
 from gpupool._code.caller.pickler import PickledCall
 from gpupool._code.caller.slow_globals import Costs
+from gpupool._ids import new_id
 from gpupool._launch.backend import Backend
-from gpupool._os.memory import new_id
 from gpupool._scheduler.model import DurationEstimate
 from gpupool._serialize import encode, single_tensor, torch_reducers
 from gpupool._serialize.by_value import OwnFunction, WithConstants
 from gpupool._serialize.encode import OutgoingPayload
 from gpupool._serialize.to_device import DevicePlacement
-from gpupool._warnings import warn_aside
+from gpupool._warnings import warn_without_raising
 
 _FUNCTIONS = types.FunctionType, types.BuiltinFunctionType
 _NO_ARGUMENTS = encode.pack_plain(())
@@ -106,7 +106,7 @@ class Encoder:
     def _inspect(self, draft: PickledCall) -> None:
         if draft.has_torchs_sharing and not self._warned_of_sharing:
             self._warned_of_sharing = True
-            warn_aside(
+            warn_without_raising(
                 "a module or Parameter that share_memory() was called on is copied like any other, so the caller "
                 "will not see a task's writes. For weights that all can write, use share(..., writable=True)."
             )

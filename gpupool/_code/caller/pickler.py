@@ -24,7 +24,7 @@ from gpupool._code.caller import importable
 from gpupool._code.caller.module_drift import ModuleFacts
 from gpupool._code.introspect import cell_contents, is_library, names_in
 from gpupool._code.per_worker import Loader
-from gpupool._os.memory import new_id
+from gpupool._ids import new_id
 from gpupool._protocol.messages import GlobalName
 from gpupool._serialize import by_value, class_tokens, decode
 from gpupool._serialize.encode import PickledValue, is_plain

@@ -126,4 +126,4 @@ def _autoreload_is_on() -> bool:
 
 
 watch = Modules()
-forks.renew(vars(watch), "_lock")
+forks.renew_lock_in_forks(vars(watch), "_lock")

@@ -12,11 +12,11 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from gpupool._errors import GPUPoolError, RemoteTraceback, TransferError, WorkerCrashedError, culprit
+from gpupool._errors import GPUPoolError, RemoteTraceback, TransferError, WorkerCrashedError, summarise_with_origin
 from gpupool._features.batched import collate
 from gpupool._features.batched.handshake import Handshake
 from gpupool._os.interruptible import Future
-from gpupool._os.ipc import READ, WRITE, Selector, Wakeup, connect, watch
+from gpupool._os.ipc import READ, WRITE, Selector, Wakeup, connect, watch_owner
 from gpupool._os.ipc.busy_wait import busy_wait
 from gpupool._protocol.channel import Channel
 from gpupool._protocol.messages import Answer, Attach, Forget, Goodbye, Release, Request, Trying, Welcome
@@ -54,7 +54,7 @@ def open_answer(answer: Answer, source: Borrower, where: str) -> tuple[Any, Base
     try:
         value = collate.unpack(answer.form, answer.leaves, source)
     except Exception as error:
-        return None, TransferError(f"cannot unpickle the answer from {where}: {culprit(error)}")
+        return None, TransferError(f"cannot unpickle the answer from {where}: {summarise_with_origin(error)}")
     if answer.traceback is None:
         return value, None
     object.__setattr__(value, "__cause__", RemoteTraceback(f"in {where}:\n{answer.traceback.rstrip()}"))
@@ -231,7 +231,7 @@ class Client:
         owner = None
         try:
             with contextlib.suppress(BlockingIOError):  # then the workers alone will tell us
-                owner = watch(self._directory.owner)
+                owner = watch_owner(self._directory.owner)
                 self._selector.watch(owner, _OWNER)
             while not self._closed and self._turn():
                 pass

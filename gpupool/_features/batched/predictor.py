@@ -15,7 +15,7 @@ closers: dict[bytes, Callable[[], None]] = {}
 # By key. They outlive their handles, since a task gets a new copy of its handle with every call.
 _clients: dict[bytes, Client] = {}
 _lock = threading.Lock()
-forks.renew(globals(), "_lock")
+forks.renew_lock_in_forks(globals(), "_lock")
 platform.at_fork(after_in_child=_clients.clear)
 platform.at_fork(after_in_child=closers.clear)
 

@@ -15,7 +15,7 @@ import torch
 from gpupool._code.caller import importable
 from gpupool._code.fingerprint import CodeDigester, Digester
 from gpupool._code.introspect import by_its_name, is_users
-from gpupool._errors import CheckpointError, TransferError, culprit, summarise
+from gpupool._errors import CheckpointError, TransferError, summarise, summarise_with_origin
 from gpupool._features.map.checkpoint_file import Key, Store
 from gpupool._features.map.items import Arguments
 from gpupool._os import forks
@@ -23,7 +23,7 @@ from gpupool._pool.mailbox import Callbacks
 from gpupool._pool.task import Results
 from gpupool._serialize.encode import is_plain
 from gpupool._stored_names import stored_module
-from gpupool._warnings import warn, warn_aside
+from gpupool._warnings import warn, warn_without_raising
 
 _CLOSING_PATIENCE = 30.0
 
@@ -155,7 +155,7 @@ class Checkpoint:
     def _warn_unstored(self, failure: Exception) -> None:
         if not self._warned:
             self._warned = True
-            warn_aside(
+            warn_without_raising(
                 f"a result cannot be stored in the checkpoint {self._store.path}, so another run will compute "
                 f"it again: {summarise(failure)}"
             )
@@ -170,7 +170,8 @@ class Checkpoint:
                     results[position] = torch.load(data, "cpu", pickle, weights_only=False), None
                 except Exception as error:
                     raise CheckpointError(
-                        f"a result in the checkpoint {self._store.path} cannot be loaded: {culprit(error)}. "
+                        f"a result in the checkpoint {self._store.path} cannot be loaded: "
+                        f"{summarise_with_origin(error)}. "
                         "Define or import what it needs, or delete the file to start over"
                     ) from error
 

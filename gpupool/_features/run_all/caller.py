@@ -76,7 +76,7 @@ def run_all(pool: Pool, function: Callable[..., Any], args: tuple[Any, ...], pro
             # NCCL refuses two ranks on one GPU.
             suits_nccl = "cpu" not in devices and len(set(devices)) == len(devices)
             backend = "nccl" if suits_nccl and torch.distributed.is_nccl_available() else "gloo"
-            action = JOIN, pool.backend.meeting_point(stack), backend
+            action = JOIN, pool.backend.rendezvous(stack), backend
         for rank, task in enumerate(tasks):
             task.rank, task.action = rank, action
         try:

@@ -49,7 +49,7 @@ def _leave(excepthook: Callable[..., object]) -> None:
     gc.collect()  # the sockets close with the last reference, and that is what releases the other ranks
 
 
-def join(meeting_point: str | tuple[str, int], backend: str, afterwards: contextlib.ExitStack) -> None:
+def join(rendezvous: str | tuple[str, int], backend: str, afterwards: contextlib.ExitStack) -> None:
     worker = current_worker()
     assert worker is not None
     rank, world_size = worker.rank, worker.world_size
@@ -61,13 +61,13 @@ def join(meeting_point: str | tuple[str, int], backend: str, afterwards: context
         "LOCAL_WORLD_SIZE": 1,
         "NODE_RANK": rank,
         "GROUP_RANK": rank,
-        "MASTER_ADDR": "127.0.0.1" if isinstance(meeting_point, str) else meeting_point[0],
+        "MASTER_ADDR": "127.0.0.1" if isinstance(rendezvous, str) else rendezvous[0],
     }
-    if isinstance(meeting_point, str) and ipc.LOOPBACK:
+    if isinstance(rendezvous, str) and ipc.LOOPBACK:
         values |= dict.fromkeys(["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"], ipc.LOOPBACK)
     afterwards.enter_context(_variables({name: str(value) for name, value in values.items()}))
     stores: Any = dist
-    store = stores.FileStore(meeting_point, -1) if isinstance(meeting_point, str) else stores.TCPStore(*meeting_point)
+    store = stores.FileStore(rendezvous, -1) if isinstance(rendezvous, str) else stores.TCPStore(*rendezvous)
     _meet(store, "arrived", world_size)
     afterwards.callback(_leave, sys.excepthook)
     try:

@@ -65,7 +65,7 @@ def _copy_in(leaves: list[Leaf], kind: str) -> list[Leaf]:
     segment = Segment.create(round_up(size + 1))
     segment.sharing = kind
     for span, offset in zip(spans, offsets, strict=True):
-        segment.wholes.add((offset, span.nbytes))
+        segment.value_ranges.add((offset, span.nbytes))
         span.write_to(segment.address + offset, segment)
     window = SharedMapping(segment)
     memory: list[decode.Memory] = [window.bytes(at, span.nbytes) for at, span in zip(offsets, spans, strict=True)]

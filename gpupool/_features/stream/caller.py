@@ -12,8 +12,8 @@ from typing import Any, TypeVar
 
 from gpupool import _ipython as ipython
 from gpupool._code.caller.encoder import Call
+from gpupool._ids import new_id
 from gpupool._os import interruptible
-from gpupool._os.memory import new_id
 from gpupool._pool.pool import INTERRUPT_GRACE, Pool
 from gpupool._pool.stopper import STEP_PATIENCE
 from gpupool._pool.task import Results, Task

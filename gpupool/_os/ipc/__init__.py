@@ -6,10 +6,10 @@ from gpupool._os.ipc.base import READ, WRITE
 
 if sys.platform == "win32":
     from gpupool._os.ipc.windows import LOOPBACK, Connection, Pipe, Selector, Source, Wakeup, pair, pipe
-    from gpupool._os.ipc.windows_listener import Acceptor, Listener, connect, watch
+    from gpupool._os.ipc.windows_listener import Acceptor, Listener, connect, watch_owner
 else:
     from gpupool._os.ipc.posix import LOOPBACK, Connection, Pipe, Selector, Source, Wakeup, pair, pipe
-    from gpupool._os.ipc.posix_listener import Acceptor, Listener, connect, watch
+    from gpupool._os.ipc.posix_listener import Acceptor, Listener, connect, watch_owner
 
 __all__ = [
     "LOOPBACK",
@@ -27,5 +27,5 @@ __all__ = [
     "connect",
     "pair",
     "pipe",
-    "watch",
+    "watch_owner",
 ]  # fmt: skip

@@ -18,10 +18,10 @@ class BaseConnection(Protocol):
     def receive_into(self, buffer: memoryview, wait: bool) -> int | None:
         """How many bytes came: None for none yet, and 0 at the end."""
 
-    def offer(self, fd: int) -> int:
-        """The number for which the peer's `collect` gives its own copy of `fd`."""
+    def export_fd(self, fd: int) -> int:
+        """The number for which the peer's `import_fd` gives its own copy of `fd`."""
 
-    def collect(self, number: int) -> int:
+    def import_fd(self, number: int) -> int:
         """-1 if the descriptor could not be passed."""
 
     def wait(self, timeout: float | None) -> bool:

@@ -89,10 +89,10 @@ class Connection:
                 os.set_inheritable(fd, False)
         return count
 
-    def offer(self, fd: int) -> int:
+    def export_fd(self, fd: int) -> int:
         return -1
 
-    def collect(self, number: int) -> int:
+    def import_fd(self, number: int) -> int:
         return self._fds.popleft()
 
     def wait(self, timeout: float | None, events: int = READ) -> bool:

@@ -103,6 +103,6 @@ def connect(address: bytes) -> Connection:
     return Connection(sock)
 
 
-def watch(address: bytes) -> Connection:
+def watch_owner(address: bytes) -> Connection:
     """A source that is ready once the owner of a door at which nobody accepts has dropped it, or died."""
     return connect(address)

@@ -156,13 +156,13 @@ class Connection:
                 return None
             self.wait(None)
 
-    def offer(self, fd: int) -> int:
+    def export_fd(self, fd: int) -> int:
         try:
             return -1 if self._peer is None else win32.give(fd, self._peer.value)
         except OSError:
             return -1
 
-    def collect(self, number: int) -> int:
+    def import_fd(self, number: int) -> int:
         return number
 
     def handles(self, events: int) -> list[tuple[int, int]]:

@@ -81,7 +81,7 @@ class Acceptor:
         self._door.close()
 
 
-def watch(address: bytes) -> Signals:
+def watch_owner(address: bytes) -> Signals:
     """A source that is ready once the owner of a door has shut it, or died. `ConnectionError` if that is so now."""
     try:
         event = Handle(kernel.OpenEventW(_MAY_WAIT, False, _event_name(address)))
@@ -95,7 +95,7 @@ def watch(address: bytes) -> Signals:
 
 def connect(address: bytes) -> Connection:
     """Never waits. `ConnectionError` if the door is shut, and `BlockingIOError` if it may do later."""
-    watch(address).close()
+    watch_owner(address).close()
     try:
         pipe = open_pipe(_pipe_name(address))
     except OSError:  # every instance is taken, or the worker has yet to start

@@ -1,13 +1,13 @@
 """Segments: pieces of shared memory that end with their last mapping."""
 
 import ctypes
-import itertools
 import mmap
 import sys
 import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from gpupool._ids import new_id
 from gpupool._os import platform
 
 if sys.platform == "win32":
@@ -23,9 +23,6 @@ PAGE = mmap.PAGESIZE
 
 _memcmp = platform.c_library().memcmp
 _memcmp.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t]
-
-# Numbers for all that one process tells another about, so that one message can withdraw any of it.
-new_id = itertools.count(1).__next__
 
 
 def round_up(nbytes: int, unit: int = PAGE) -> int:
@@ -62,7 +59,7 @@ class Segment(Mapping):
         super().__init__(size, lambda: system.map_memory(fd, size, 0, private=False))
         # For one that `share` made: its kind, and in the process that made it, the range of each thing in it.
         self.sharing = ""
-        self.wholes: set[tuple[int, int]] = set()
+        self.value_ranges: set[tuple[int, int]] = set()
 
     @classmethod
     def create(cls, size: int) -> "Segment":

@@ -81,7 +81,7 @@ class RayBackend(Backend):
     def pack(self, draft: encode.Pickled) -> encode.OutgoingPayload:
         return self._store.pack(draft)
 
-    def meeting_point(self, until: contextlib.ExitStack) -> tuple[str, int]:
+    def rendezvous(self, until: contextlib.ExitStack) -> tuple[str, int]:
         """On the one address that Ray uses. Left to itself, a `TCPStore` listens on all."""
         with self._session.in_use():
             host = ray.util.get_node_ip_address()

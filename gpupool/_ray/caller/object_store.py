@@ -8,7 +8,8 @@ from typing import Any, cast
 
 import ray
 
-from gpupool._os.memory import Segment, new_id
+from gpupool._ids import new_id
+from gpupool._os.memory import Segment
 from gpupool._protocol.messages import BlockId
 from gpupool._ray.caller.session import Session
 from gpupool._ray.wire import RemoteBuffer

@@ -10,9 +10,9 @@ from typing import Any
 import ray
 from ray.exceptions import GetTimeoutError, RayError
 
+from gpupool._ids import new_id
 from gpupool._launch.process import ExitStatus, Notify, Process
 from gpupool._os.ipc import Wakeup
-from gpupool._os.memory import new_id
 from gpupool._protocol.messages import NoRoom, Setup, StartFailed
 from gpupool._protocol.status_page import StatusPage
 from gpupool._ray.caller import module_source
@@ -138,7 +138,7 @@ class RemoteProcess(Process):
     # The listener's thread.
 
     def _listen(self, setup: Setup) -> None:
-        self.ending = ExitStatus(None, "was ended before it had started")
+        self.exit_status = ExitStatus(None, "was ended before it had started")
         try:
             if self._start(setup):
                 self.channel.is_open = True
@@ -209,7 +209,7 @@ class RemoteProcess(Process):
         while True:
             report = self._await(header)
             self._set_clock(report.now)
-            following = None if report.ending else self._request()
+            following = None if report.exit_status else self._request()
             # No task is timed by old news, while a result crosses the network.
             self.status_page.since, self.status_page.started, self.pid = _NEVER, report.started, report.pid
             self._dumps += [report.dumps] if report.dumps else []
@@ -217,8 +217,8 @@ class RemoteProcess(Process):
                 self._tell("answer", number, module_source.find(name, folders))
             self.channel.arrive(report.messages, self._get(bulk) if report.buffers else [], self._clock_offset)
             if following is None:
-                assert report.ending is not None
-                self.ending, self.startup_error = report.ending, report.startup_error
+                assert report.exit_status is not None
+                self.exit_status, self.startup_error = report.exit_status, report.startup_error
                 return
             header, bulk = following
             if not (report.buffers and self._has_come(header)):
@@ -227,9 +227,9 @@ class RemoteProcess(Process):
     def _explain(self, error: Exception) -> None:
         self._is_lost = True
         where = f", at {self._node}" if self._node else ""
-        self.ending = ExitStatus(None, f"was lost with its Ray actor or node{where} ({type(error).__name__})")
+        self.exit_status = ExitStatus(None, f"was lost with its Ray actor or node{where} ({type(error).__name__})")
         if not self._host.session.is_current():
-            self.ending = ExitStatus(
+            self.exit_status = ExitStatus(
                 None, "was lost in a shutdown of Ray", "Shut the pool down before its Ray session."
             )
         elif not self._node and getattr(error, "actor_init_failed", False):

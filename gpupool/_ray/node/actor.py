@@ -62,7 +62,7 @@ class Host:
 
     def receive(self, key: int) -> tuple[wire.Report, list[Bytes]]:
         report, arrays = self._relays[key].receive()
-        if report.ending:
+        if report.exit_status:
             del self._relays[key]
         return report, arrays
 

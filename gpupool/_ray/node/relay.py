@@ -183,10 +183,10 @@ class Relay:
         dumps, self._reported, self._reported_at = "", state, now
         if self._has_ended or (self._wants_dumps and process.status_page.stop not in self._open):
             dumps, self._wants_dumps = process.take_dumps(), False
-        ending = process.ending if self._has_ended else None
-        if ending:
+        exit_status = process.exit_status if self._has_ended else None
+        if exit_status:
             self._close()
-        facts = process.pid, now, started, since, dumps, questions, ending, process.startup_error
+        facts = process.pid, now, started, since, dumps, questions, exit_status, process.startup_error
         return Report(messages, len(arrays), self._next_delivery, *facts), arrays
 
     def _close(self) -> None:
