@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from gpupool._launch import interpreter
 from gpupool._launch.process import FAULT_ADVICE, MEMORY_ADVICE, ExitStatus, LocalProcess, Notify
 from gpupool._os import win32
-from gpupool._os.ipc.windows import Signals
+from gpupool._os.ipc.windows import HandleSource
 from gpupool._os.win32 import Handle, kernel
 from gpupool._protocol.worker_fds import WorkerFds
 
@@ -100,10 +100,10 @@ class _Spawn(LocalProcess):
         assert child.stdin is not None
         theirs.enter_context(child.stdin)
         win32.check(kernel.AssignProcessToJobObject(self._job.value, process))
-        self.sentinel = self._own(Signals(Handle(win32.give(process, win32.THIS_PROCESS))))
-        self._stream.meet(child.pid)
+        self.sentinel = self._own(HandleSource(Handle(win32.duplicate_into(process, win32.THIS_PROCESS))))
+        self._stream.set_peer(child.pid)
         ends = ends._replace(dumps=msvcrt.get_osfhandle(ends.dumps))
-        *handles, interrupts = (win32.give(handle, process) for handle in (*ends, self._interrupts.value))
+        *handles, interrupts = (win32.duplicate_into(handle, process) for handle in (*ends, self._interrupts.value))
         child.stdin.write(interpreter.program("windows", (tuple(handles), interrupts, os.getpid())).encode())
 
     def _bury(self) -> None:

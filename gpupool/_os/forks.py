@@ -1,4 +1,7 @@
-"""What a fork of this process (a `DataLoader`, say) must let go of, and what it must not disturb."""
+"""Fork safety: what happens to gpupool's descriptors and locks when user code forks, as a `DataLoader` does.
+
+A child closes its copies of the descriptors, gets fresh locks, and leaves alone all that its parent still owns.
+"""
 
 import os
 import threading
@@ -18,39 +21,41 @@ _C = TypeVar("_C", bound=Closable)
 lock = threading.RLock()
 # Changes at every fork: memory that was alive under an earlier number may be mapped in a child.
 generation = 0
+# This process's id, without a system call. An object that remembers another one was inherited through a fork.
 pid = os.getpid()
-_private: "weakref.WeakSet[Closable]" = weakref.WeakSet()
+_closed_in_forks: "weakref.WeakSet[Closable]" = weakref.WeakSet()
 
 
 def close_in_forks(resource: _C) -> _C:
     """Have every fork close `resource`, so that none can keep its far end waiting."""
-    _private.add(resource)
+    _closed_in_forks.add(resource)
     return resource
 
 
-def renew_lock_in_forks(holder: dict[str, Any], name: str) -> None:
-    """Give every fork a fresh lock under `name`, since the thread that held the old one is not there."""
-    kind = threading.Lock if isinstance(holder[name], type(threading.Lock())) else threading.RLock
-    platform.at_fork(after_in_child=lambda: holder.update({name: kind()}))
+def renew_lock_in_forks(namespace: dict[str, Any], name: str) -> None:
+    """Give every fork a fresh lock as `namespace[name]`, since the thread that held the old one is not there."""
+    kind = threading.Lock if isinstance(namespace[name], type(threading.Lock())) else threading.RLock
+    platform.at_fork(after_in_child=lambda: namespace.update({name: kind()}))
 
 
-def _before() -> None:
+def _before_fork() -> None:
     global generation
     lock.acquire()
     generation += 1
 
 
-def _in_parent() -> None:
+def _after_fork_in_parent() -> None:
     global generation
     generation += 1
     lock.release()
 
 
-def _in_child() -> None:
+def _after_fork_in_child() -> None:
     global lock, pid
-    lock, pid = threading.RLock(), os.getpid()
-    for resource in list(_private):
+    lock = threading.RLock()
+    pid = os.getpid()
+    for resource in list(_closed_in_forks):
         resource.close()
 
 
-platform.at_fork(before=_before, after_in_parent=_in_parent, after_in_child=_in_child)
+platform.at_fork(before=_before_fork, after_in_parent=_after_fork_in_parent, after_in_child=_after_fork_in_child)

@@ -1,4 +1,7 @@
-"""Waits that Ctrl-C can end, on any system."""
+"""Waits that Ctrl-C can end, on any system.
+
+On Windows it does not end a wait for a lock, so there the main thread waits in short slices.
+"""
 
 import concurrent.futures
 import queue
@@ -12,45 +15,52 @@ from gpupool._os.platform import LONGEST_SLEEP
 _T = TypeVar("_T")
 
 
-def until(wait: Callable[[float | None], _T], timeout: float | None, expired: type[Exception]) -> _T:
-    """`wait(timeout)`, which raises `expired` when its time is up."""
+def _wait_in_slices(wait: Callable[[float | None], _T], timeout: float | None, timeout_error: type[Exception]) -> _T:
+    """Return `wait(timeout)`. `wait` must raise `timeout_error` when its time is up."""
     if LONGEST_SLEEP is None or threading.current_thread() is not threading.main_thread():
         return wait(timeout)
     deadline = float("inf") if timeout is None else time.perf_counter() + timeout
     while (left := deadline - time.perf_counter()) > LONGEST_SLEEP:
         try:
             return wait(LONGEST_SLEEP)
-        except expired:
+        except timeout_error:
             continue
     return wait(max(0.0, left))
 
 
 def get(source: "queue.SimpleQueue[_T]", timeout: float | None = None) -> _T:
+    """`source.get(timeout=timeout)`."""
     if LONGEST_SLEEP is None:
         return source.get(True, timeout)
-    return until(lambda seconds: source.get(timeout=seconds), timeout, queue.Empty)
+    return _wait_in_slices(lambda seconds: source.get(timeout=seconds), timeout, queue.Empty)
 
 
 def is_true(wait: Callable[[float | None], bool], timeout: float | None) -> bool:
+    """`wait(timeout)`, for a `wait` that returns False when its time is up."""
+
     def attempt(seconds: float | None) -> None:
         if not wait(seconds):
             raise queue.Empty
 
     try:
-        until(attempt, timeout, queue.Empty)
+        _wait_in_slices(attempt, timeout, queue.Empty)
     except queue.Empty:
         return False
     return True
 
 
 class Event(threading.Event):
+    """A `threading.Event` whose `wait` Ctrl-C can end."""
+
     def wait(self, timeout: float | None = None) -> bool:
         return is_true(super().wait, timeout)
 
 
 class Future(concurrent.futures.Future[_T]):
+    """A future whose `result` and `exception` Ctrl-C can end."""
+
     def exception(self, timeout: float | None = None) -> BaseException | None:
-        return until(super().exception, timeout, concurrent.futures.TimeoutError)
+        return _wait_in_slices(super().exception, timeout, concurrent.futures.TimeoutError)
 
     def result(self, timeout: float | None = None) -> _T:
         try:

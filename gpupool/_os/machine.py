@@ -4,8 +4,9 @@ from collections.abc import Mapping
 
 from gpupool._os.memory import system
 
-_MAX_LOCKED = "GPUPOOL_MAX_LOCKED"
-_SPARE = 64 << 20
+_MAX_PINNED_VARIABLE = "GPUPOOL_MAX_LOCKED"
+# Never counted as free.
+_RESERVED_BYTES = 64 << 20
 
 
 def total_memory() -> int:
@@ -13,11 +14,14 @@ def total_memory() -> int:
 
 
 def free_memory() -> int:
-    return max(0, min(free for _, free in system.sizes()) - _SPARE)
+    return max(0, min(free for _, free in system.sizes()) - _RESERVED_BYTES)
 
 
 def require_memory(nbytes: int) -> None:
-    """Shared memory has no quota: past the end of it there is only the kernel's OOM killer."""
+    """Raise `MemoryError` unless `nbytes` are free.
+
+    Shared memory has no quota, so without this check the kernel's OOM killer would be the first to object.
+    """
     free = free_memory()
     if nbytes > free:
         raise MemoryError(
@@ -28,10 +32,10 @@ def require_memory(nbytes: int) -> None:
 
 
 def max_pinned_bytes(environment: Mapping[str, str], workers: int) -> int:
-    """The bytes that each of a machine's workers may page-lock."""
-    cap = environment.get(_MAX_LOCKED, str(total_memory() // 4 // workers))
+    """How many bytes each of a machine's workers may pin (page-lock). By default they share a quarter of its memory."""
+    cap = environment.get(_MAX_PINNED_VARIABLE, str(total_memory() // 4 // workers))
     if not cap.isdecimal():
-        raise ValueError(f"{_MAX_LOCKED} must be a number of bytes, not {cap!r}")
+        raise ValueError(f"{_MAX_PINNED_VARIABLE} must be a number of bytes, not {cap!r}")
     return int(cap)
 
 

@@ -16,7 +16,7 @@ PORTABLE = sys.platform != "win32" and (sys.platform != "linux" or os.environ.ge
 if sys.platform == "win32":
     # Ctrl-C does not end a wait for a lock there, so the main thread wakes this often to let it in.
     LONGEST_SLEEP: float | None = 0.05
-    # As a list of visible GPUs. An empty variable would count as unset.
+    # The value of CUDA_VISIBLE_DEVICES that hides every GPU. An empty variable would count as unset.
     NO_GPU = "-1"
     CUDA_DRIVER = "nvcuda.dll"
     # The C runtime removes a handler while it runs, and a second signal in that moment would end the process.
@@ -26,7 +26,7 @@ if sys.platform == "win32":
         """Nothing forks."""
 
     def dump_on_request(fd: int) -> None:
-        """The worker's launcher has a thread for it."""
+        """There is no signal for it. A thread in `_worker_main.windows` writes the stack instead."""
 
     def interrupt_main_thread() -> None:
         with _raising:
@@ -49,6 +49,7 @@ else:
         os.register_at_fork(**hooks)
 
     def dump_on_request(fd: int) -> None:
+        """Have `DUMP_SIGNAL` write the stack of the thread that gets it to `fd`."""
         if PORTABLE:
             signal.signal(DUMP_SIGNAL, _after_dump)
         faulthandler.register(DUMP_SIGNAL, fd, all_threads=False, chain=PORTABLE)
@@ -56,7 +57,10 @@ else:
             signal.siginterrupt(DUMP_SIGNAL, True)
 
     def _after_dump(*_: object) -> None:
-        """Another process cannot choose a thread there. One signal goes to the main one, but two may go to any."""
+        """Interrupt the task, in the portable form, where the caller sends `DUMP_SIGNAL` and no SIGINT.
+
+        It cannot choose a thread there. One signal goes to the main thread, but two at once may go to any.
+        """
         signal.siginterrupt(DUMP_SIGNAL, True)  # each dump has system calls restart again
         interrupt_main_thread()
 

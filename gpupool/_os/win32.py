@@ -1,4 +1,4 @@
-"""The parts of Windows' API that the launcher, channel and memory modules use."""
+"""The parts of Windows' API that gpupool uses for processes, pipes and shared memory, through ctypes."""
 
 import ctypes
 import math
@@ -14,11 +14,15 @@ if sys.platform != "win32":
 
 INVALID_HANDLE = c_void_p(-1).value
 THIS_PROCESS = -1
-_FOR_EVER, _TIMED_OUT, _FAILED = 0xFFFFFFFF, 258, 0xFFFFFFFF
-_MOST_HANDLES = 64
-_SAME_ACCESS = 2
-_ONCE_IN_THE_WAITING_THREAD = 0xC
+_INFINITE = 0xFFFFFFFF
+_WAIT_TIMEOUT = 258
+_WAIT_FAILED = 0xFFFFFFFF
+_MAX_WAIT_OBJECTS = 64
+_DUPLICATE_SAME_ACCESS = 2
+_WT_EXECUTEINWAITTHREAD = 0x4
+_WT_EXECUTEONLYONCE = 0x8
 
+# By function: the type of its result, then those of its arguments.
 _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "AssignProcessToJobObject": (BOOL, HANDLE, HANDLE),
     "CancelIoEx": (BOOL, HANDLE, c_void_p),
@@ -56,7 +60,8 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
 # Our own instance, so that these signatures reach no other library.
 kernel = ctypes.WinDLL("kernel32", use_last_error=True)
 for _name, (_result, *_arguments) in _SIGNATURES.items():
-    getattr(kernel, _name).restype, getattr(kernel, _name).argtypes = _result, _arguments
+    getattr(kernel, _name).restype = _result
+    getattr(kernel, _name).argtypes = _arguments
 
 
 def last_error() -> OSError:
@@ -64,13 +69,14 @@ def last_error() -> OSError:
 
 
 def check(result: int | None) -> int:
+    """Return a call's result, or raise its error if that result means failure."""
     if not result or result == INVALID_HANDLE:
         raise last_error()
     return result
 
 
 class Handle:
-    """Owns one."""
+    """Owns a Windows handle, and closes it on `close` or with the last reference."""
 
     def __init__(self, value: int | None) -> None:
         self.value = check(value)
@@ -79,7 +85,7 @@ class Handle:
 
     @classmethod
     def event(cls, name: str | None = None) -> "Handle":
-        """It stays set until it is reset."""
+        """A new manual-reset event: it stays set until it is reset."""
         return cls(kernel.CreateEventW(None, True, False, name))
 
     @property
@@ -96,47 +102,56 @@ class Handle:
         self._close()
 
 
-def give(handle: int, process: int) -> int:
+def duplicate_into(handle: int, process: int) -> int:
     """Copy `handle` into `process`, and return its number there."""
     theirs = HANDLE()
-    check(kernel.DuplicateHandle(THIS_PROCESS, handle, process, ctypes.byref(theirs), 0, False, _SAME_ACCESS))
+    check(kernel.DuplicateHandle(THIS_PROCESS, handle, process, ctypes.byref(theirs), 0, False, _DUPLICATE_SAME_ACCESS))
     return theirs.value or 0
 
 
 def _first(handles: Sequence[int], milliseconds: int) -> int | None:
+    """Wait for at most 64 handles. Returns the index of the first that is set, or None if the time is up."""
     index: int = kernel.WaitForMultipleObjects(len(handles), (HANDLE * len(handles))(*handles), False, milliseconds)
-    if index == _FAILED:
+    if index == _WAIT_FAILED:
         raise last_error()
-    return None if index == _TIMED_OUT else index
+    return None if index == _WAIT_TIMEOUT else index
 
 
 def _sleep_on_many(handles: Sequence[int], milliseconds: int) -> None:
     """One wait takes 64 handles. The system's own threads wait for the rest, and set one event."""
-    relay, waits = Handle.event(), []
+    any_other = Handle.event()
+    registrations = []
+    flags = _WT_EXECUTEINWAITTHREAD | _WT_EXECUTEONLYONCE
     try:
-        for handle in handles[_MOST_HANDLES - 1 :]:
-            arguments = handle, kernel.SetEvent, relay.value, _FOR_EVER, _ONCE_IN_THE_WAITING_THREAD
-            check(kernel.RegisterWaitForSingleObject(ctypes.byref(registration := HANDLE()), *arguments))
-            waits.append(registration)
-        _first([*handles[: _MOST_HANDLES - 1], relay.value], milliseconds)
+        for handle in handles[_MAX_WAIT_OBJECTS - 1 :]:
+            registration = HANDLE()
+            check(
+                kernel.RegisterWaitForSingleObject(
+                    ctypes.byref(registration), handle, kernel.SetEvent, any_other.value, _INFINITE, flags
+                )
+            )
+            registrations.append(registration)
+        _first([*handles[: _MAX_WAIT_OBJECTS - 1], any_other.value], milliseconds)
     finally:
-        for registration in waits:
+        for registration in registrations:
             kernel.UnregisterWaitEx(registration, INVALID_HANDLE)
-        relay.close()
+        any_other.close()
 
 
 def wait(handles: Sequence[int], timeout: float | None) -> list[int]:
     """The index of each handle that is set, once any is or the time is up."""
-    milliseconds = _FOR_EVER if timeout is None else math.ceil(min(_FOR_EVER - 1, max(0.0, timeout) * 1000))
-    if milliseconds and len(handles) > _MOST_HANDLES:
+    milliseconds = _INFINITE if timeout is None else math.ceil(min(_INFINITE - 1, max(0.0, timeout) * 1000))
+    if milliseconds and len(handles) > _MAX_WAIT_OBJECTS:
         if found := wait(handles, 0):
             return found
         _sleep_on_many(handles, milliseconds)
         milliseconds = 0
-    found, start = [], 0
+    found = []
+    start = 0
     while start < len(handles):
-        if (index := _first(handles[start : start + _MOST_HANDLES], milliseconds)) is None:
-            start += _MOST_HANDLES
+        index = _first(handles[start : start + _MAX_WAIT_OBJECTS], milliseconds)
+        if index is None:
+            start += _MAX_WAIT_OBJECTS
         else:
             found.append(start + index)
             start += index + 1

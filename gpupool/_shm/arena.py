@@ -1,6 +1,6 @@
-"""The owner's side of shared memory: blocks cut from segments that are used again and again.
+"""The allocator of shared memory: blocks cut from segments that are used again and again.
 
-Fresh pages cost ten times what reused ones do, and a segment is page-locked only once.
+Fresh pages cost ten times what reused ones do, and a segment is pinned for the GPU only once.
 """
 
 import bisect
@@ -18,33 +18,45 @@ IDLE_SECONDS = 5.0
 
 
 class _Region:
-    """A segment and its free ranges, in order."""
+    """A segment, and which parts of it are free."""
 
     def __init__(self, segment: Segment) -> None:
         self.segment = segment
+        # The start and end of each free range, in order. No two touch.
         self.free = [(0, segment.size)]
         self.used = 0
         self.empty_since = 0.0
+        # True once a fork may be reading it. Nothing more is allocated here, and its pages are never discarded.
         self.retired = False
 
-    def take(self, size: int) -> int | None:
-        if self.segment.size - self.used >= size and not self.retired:
-            for index, (start, end) in enumerate(self.free):
-                if end - start >= size:
-                    self.free[index : index + 1] = [(start + size, end)] if end - start > size else []
-                    self.used += size
-                    return start
+    def allocate(self, size: int) -> int | None:
+        """Take the first free range that fits. Returns its offset, or None."""
+        if self.retired or self.segment.size - self.used < size:
+            return None
+        for index, (start, end) in enumerate(self.free):
+            if end - start >= size:
+                if end - start == size:
+                    del self.free[index]
+                else:
+                    self.free[index] = start + size, end
+                self.used += size
+                return start
         return None
 
-    def give(self, start: int, size: int) -> None:
+    def release(self, start: int, size: int) -> None:
+        """Free a range, and merge it with the free ranges that it touches."""
         end = start + size
         first = last = bisect.bisect(self.free, (start, end))
-        if first and self.free[first - 1][1] == start:
-            first -= 1
-            start = self.free[first][0]
-        if last < len(self.free) and self.free[last][0] == end:
-            end = self.free[last][1]
-            last += 1
+        if first > 0:
+            previous_start, previous_end = self.free[first - 1]
+            if previous_end == start:
+                start = previous_start
+                first -= 1
+        if last < len(self.free):
+            next_start, next_end = self.free[last]
+            if next_start == end:
+                end = next_end
+                last += 1
         self.free[first:last] = [(start, end)]
         self.used -= size
 
@@ -52,11 +64,14 @@ class _Region:
 class Block:
     """A range of a segment. It goes back to its arena with the last reference to it."""
 
-    __slots__ = ("_region", "_returned", "_size", "address", "offset", "segment")
+    __slots__ = ("_freed", "_region", "_size", "address", "offset", "segment")
 
-    def __init__(self, region: _Region, offset: int, size: int, returned: "_Returned") -> None:
-        self._region, self._size, self._returned = region, size, returned
-        self.segment, self.offset = region.segment, offset
+    def __init__(self, region: _Region, offset: int, size: int, freed: "_FreedBlocks") -> None:
+        self._region = region
+        self._size = size
+        self._freed = freed
+        self.segment = region.segment
+        self.offset = offset
         self.address = region.segment.address + offset
 
     @property
@@ -68,66 +83,68 @@ class Block:
         self._region.retired = True
 
     def __del__(self) -> None:
-        # Any thread may get here, even one that holds the arena's lock, so only leave word.
-        self._returned.append((self._region, self.offset, self._size))
+        # Any thread may get here, even one that holds the arena's lock, so the arena releases the range later.
+        self._freed.append((self._region, self.offset, self._size))
 
 
-_Returned = collections.deque[tuple[_Region, int, int]]
+# The region, offset and size of each block that has lost its last reference.
+_FreedBlocks = collections.deque[tuple[_Region, int, int]]
 
 
 class Arena:
-    """Any thread may allocate. `on_drop` hears of each segment that the arena lets go."""
+    """Owns segments, and allocates blocks from them for any thread. It calls `on_drop` with each that it lets go."""
 
     def __init__(
         self,
         on_drop: Callable[[Segment], None] = lambda segment: None,
         create: Callable[[int], Segment] = Segment.create,
     ) -> None:
-        self._on_drop, self._create = on_drop, create
+        self._on_drop = on_drop
+        self._create = create
         self._regions: list[_Region] = []
-        self._returned = _Returned()
+        self._freed = _FreedBlocks()
         self._lock = threading.Lock()
         self._trim_at: float | None = None
 
     def allocate(self, nbytes: int) -> Block:
         size = round_up(nbytes)
         with self._lock:
-            self._collect()
+            self._release_freed()
             for region in self._regions:
-                if (offset := region.take(size)) is not None:
-                    return Block(region, offset, size, self._returned)
+                if (offset := region.allocate(size)) is not None:
+                    return Block(region, offset, size, self._freed)
             region = self._grow(size)
-            region.take(size)
-            return Block(region, 0, size, self._returned)
+            region.allocate(size)
+            return Block(region, 0, size, self._freed)
 
     def require(self, nbytes: int) -> None:
-        """Refuse a value of many blocks before the first of them is filled."""
+        """Raise `MemoryError` unless `nbytes` fit, to refuse a value of many blocks before any is filled."""
         with self._lock:
-            self._collect()
+            self._release_freed()
             missing = nbytes - sum(region.segment.size - region.used for region in self._regions)
         if missing > _SMALLEST_SEGMENT:
             machine.require_memory(missing)
 
     def tidy(self) -> float | None:
         """Drop the segments that have long been empty. Returns when to call again, if ever."""
-        if self._returned or (self._trim_at is not None and self._trim_at <= time.perf_counter()):
+        if self._freed or (self._trim_at is not None and self._trim_at <= time.perf_counter()):
             with self._lock:
-                self._collect()
+                self._release_freed()
                 self._drop_empty(before=time.perf_counter() - IDLE_SECONDS)
         return self._trim_at
 
     def close(self) -> None:
         """Free everything, even where a fork or a stray block still has it mapped."""
         with self._lock:
-            self._returned.clear()
+            self._freed.clear()
             for region in self._regions:
                 region.segment.discard(0, region.segment.size)
             self._regions = []
 
-    def _collect(self) -> None:
-        while self._returned:
-            region, offset, size = self._returned.popleft()
-            region.give(offset, size)
+    def _release_freed(self) -> None:
+        while self._freed:
+            region, offset, size = self._freed.popleft()
+            region.release(offset, size)
             if not region.used:
                 region.empty_since = time.perf_counter()
 

@@ -7,6 +7,7 @@ one in any fork of it, and torch's threads spin after their work, on cores that 
 import collections
 import contextlib
 import ctypes
+import math
 import queue
 import threading
 from collections.abc import Callable
@@ -14,42 +15,48 @@ from collections.abc import Callable
 from gpupool._os import machine, platform
 from gpupool._os.memory import round_up
 
-# What to call with an offset and a length, and how many bytes that must cover. It must release the GIL, and hold
-# its own memory alive, since after Ctrl-C the other threads finish without us.
-Work = tuple[Callable[[int, int], object], int]
+# Copies the part of some memory at an offset and of a length. It must release the GIL, and keep that memory alive,
+# since after Ctrl-C the other threads finish without the one that asked.
+CopyRange = Callable[[int, int], object]
+# Such a function, and how many bytes its calls must cover.
+Work = tuple[CopyRange, int]
 
 _SMALLEST_PIECE = 1 << 20
-_MOST_THREADS = 14
+_MAX_THREADS = 14
 _IDLE_SECONDS = 1.0
 
 
 class _ThreadPool:
+    """The process's copy threads. They start when there is work, and end after a second without any."""
+
     def __init__(self) -> None:
-        self.size = min(_MOST_THREADS, machine.cores())
-        self._jobs: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self.size = min(_MAX_THREADS, machine.cores())
+        self._queue: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._running: set[threading.Thread] = set()
-        # Orders each call before or after a thread's leaving.
+        # Keeps a thread from ending between a `submit` that counts on it and that submit's work.
         self._lock = threading.RLock()
 
-    def call(self, job: Callable[[], None], count: int) -> bool:
-        """Have `job` run `count` times, side by side if possible. Returns False if there is no thread to do so."""
+    def submit(self, function: Callable[[], None], count: int) -> bool:
+        """Have `function` run `count` times, side by side if possible. Returns False if there is no thread to do so."""
         with self._lock:
             with contextlib.suppress(RuntimeError):  # no new threads while the interpreter exits
                 while len(self._running) < self.size:
                     thread = threading.Thread(target=self._serve, name="gpupool-copy", daemon=True)
                     thread.start()
                     self._running.add(thread)
-            for _ in range(count if self._running else 0):
-                self._jobs.put(job)
-            return bool(self._running)
+            if not self._running:
+                return False
+            for _ in range(count):
+                self._queue.put(function)
+            return True
 
     def _serve(self) -> None:
         while True:
             try:
-                self._jobs.get(timeout=_IDLE_SECONDS)()
+                self._queue.get(timeout=_IDLE_SECONDS)()
             except queue.Empty:
                 with self._lock:
-                    if self._jobs.empty():
+                    if self._queue.empty():
                         self._running.discard(threading.current_thread())
                         return
 
@@ -59,36 +66,42 @@ platform.at_fork(after_in_child=_threads.__init__)  # type: ignore[misc]
 
 
 class CopyJob:
-    """Some work, cut or gathered into a piece for each thread."""
+    """Copies that have been cut or gathered into pieces of about equal size, one for each thread."""
 
     def __init__(self, works: list[Work], on_done: Callable[[], object]) -> None:
         total = sum(nbytes for _, nbytes in works)
-        step = round_up(-(-total // max(1, min(_threads.size, total // _SMALLEST_PIECE))))
+        threads = max(1, min(_threads.size, total // _SMALLEST_PIECE))
+        piece_bytes = round_up(math.ceil(total / threads))
         # Only the pieces refer to the work, so a thread that comes too late keeps no memory alive.
-        self._pieces: collections.deque[list[tuple[Callable[[int, int], object], int, int]]] = collections.deque()
+        self._pieces: collections.deque[list[tuple[CopyRange, int, int]]] = collections.deque()
         room = 0
         for work, nbytes in works:
-            at = 0
-            while at < nbytes:
+            offset = 0
+            while offset < nbytes:
                 if room <= 0:
                     self._pieces.append([])
-                    room = step
-                self._pieces[-1].append((work, at, length := min(nbytes - at, round_up(room))))
-                at, room = at + length, room - length
-        self.count, self._on_done = len(self._pieces), on_done
+                    room = piece_bytes
+                length = min(nbytes - offset, round_up(room))
+                self._pieces[-1].append((work, offset, length))
+                offset += length
+                room -= length
+        self.count = len(self._pieces)
+        self._on_done = on_done
+        # An entry for each finished piece. Appending, unlike adding to a number, needs no lock.
         self._finished: list[None] = []
 
     def is_done(self) -> bool:
         return len(self._finished) == self.count
 
     def take_pieces(self) -> None:
+        """Copy pieces until none is left to start. Several threads run this at once."""
         while True:
             try:
                 piece = self._pieces.popleft()
             except IndexError:
                 return
-            for work, at, length in piece:
-                work(at, length)
+            for work, offset, length in piece:
+                work(offset, length)
             del piece, work
             self._finished.append(None)
             if self.is_done():
@@ -96,29 +109,31 @@ class CopyJob:
 
 
 def start(works: list[Work], on_done: Callable[[], object]) -> CopyJob:
-    """Does not wait. `on_done` is called at least once, on any thread."""
-    shift = CopyJob(works, on_done)
-    if not _threads.call(shift.take_pieces, shift.count):
-        shift.take_pieces()
-    return shift
+    """Start the copies on other threads, and do not wait. `on_done` is called at least once, on any thread."""
+    job = CopyJob(works, on_done)
+    if not _threads.submit(job.take_pieces, job.count):
+        job.take_pieces()
+    return job
 
 
 def finish(works: list[Work]) -> None:
+    """Do the copies, on this thread and others, and wait for them."""
     if sum(nbytes for _, nbytes in works) < 2 * _SMALLEST_PIECE:
         for work, nbytes in works:
             work(0, nbytes)
         return
     done: queue.SimpleQueue[None] = queue.SimpleQueue()
-    shift = CopyJob(works, lambda: done.put(None))
-    _threads.call(shift.take_pieces, shift.count - 1)
-    shift.take_pieces()
+    job = CopyJob(works, lambda: done.put(None))
+    _threads.submit(job.take_pieces, job.count - 1)
+    job.take_pieces()
     done.get()
 
 
 def move(target: int, source: int, nbytes: int, owners: object) -> Work:
-    """`owners` keeps both ranges alive."""
-    return lambda at, length, _=owners: ctypes.memmove(target + at, source + at, length), nbytes
+    """The work of copying `nbytes` from one address to another. `owners` keeps both ranges alive."""
+    return lambda offset, length, _=owners: ctypes.memmove(target + offset, source + offset, length), nbytes
 
 
 def copy(target: int, source: int, nbytes: int, owners: object) -> None:
+    """Copy `nbytes` from one address to another, and wait for that."""
     finish([move(target, source, nbytes, owners)])

@@ -27,7 +27,7 @@ def streams():
         def make():
             near, far = pair()
             with contextlib.closing(far):
-                far = Connection.adopt(win32.give(far.value, win32.THIS_PROCESS), os.getpid())
+                far = Connection.adopt(win32.duplicate_into(far.value, win32.THIS_PROCESS), os.getpid())
             return [stack.enter_context(contextlib.closing(end)) for end in (near, far)]
 
         yield make

@@ -16,8 +16,6 @@ __all__ = [
     "READ",
     "WRITE",
     "Acceptor",
-
-
     "Connection",
     "Listener",
     "Pipe",
@@ -28,4 +26,4 @@ __all__ = [
     "pair",
     "pipe",
     "watch_owner",
-]  # fmt: skip
+]

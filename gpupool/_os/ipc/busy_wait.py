@@ -1,4 +1,4 @@
-"""Looking for a moment before going to sleep. Waking a sleeping core costs the waker more than a small message does."""
+"""Polling for a moment before going to sleep. Waking a sleeping core costs the waker more than a small message does."""
 
 import functools
 import os
@@ -10,24 +10,27 @@ from typing import TypeVar
 from gpupool._os import machine, platform
 
 _T = TypeVar("_T")
-_FEWEST_CORES = 4
+_MIN_CORES = 4
 _SHORTEST_SELECT = 0.001
 
 
 @functools.cache
 def _has_cores_to_spare() -> bool:
-    """Under a container's quota, looking would use up the time that it is meant to save."""
+    """Under a container's quota, polling would use up the time that it is meant to save."""
     if sys.platform != "linux" or platform.PORTABLE:
         return False
-    return machine.cores() == len(os.sched_getaffinity(0)) >= _FEWEST_CORES
+    return machine.cores() == len(os.sched_getaffinity(0)) >= _MIN_CORES
 
 
-def busy_wait(look: Callable[[float], _T], seconds: float) -> _T | None:
-    """The first true thing that `look(0)` finds within `seconds`. Any process that wants the core gets it."""
+def busy_wait(poll: Callable[[float], _T], seconds: float) -> _T | None:
+    """The first true value that `poll(0)` returns within `seconds`, or None. It yields the core between polls.
+
+    Where there are no cores to spare it returns None at once.
+    """
     if sys.platform == "linux" and _has_cores_to_spare():
-        until = time.perf_counter() + seconds
-        while time.perf_counter() < until:
-            if found := look(0):
+        deadline = time.perf_counter() + seconds
+        while time.perf_counter() < deadline:
+            if found := poll(0):
                 return found
             os.sched_yield()
     return None

@@ -36,10 +36,11 @@ def _socket() -> socket.socket:
 
 
 class Listener:
-    """Its owner keeps it open, and passes `fd` to whichever process is to accept."""
+    """An address that clients can connect to. Its owner keeps it open, and passes `fd` to an `Acceptor` elsewhere."""
 
     def __init__(self) -> None:
-        self.address, self._pid = _new_address(), forks.pid
+        self.address = _new_address()
+        self._pid = forks.pid
         self._sock = _socket()
         self._sock.bind(self.address)
         self._sock.listen(_BACKLOG)
@@ -51,7 +52,10 @@ class Listener:
     def shut(self) -> None:
         """Refuse new connections, also where a busy worker still has it open."""
         with contextlib.suppress(OSError):
-            os.unlink(self.address) if platform.PORTABLE else self._sock.shutdown(socket.SHUT_RDWR)
+            if platform.PORTABLE:
+                os.unlink(self.address)
+            else:
+                self._sock.shutdown(socket.SHUT_RDWR)
 
     def __del__(self) -> None:
         # Not sooner: a channel may be waiting to send the descriptor.
@@ -61,15 +65,20 @@ class Listener:
 
 
 class Acceptor:
+    """Accepts the connections to another process's `Listener`. A selector can wait for them. It owns `fd`."""
+
     def __init__(self, fd: int, address: bytes) -> None:
-        self._sock, self._address = forks.close_in_forks(socket.socket(fileno=fd)), address
+        self._sock = forks.close_in_forks(socket.socket(fileno=fd))
         self._sock.setblocking(False)
-        self.fileno, self.close = self._sock.fileno, self._sock.close
+        self._address = address
+        self.fileno = self._sock.fileno
+        self.close = self._sock.close
 
     def accept(self) -> Connection:
         """`BlockingIOError` if nobody is waiting."""
         with forks.lock:
-            return Connection(self._sock.accept()[0])
+            sock, _ = self._sock.accept()
+            return Connection(sock)
 
     def is_shut(self) -> bool:
         if platform.PORTABLE:
@@ -79,17 +88,18 @@ class Acceptor:
         return bool(poller.poll(0))
 
 
-def _is_only_full(address: bytes) -> bool:
-    """macOS says "refused" for that too."""
+def _backlog_may_be_full(address: bytes) -> bool:
+    """Whether a refusal may mean only that, as it does on macOS while the listener's owner lives."""
+    _, _, owner_pid = address.rpartition(b"-")
     try:
-        os.kill(int(address.rpartition(b"-")[2]), 0)
+        os.kill(int(owner_pid), 0)
     except OSError:
         return False
     return sys.platform != "linux"
 
 
 def connect(address: bytes) -> Connection:
-    """Never waits. `ConnectionError` if the door is shut, and `BlockingIOError` if it may do later."""
+    """Never waits. Raises `ConnectionError` if the listener is shut, and `BlockingIOError` if a later try may work."""
     sock = _socket()
     try:
         sock.connect(address)
@@ -97,12 +107,12 @@ def connect(address: bytes) -> Connection:
         sock.close()
         if isinstance(error, FileNotFoundError):
             raise ConnectionRefusedError from None
-        if isinstance(error, ConnectionRefusedError) and _is_only_full(address):
+        if isinstance(error, ConnectionRefusedError) and _backlog_may_be_full(address):
             raise BlockingIOError from None
         raise
     return Connection(sock)
 
 
 def watch_owner(address: bytes) -> Connection:
-    """A source that is ready once the owner of a door at which nobody accepts has dropped it, or died."""
+    """A source that is ready once the listener's owner has dropped it, or died. Nobody may accept at that listener."""
     return connect(address)

@@ -1,4 +1,4 @@
-"""Streams, pipes and waiting on Windows.
+"""Connections, pipes, wakeups and the selector, on Windows.
 
 Named pipes, not sockets: when a process dies, Windows throws away what it had written to a socket and was still unread.
 """
@@ -23,37 +23,55 @@ if sys.platform != "win32":
 # Torch's gloo for Windows takes no interface by name.
 LOOPBACK: str | None = None
 
-_BUFFER = 1 << 20
+_BUFFER_BYTES = 1 << 20
 _LARGEST_WRITE = 16 << 20
-_DUPLEX, _OVERLAPPED, _LOCAL_ONLY, _ANY_NUMBER = 3, 0x40000000, 8, 255
-_READ_AND_WRITE, _EXISTING, _ANONYMOUS = 0xC0000000, 3, 0x00100000
-_MAY_DUPLICATE, _NO_WAIT = 0x40, 1
-_PENDING, _NO_DATA = 997, 232
+
+_PIPE_ACCESS_DUPLEX = 3
+_PIPE_NOWAIT = 1
+_PIPE_REJECT_REMOTE_CLIENTS = 8
+_PIPE_UNLIMITED_INSTANCES = 255
+_FILE_FLAG_OVERLAPPED = 0x40000000
+_GENERIC_READ_WRITE = 0xC0000000
+_OPEN_EXISTING = 3
+# With no level beside it, the client is anonymous: the pipe's server cannot impersonate it.
+_SECURITY_SQOS_PRESENT = 0x00100000
+_PROCESS_DUP_HANDLE = 0x40
+_ERROR_IO_PENDING = 997
+_ERROR_NO_DATA = 232
 
 
 class Source(Protocol):
+    """Anything that a `Selector` can wait for."""
+
     def handles(self, events: int) -> list[tuple[int, int]]:
         """What to wait on, each with the event that it stands for."""
 
 
-class _State(ctypes.Structure):
+class _Overlapped(ctypes.Structure):
+    """Windows' OVERLAPPED, where the system records how an asynchronous call has ended."""
+
     _fields_ = (("status", ctypes.c_size_t), ("count", ctypes.c_size_t), ("at", ctypes.c_uint64), ("event", HANDLE))
 
 
 class _Operation:
-    """One overlapped call at a time. `done` is set whenever none is under way."""
+    """A pipe's asynchronous reads, or its writes, one at a time. `done` is set whenever none is under way."""
 
     def __init__(self, pipe: Handle) -> None:
-        self.done, self._pipe = Handle.event(), pipe
+        self._pipe = pipe
+        self.done = Handle.event()
         kernel.SetEvent(self.done.value)
-        self._state = _State(event=self.done.value)
-        self._has_failed = self.is_begun = False
+        self._state = _Overlapped(event=self.done.value)
+        self.is_begun = False
+        self._has_failed = False
+        # Keeps the call's arguments alive while the system uses them.
         self._buffer: object = None
 
     def begin(self, call: Any, *arguments: Any) -> None:
         ctypes.set_last_error(0)
         try:
-            self._buffer, self.is_begun, self._has_failed = arguments, True, False
+            self._buffer = arguments
+            self.is_begun = True
+            self._has_failed = False
             if not call(self._pipe.value, *arguments, ctypes.byref(self._state)):
                 self._fail_unless_pending()
         except BaseException:  # Ctrl-C, on either side of the call
@@ -62,22 +80,27 @@ class _Operation:
 
     def _fail_unless_pending(self) -> None:
         """A call that fails at once leaves its event unset, for ever."""
-        if ctypes.get_last_error() != _PENDING:
+        if ctypes.get_last_error() != _ERROR_IO_PENDING:
             self._has_failed = True
             kernel.SetEvent(self.done.value)
 
     def finish(self) -> int | None:
         """Wait for it. Returns how many bytes it moved, or None if it failed."""
         win32.wait([self.done.value], None)
-        self._buffer, self.is_begun = None, False
+        self._buffer = None
+        self.is_begun = False
         return None if self._has_failed or self._state.status else int(self._state.count)
 
 
-class _Anchor:
-    """Windows cancels the calls of a thread that ends, so a thread's own storage keeps it until its write is done."""
+class _ThreadExitGuard:
+    """Keeps a thread from ending until its write is done, since Windows cancels the calls of a thread that ends.
+
+    It lives in that thread's local storage, so its finalizer runs as the thread ends.
+    """
 
     def __init__(self, done: Handle) -> None:
-        self._done, self._thread = done, threading.get_ident()
+        self._done = done
+        self._thread = threading.get_ident()
 
     def __del__(self, finalizing: Callable[[], bool] = sys.is_finalizing) -> None:
         if not finalizing() and self._thread == threading.get_ident():
@@ -85,44 +108,62 @@ class _Anchor:
 
 
 def serve_pipe(name: str) -> Handle:
+    """The server's end of a new instance of the named pipe."""
     return Handle(
-        kernel.CreateNamedPipeW(name, _DUPLEX | _OVERLAPPED, _LOCAL_ONLY, _ANY_NUMBER, _BUFFER, _BUFFER, 0, None)
+        kernel.CreateNamedPipeW(
+            name,
+            _PIPE_ACCESS_DUPLEX | _FILE_FLAG_OVERLAPPED,
+            _PIPE_REJECT_REMOTE_CLIENTS,
+            _PIPE_UNLIMITED_INSTANCES,
+            _BUFFER_BYTES,
+            _BUFFER_BYTES,
+            0,
+            None,
+        )
     )
 
 
 def open_pipe(name: str) -> Handle:
-    return Handle(kernel.CreateFileW(name, _READ_AND_WRITE, 0, None, _EXISTING, _OVERLAPPED | _ANONYMOUS, None))
+    """A client's end of the named pipe."""
+    return Handle(
+        kernel.CreateFileW(
+            name, _GENERIC_READ_WRITE, 0, None, _OPEN_EXISTING, _FILE_FLAG_OVERLAPPED | _SECURITY_SQOS_PRESENT, None
+        )
+    )
 
 
 class Connection:
-    """One end of a named pipe. See `BaseConnection`."""
+    """One end of a named pipe. `BaseConnection` explains its methods."""
 
     def __init__(self, pipe: Handle) -> None:
-        self._pipe, self.fileno = pipe, pipe.fileno
-        self._reading, self._writing = _Operation(pipe), _Operation(pipe)
+        self._pipe = pipe
+        self.fileno = pipe.fileno
+        self._reading = _Operation(pipe)
+        self._writing = _Operation(pipe)
         self._peer: Handle | None = None
         self._is_shut = False
         # A waiting thread may begin a read while another closes.
         self._lock = threading.RLock()
-        self._anchors = threading.local()
+        self._thread_storage = threading.local()
 
     @classmethod
     def adopt(cls, fd: int, peer: int) -> "Connection":
-        stream = cls(Handle(fd))
-        stream.meet(peer)
-        return stream
+        """Take over the end that `pair` made for this process. `peer` is the id of the process at the other."""
+        connection = cls(Handle(fd))
+        connection.set_peer(peer)
+        return connection
 
-    def meet(self, pid: int) -> None:
+    def set_peer(self, pid: int) -> None:
         """Learn which process has the other end. Without that, no handle can be passed."""
         with contextlib.suppress(OSError):
-            self._peer = Handle(kernel.OpenProcess(_MAY_DUPLICATE, False, pid))
+            self._peer = Handle(kernel.OpenProcess(_PROCESS_DUP_HANDLE, False, pid))
 
     def await_client(self) -> None:
-        """It is ready to read once one has come."""
+        """Start waiting for a client, without blocking. The connection is ready to read once one has come."""
         self._reading.begin(kernel.ConnectNamedPipe)
 
     def send(self, data: bytes | memoryview, fd: int | None = None, wait: bool = False) -> int:
-        """Windows finishes a write by itself, so all that has to wait is the next."""
+        """Windows finishes a write by itself, so only the next write has to wait for it."""
         writing = self._writing
         if writing.is_begun and not (wait or writing.done.is_set()):
             return 0
@@ -132,19 +173,20 @@ class Connection:
             piece = bytes(data[:_LARGEST_WRITE])
             writing.begin(kernel.WriteFile, piece, len(piece), None)
         if not (wait or writing.done.is_set()):
-            if not hasattr(self._anchors, "one"):
-                self._anchors.one = _Anchor(writing.done)
+            if not hasattr(self._thread_storage, "guard"):
+                self._thread_storage.guard = _ThreadExitGuard(writing.done)
         elif writing.finish() is None:
             raise BrokenPipeError
         return len(piece)
 
     def receive_into(self, buffer: memoryview, wait: bool) -> int | None:
-        reading, count = self._reading, DWORD()
+        reading = self._reading
+        count = DWORD()
         while True:
             with self._lock:
-                if self._is_shut or not kernel.PeekNamedPipe(
-                    self._pipe.value, None, 0, None, ctypes.byref(count), None
-                ):
+                if self._is_shut:
+                    return 0
+                if not kernel.PeekNamedPipe(self._pipe.value, None, 0, None, ctypes.byref(count), None):
                     return 0
                 if reading.is_begun and (count.value or reading.done.is_set()):
                     reading.finish()
@@ -158,7 +200,7 @@ class Connection:
 
     def export_fd(self, fd: int) -> int:
         try:
-            return -1 if self._peer is None else win32.give(fd, self._peer.value)
+            return -1 if self._peer is None else win32.duplicate_into(fd, self._peer.value)
         except OSError:
             return -1
 
@@ -174,7 +216,8 @@ class Connection:
         return [(handle, event) for handle, event in both if events & event]
 
     def wait(self, timeout: float | None) -> bool:
-        return bool(win32.wait([self.handles(READ)[0][0]], timeout))
+        [(readable, _)] = self.handles(READ)
+        return bool(win32.wait([readable], timeout))
 
     def shutdown(self) -> None:
         """End every wait and read, on any thread."""
@@ -199,34 +242,37 @@ class Connection:
 def pair() -> tuple[Connection, Handle]:
     """Our end, and the one for a new process to adopt."""
     name = rf"\\.\pipe\gpupool-{os.getpid()}-{secrets.token_hex(16)}"
-    near = serve_pipe(name)
-    far = open_pipe(name)
-    return Connection(near), far
+    ours = serve_pipe(name)
+    theirs = open_pipe(name)
+    return Connection(ours), theirs
 
 
 class Pipe(Handle):
     """One end of a pipe that never waits: reading gives None if it is empty. Several processes may read it."""
 
     def read(self, size: int) -> bytes | None:
-        buffer, count = ctypes.create_string_buffer(size), DWORD()
+        buffer = ctypes.create_string_buffer(size)
+        count = DWORD()
         if kernel.ReadFile(self.value, buffer, size, ctypes.byref(count), None):
             return buffer.raw[: count.value] or None
-        return None if ctypes.get_last_error() == _NO_DATA else b""
+        return None if ctypes.get_last_error() == _ERROR_NO_DATA else b""
 
     def write(self, data: bytes) -> None:
         win32.check(kernel.WriteFile(self.value, data, len(data), ctypes.byref(DWORD()), None))
 
 
 def pipe() -> tuple[Pipe, Pipe]:
-    read, write = HANDLE(), HANDLE()
+    """The reading end and the writing end of a new pipe."""
+    read = HANDLE()
+    write = HANDLE()
     win32.check(kernel.CreatePipe(ctypes.byref(read), ctypes.byref(write), None, 1 << 16))
     ends = Pipe(read.value), Pipe(write.value)
-    win32.check(kernel.SetNamedPipeHandleState(read, ctypes.byref(DWORD(_NO_WAIT)), None, None))
+    win32.check(kernel.SetNamedPipeHandleState(read, ctypes.byref(DWORD(_PIPE_NOWAIT)), None, None))
     return ends
 
 
-class Signals:
-    """A source that is ready when any of these events is set, or processes has ended."""
+class HandleSource:
+    """A source that is ready when any of its handles is: an event that is set, or a process that has ended."""
 
     def __init__(self, *handles: Handle) -> None:
         self._handles = handles
@@ -240,9 +286,11 @@ class Signals:
 
 
 class Wakeup(BaseWakeup):
+    """An event that a selector watches. It is ready from `wake` until `clear`."""
+
     def __init__(self) -> None:
         self._event = Handle.event()
-        self.handles = Signals(self._event).handles
+        self.handles = HandleSource(self._event).handles
         super().__init__(kernel.SetEvent, self._event.value)
 
     def clear(self) -> None:
@@ -254,10 +302,13 @@ class Wakeup(BaseWakeup):
 
 
 class Selector:
+    """Waits for many sources at once."""
+
     def __init__(self) -> None:
         self._watched: dict[Source, tuple[Any, int]] = {}
 
     def watch(self, source: Source, data: object, events: int = READ) -> None:
+        """Have `select` return `data` when `source` is ready. A second call replaces the first."""
         self._watched[source] = data, events
 
     def ignore(self, source: Source) -> None:
@@ -265,12 +316,20 @@ class Selector:
 
     def select(self, timeout: float | None) -> list[tuple[Any, int]]:
         """The data of each source that is ready, and for what."""
-        waits = [(source, *one) for source, (_, events) in self._watched.items() for one in source.handles(events)]
+        waits = [
+            (source, handle, event)
+            for source, (_, events) in self._watched.items()
+            for handle, event in source.handles(events)
+        ]
         ready: dict[Source, int] = {}
         for index in win32.wait([handle for _, handle, _ in waits], timeout):
             source, _, event = waits[index]
             ready[source] = ready.get(source, 0) | event
-        return [(self._watched[source][0], events) for source, events in ready.items()]
+        found = []
+        for source, events in ready.items():
+            data, _ = self._watched[source]
+            found.append((data, events))
+        return found
 
     def close(self) -> None:
         self._watched.clear()

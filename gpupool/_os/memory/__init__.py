@@ -1,4 +1,7 @@
-"""Segments: pieces of shared memory that end with their last mapping."""
+"""Segments: pieces of shared memory that end with their last mapping.
+
+`system` is the module that makes and maps them here: `linux`, `windows` or `portable`. All have the same functions.
+"""
 
 import ctypes
 import mmap
@@ -30,10 +33,13 @@ def round_up(nbytes: int, unit: int = PAGE) -> int:
 
 
 def same_bytes(one: int, other: int, nbytes: int) -> bool:
+    """Whether the memory at two addresses is equal."""
     return bool(_memcmp(one, other, nbytes) == 0)
 
 
 class Mapping:
+    """A range of this process's addresses, which is unmapped with the last reference. `make` maps it."""
+
     def __init__(self, size: int, make: Callable[[], int]) -> None:
         try:
             self.address = make()
@@ -45,7 +51,7 @@ class Mapping:
 
     @staticmethod
     def of_file(fd: int, size: int, offset: int) -> "Mapping":
-        """Writes to it stay in this process."""
+        """Map part of a file copy-on-write: writes stay in this process."""
         return Mapping(size, lambda: system.map_file(fd, size, offset))
 
 
@@ -53,12 +59,14 @@ class Segment(Mapping):
     """A mapping, and the descriptor through which other processes can map the same memory. It owns both."""
 
     def __init__(self, size: int, fd: int) -> None:
-        self.id, self.fd = new_id(), fd
+        self.id = new_id()
+        self.fd = fd
         self.close_descriptor = weakref.finalize(self, system.close, fd)
         self.close_descriptor.atexit = False
         super().__init__(size, lambda: system.map_memory(fd, size, 0, private=False))
-        # For one that `share` made: its kind, and in the process that made it, the range of each thing in it.
+        # Whether `share` made it read-only or writable. Empty for any other segment.
         self.sharing = ""
+        # Only in the process where `share` made it: the offset and size of each value's bytes in it.
         self.value_ranges: set[tuple[int, int]] = set()
 
     @classmethod
@@ -66,7 +74,7 @@ class Segment(Mapping):
         return cls(size, system.create(size))
 
     def private_view(self) -> Mapping:
-        """Writes to it stay in this process."""
+        """Map the same memory again, copy-on-write: writes stay in this process."""
         return Mapping(self.size, lambda: system.map_memory(self.fd, self.size, 0, private=True))
 
     def populate(self, offset: int, nbytes: int) -> None:

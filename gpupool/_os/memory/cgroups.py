@@ -18,9 +18,10 @@ _MEMORY_FILES = [
 ]
 
 
-def _figures(path: Path) -> dict[str, int]:
+def _read_counters(path: Path) -> dict[str, int]:
+    """Parse a file that has a name and a number on each line."""
     rows = (line.split() for line in path.read_text().splitlines())
-    return {row[0].rstrip(":"): int(row[1]) for row in rows}
+    return {name.rstrip(":"): int(number) for name, number, *_ in rows}
 
 
 def _cgroups(controller: str) -> Iterator[Path]:
@@ -35,18 +36,19 @@ def _cgroups(controller: str) -> Iterator[Path]:
 
 def sizes() -> Iterator[tuple[int, int]]:
     """The size and the free part of the machine's memory, and of each limit set on it."""
-    machine = _figures(_ROOT / "proc/meminfo")
+    machine = _read_counters(_ROOT / "proc/meminfo")
     yield machine["MemTotal"] << 10, machine["MemAvailable"] << 10
     for folder in _cgroups("memory"):
         for limit_file, use_file, prefix in _MEMORY_FILES:
             with contextlib.suppress(OSError, ValueError):  # no such file, or the word "max"
                 limit = int((folder / limit_file).read_text())
-                stat = _figures(folder / "memory.stat")
+                stat = _read_counters(folder / "memory.stat")
                 cache = stat.get(f"{prefix}active_file", 0) + stat.get(f"{prefix}inactive_file", 0)
                 yield limit, limit - int((folder / use_file).read_text()) + cache
 
 
 def cores() -> int:
+    """How many cores this process may run on, or fewer if a control group's quota of CPU time amounts to fewer."""
     count = len(os.sched_getaffinity(0))
     for folder in _cgroups("cpu"):
         for files in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):

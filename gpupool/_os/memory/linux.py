@@ -16,9 +16,13 @@ if sys.platform != "linux":
 __all__ = ["close", "cores", "map_file", "map_memory", "sizes", "unmap"]
 
 # Builds of Python for old systems, such as conda's, lack these names and `os.memfd_create`.
-_MADV_REMOVE, _MADV_HUGEPAGE, _MADV_POPULATE_WRITE = 9, 14, 23
-_MFD_CLOEXEC, _MFD_ALLOW_SEALING = 1, 2
-_F_ADD_SEALS, _F_SEAL_SHRINK = 1033, 2
+_MADV_REMOVE = 9
+_MADV_HUGEPAGE = 14
+_MADV_POPULATE_WRITE = 23
+_MFD_CLOEXEC = 1
+_MFD_ALLOW_SEALING = 2
+_F_ADD_SEALS = 1033
+_F_SEAL_SHRINK = 2
 
 
 def _memfd(label: str) -> int:
@@ -33,6 +37,7 @@ def nameless_file(label: str) -> io.FileIO:
 
 
 def create(size: int) -> int:
+    """The descriptor of `size` bytes of new shared memory, which no process can shrink under another's mapping."""
     fd = _memfd("gpupool")
     try:
         os.ftruncate(fd, size)
@@ -57,6 +62,7 @@ def discard(address: int, nbytes: int) -> None:
 
 
 def is_mapped_at(path: str, address: int) -> bool:
+    """Whether the file that is mapped at `address` is still the one at `path`: neither deleted nor replaced."""
     with open("/proc/self/maps", errors="surrogateescape") as maps:
         for line in maps:
             extent, *fields = line.rstrip("\n").split(maxsplit=5)

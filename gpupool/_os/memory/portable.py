@@ -20,7 +20,7 @@ __all__ = ["close", "map_file", "map_memory", "unmap"]
 
 
 def _folder() -> str:
-    """In memory if there is such a folder: a GPU's driver will not lock the pages of a file on disk."""
+    """In memory if there is such a folder: a GPU's driver will not pin the pages of a file on disk."""
     return "/dev/shm" if os.access("/dev/shm", os.W_OK) else tempfile.gettempdir()
 
 

@@ -20,10 +20,12 @@ libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, cty
 libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
-unmap, close = libc.munmap, os.close
+unmap = libc.munmap
+close = os.close
 
 
 def map_memory(fd: int, size: int, offset: int, private: bool) -> int:
+    """Returns the new mapping's address. A `private` one is copy-on-write."""
     flags = mmap.MAP_PRIVATE | _MAP_NORESERVE if private else mmap.MAP_SHARED
     address: int = libc.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, fd, offset)
     if address == _MAP_FAILED:

@@ -19,8 +19,10 @@ from gpupool._os.win32 import kernel
 if sys.platform != "win32":
     raise ImportError("this module is for Windows")
 
-_READ_WRITE, _WRITE_COPY = 0x04, 0x08
-_MAP_COPY, _MAP_WRITE = 0x01, 0x02
+_PAGE_READWRITE = 0x04
+_PAGE_WRITECOPY = 0x08
+_FILE_MAP_COPY = 0x01
+_FILE_MAP_WRITE = 0x02
 
 close = kernel.CloseHandle
 
@@ -32,18 +34,21 @@ def nameless_file(label: str) -> io.FileIO:
 
 def create(size: int) -> int:
     name = f"Local\\gpupool-{os.getpid()}-{secrets.token_hex(16)}"
-    handle = kernel.CreateFileMappingW(win32.INVALID_HANDLE, None, _READ_WRITE, *divmod(size, 1 << 32), name)
+    high, low = divmod(size, 1 << 32)
+    handle = kernel.CreateFileMappingW(win32.INVALID_HANDLE, None, _PAGE_READWRITE, high, low, name)
     if not handle:
         raise MemoryError(f"cannot make {size:,} bytes of shared memory: {win32.last_error()}")
     return cast(int, handle)
 
 
 def map_memory(fd: int, size: int, offset: int, private: bool) -> int:
-    return win32.check(kernel.MapViewOfFile(fd, _MAP_COPY if private else _MAP_WRITE, *divmod(offset, 1 << 32), size))
+    access = _FILE_MAP_COPY if private else _FILE_MAP_WRITE
+    high, low = divmod(offset, 1 << 32)
+    return win32.check(kernel.MapViewOfFile(fd, access, high, low, size))
 
 
 def map_file(fd: int, size: int, offset: int) -> int:
-    mapping = win32.Handle(kernel.CreateFileMappingW(msvcrt.get_osfhandle(fd), None, _WRITE_COPY, 0, 0, None))
+    mapping = win32.Handle(kernel.CreateFileMappingW(msvcrt.get_osfhandle(fd), None, _PAGE_WRITECOPY, 0, 0, None))
     try:
         return map_memory(mapping.value, size, offset, private=True)
     finally:
