@@ -21,14 +21,16 @@ from gpupool._warnings import warn
 
 
 class Backend(abc.ABC):
-    # By rank.
+    """What a pool needs from the place where its workers run: this machine, or a Ray cluster."""
+
+    # By rank: each worker's first message, and the name of its device.
     setups: list[Setup]
     devices: list[str]
     sends: Sends
 
     @abc.abstractmethod
     def launch(self, rank: int, notify: Notify) -> Process:
-        """Does not wait. `OSError` if no worker can ever be started."""
+        """Start the worker of this rank, without waiting for it. Raises `OSError` if no worker can ever be started."""
 
     @abc.abstractmethod
     def pack(self, draft: encode.Pickled) -> encode.OutgoingPayload:
@@ -40,7 +42,7 @@ class Backend(abc.ABC):
 
     @abc.abstractmethod
     def rendezvous(self, until: contextlib.ExitStack) -> str | tuple[str, int]:
-        """A fresh store for a process group: a file's path, or a host and port."""
+        """A fresh store for a `torch.distributed` group: a file's path, or a host and port. `until` removes it."""
 
     @abc.abstractmethod
     def tidy(self) -> float | None:
@@ -51,10 +53,13 @@ class Backend(abc.ABC):
 
 
 class LocalBackend(Backend):
+    """Workers on this machine. It owns their launcher, and the shared memory that arguments are copied into."""
+
     sends = Sends.ALL_HANDLES
 
     def __init__(self, launcher: Launcher, devices: Any, max_workers: int | None, per_device: int | None) -> None:
-        self._launcher, self._arena = launcher, Arena()
+        self._launcher = launcher
+        self._arena = Arena()
         environment = launcher.environment
         find_gpus = functools.cache(functools.partial(discovery.find_gpus, launcher))
         places = place_workers(devices, max_workers, per_device, find_gpus)
@@ -69,7 +74,13 @@ class LocalBackend(Backend):
         self.devices = [place.label for place in places]
         self.setups = [
             Setup(
-                discovery.with_gpu_assigned(environment, entry), list(sys.argv), rank, count, index, threads, max_pinned
+                discovery.with_gpu_assigned(environment, entry),
+                list(sys.argv),
+                rank,
+                count,
+                index,
+                threads,
+                max_pinned,
             )
             for rank, (index, entry) in enumerate(places)
         ]
@@ -84,7 +95,7 @@ class LocalBackend(Backend):
         return encode.pack_later(draft, self._arena, on_copied)
 
     def rendezvous(self, until: contextlib.ExitStack) -> str:
-        """A `TCPStore` would listen on the network."""
+        """A file, because a `TCPStore` would listen on the network."""
         folder = until.enter_context(tempfile.TemporaryDirectory(prefix="gpupool-", ignore_cleanup_errors=True))
         return os.path.join(folder, "store")
 

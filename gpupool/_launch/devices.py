@@ -1,4 +1,4 @@
-"""From the executor's arguments to one device for each worker."""
+"""Assigning a device to each worker, from the executor's `devices`, `max_workers` and `workers_per_device`."""
 
 import operator
 import re
@@ -13,7 +13,11 @@ _CHOICES = "'cuda', 'cpu', or a list of GPU indices, 'cuda:N', torch.device and 
 
 
 class Placement(NamedTuple):
+    """The device that one worker is assigned."""
+
+    # As the caller counts GPUs. None for the CPU.
     gpu_index: int | None
+    # The entry of CUDA_VISIBLE_DEVICES that selects that GPU. Empty for the CPU.
     entry: str
 
     @property
@@ -35,7 +39,8 @@ def _parse(device: Any) -> str | int:
     if not isinstance(device, str | torch.device):
         raise TypeError(f"{device!r} is no device. devices is {_CHOICES}")
     if match := re.fullmatch(r"(cpu|cuda)(?::(\d+))?", str(device)):
-        return int(match[2]) if match[1] == "cuda" and match[2] else match[1]
+        kind, index = match.groups()
+        return int(index) if kind == "cuda" and index else kind
     raise ValueError(f"unknown device {str(device)!r}. devices is {_CHOICES}")
 
 
@@ -56,6 +61,7 @@ def _resolve(device: str | int, find_gpus: Callable[[], GPUs]) -> list[Placement
 def place_workers(
     devices: Any, max_workers: int | None, workers_per_device: int | None, find_gpus: Callable[[], GPUs]
 ) -> list[Placement]:
+    """Each worker's device, by rank. They are assigned round-robin. `find_gpus` is called only if GPUs matter."""
     if devices is None:
         devices = "cuda" if find_gpus().entries else "cpu"
     if _is_integer(devices):
@@ -63,8 +69,8 @@ def place_workers(
             f"devices={devices} is ambiguous. Write devices=[{devices}] for the GPU with that index, "
             f"or max_workers={devices} for that many workers"
         )
-    many = isinstance(devices, Iterable) and not isinstance(devices, str | bytes)
-    parsed = [_parse(device) for device in (devices if many else [devices])]
+    is_list = isinstance(devices, Iterable) and not isinstance(devices, str | bytes)
+    parsed = [_parse(device) for device in (devices if is_list else [devices])]
     if not parsed:
         raise ValueError(f"devices is empty. It is {_CHOICES}")
     places = [place for device in parsed for place in _resolve(device, find_gpus)]

@@ -1,6 +1,5 @@
 """Which GPUs the caller can see, found without initialising CUDA in it."""
 
-import contextlib
 import subprocess
 import sys
 from typing import NamedTuple
@@ -11,9 +10,11 @@ from gpupool._launch.launcher import Launcher
 from gpupool._os import interruptible, platform
 from gpupool._protocol.messages import GPUCount, Probe
 
-_CUDA, _HIP = "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"
+_CUDA = "CUDA_VISIBLE_DEVICES"
+_HIP = "HIP_VISIBLE_DEVICES"
 _PROBE_SECONDS = 300
 _ATTEMPTS = 2
+# A program that prints 0 if the driver fails, or is too old for torch's major version of CUDA.
 _COUNT_GPUS = """
 import ctypes
 driver, version, count = ctypes.CDLL({!r}), ctypes.c_int(), ctypes.c_int()
@@ -24,18 +25,24 @@ print(count.value)
 
 
 class GPUs(NamedTuple):
-    # For each of the caller's indices, the entry that makes a process see that GPU alone.
+    """The GPUs that the caller can see, or why there is none."""
+
+    # For each of the caller's indices, the entry of CUDA_VISIBLE_DEVICES that makes a process see that GPU alone.
     entries: list[str]
     why_none: str = ""
 
 
+# By the values of the variables that hide GPUs. A count of 0 is not kept, so the next pool looks again.
 _found: dict[tuple[str | None, ...], GPUCount] = {}
 
 
 def with_gpu_assigned(environment: dict[str, str], entry: str) -> dict[str, str]:
-    """An empty `entry` hides every GPU."""
-    entry = entry or platform.NO_GPU
-    return {**environment, _CUDA: entry, **({_HIP: entry} if torch.version.hip else {})}
+    """A copy of `environment` under which a process sees only the GPU of `entry`, or none if that is empty."""
+    visible = entry or platform.NO_GPU
+    assigned = {**environment, _CUDA: visible}
+    if torch.version.hip:
+        assigned[_HIP] = visible
+    return assigned
 
 
 def has_unused_gpu(environment: dict[str, str]) -> bool:
@@ -45,6 +52,7 @@ def has_unused_gpu(environment: dict[str, str]) -> bool:
 
 
 def find_gpus(launcher: Launcher) -> GPUs:
+    """The GPUs that are visible under the launcher's environment."""
     if not (torch.version.cuda or torch.version.hip):
         return GPUs([], f"torch {torch.__version__} was built without CUDA")
     if torch.version.cuda and torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
@@ -63,19 +71,21 @@ def find_gpus(launcher: Launcher) -> GPUs:
 
 
 def _ask_the_driver(environment: dict[str, str]) -> int:
-    """Without torch, and so while the workers' launcher is still importing it. 0 if only torch can tell."""
-    if torch.version.cuda:
-        program = _COUNT_GPUS.format(platform.CUDA_DRIVER, int(torch.version.cuda.partition(".")[0]))
-        with contextlib.suppress(OSError, ValueError, subprocess.SubprocessError):
-            command = [sys.executable, "-I", "-S", "-c", program]
-            return int(
-                subprocess.run(command, input=b"", capture_output=True, env=environment, timeout=_PROBE_SECONDS).stdout
-            )
-    return 0
+    """Count GPUs in a child without torch, while the fork server is still importing it. 0 if only torch can tell."""
+    if not torch.version.cuda:
+        return 0
+    major_version, _, _ = torch.version.cuda.partition(".")
+    program = _COUNT_GPUS.format(platform.CUDA_DRIVER, int(major_version))
+    command = [sys.executable, "-I", "-S", "-c", program]
+    try:
+        child = subprocess.run(command, input=b"", capture_output=True, env=environment, timeout=_PROBE_SECONDS)
+        return int(child.stdout)
+    except (OSError, ValueError, subprocess.SubprocessError):
+        return 0
 
 
 def _probe(launcher: Launcher) -> GPUCount:
-    """Ask a throwaway child."""
+    """Count GPUs in a throwaway process: through the driver, or else through torch in a worker that then exits."""
     if count := _ask_the_driver(launcher.environment):
         return GPUCount(count, "")
     for _ in range(_ATTEMPTS):
@@ -92,7 +102,7 @@ def _probe(launcher: Launcher) -> GPUCount:
             process.has_ended()
         finally:
             process.close()
-    printed = process.startup_error[1] if process.startup_error else ""
+    _, printed = process.startup_error or ("", "")
     raise RuntimeError(
         "the process that looks for GPUs died or hung. Check that `python -c 'import torch; "
         f"print(torch.cuda.is_available())'` works, or pass devices='cpu'.\n{printed}"

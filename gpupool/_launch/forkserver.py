@@ -27,14 +27,20 @@ _SET_BY_LIBRARIES = ("TORCHINDUCTOR_CACHE_DIR", "KMP_DUPLICATE_LIB_OK", "KMP_INI
 
 
 def _settings(environment: Mapping[str, str]) -> dict[str, str]:
-    return {k: v for k, v in environment.items() if k.startswith(_READ_AT_IMPORT) and k not in _SET_BY_LIBRARIES}
+    """The variables that a pool must share with a fork server in order to use it."""
+    return {
+        name: value
+        for name, value in environment.items()
+        if name.startswith(_READ_AT_IMPORT) and name not in _SET_BY_LIBRARIES
+    }
 
 
 class ForkServer:
-    """When the last reference to this goes, the server ends with its last worker."""
+    """Starts a fork server, and asks it for workers. Once this is dropped, the server ends with its last worker."""
 
     def __init__(self, environment: Mapping[str, str]) -> None:
         self.settings = _settings(environment)
+        # Set by a worker's process that has seen the server die.
         self.lost = False
         self._control, theirs = socket.socketpair(socket.AF_UNIX, socket.SOCK_SEQPACKET)
         forks.close_in_forks(self._control).setblocking(True)
@@ -57,12 +63,12 @@ class ForkServer:
     def is_alive(self) -> bool:
         return not self.lost and self._process.poll() is None
 
-    def request(self, ends: WorkerFds, extras: ForkFds) -> None:
-        """Returns at once. If the server is dead, the status pipe ends with nothing on it."""
+    def request(self, fds: WorkerFds, fork_fds: ForkFds) -> None:
+        """Ask for a worker, without waiting. If the server is dead, the status pipe ends with nothing on it."""
         with contextlib.suppress(ConnectionError):
-            socket.send_fds(self._control, [b"w"], ends + extras)
+            socket.send_fds(self._control, [b"w"], fds + fork_fds)
 
-    def last_words(self) -> str:
+    def read_stderr(self) -> str:
         return os.pread(self._log.fileno(), 1 << 16, 0).decode(errors="replace")
 
 
@@ -71,6 +77,7 @@ _processes: list[subprocess.Popen[bytes]] = []
 
 
 def server_for(environment: Mapping[str, str]) -> ForkServer:
+    """The current server, or a new one if that has died or was started under other settings."""
     global _current
     with forks.lock:
         if _current is None or not _current.is_alive() or _current.settings != _settings(environment):
@@ -79,11 +86,13 @@ def server_for(environment: Mapping[str, str]) -> ForkServer:
         return _current
 
 
-def _disown() -> None:
+def _forget_servers() -> None:
+    """In a fork of the caller: the servers are its parent's."""
     global _current
     for process in _processes:
         process.returncode = 0  # not this process's child, so not its to warn about
-    _current, _processes[:] = None, []
+    _current = None
+    _processes.clear()
 
 
 @atexit.register
@@ -94,4 +103,4 @@ def _end_servers() -> None:
         process.wait()
 
 
-platform.at_fork(after_in_child=_disown)
+platform.at_fork(after_in_child=_forget_servers)

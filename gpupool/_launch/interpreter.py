@@ -9,6 +9,7 @@ ENTRY = "gpupool._worker_main"
 
 
 def flags() -> list[str]:
+    """This interpreter's own options, such as `-O` and `-W`, for a new one to share."""
     return subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined,no-any-return]
 
 
@@ -17,7 +18,7 @@ def _path() -> list[str]:
 
 
 def program(module: str, arguments: tuple[object, ...]) -> str:
-    """It calls `main` in one of the worker's launchers, under this process's import path."""
-    # Collections take a tenth of the time of importing torch, and find nothing. The worker turns them on again.
+    """The source of a program that calls `main(*arguments)` in that module of `ENTRY`, with this import path."""
+    # Garbage collection takes a tenth of the time of importing torch, and finds nothing. The worker turns it on again.
     prologue = f"import gc, sys; gc.disable(); sys.path[:] = {_path()!a}"
     return f"{prologue}; from {ENTRY}.{module} import main; main(*{arguments})"

@@ -1,4 +1,4 @@
-"""Starting a worker process, signalling it, and learning how it ended."""
+"""Starting a pool's worker processes, in the way that suits this system."""
 
 import sys
 from collections.abc import Mapping
@@ -23,7 +23,7 @@ class Launcher:
         self._starter: Starter | None = Starter(self.environment)
 
     def launch(self, environment: Mapping[str, str], notify: Notify = lambda: None) -> LocalProcess:
-        """`environment` is that one, with the worker's own devices."""
+        """Start a worker without waiting for it. `environment` is the pool's, with that worker's GPU assigned."""
         assert self._starter is not None
         return self._starter.start(environment, notify)
 

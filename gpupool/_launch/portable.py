@@ -7,7 +7,7 @@ import threading
 from collections.abc import Mapping
 
 from gpupool._launch import interpreter
-from gpupool._launch.posix import PosixProcess, output
+from gpupool._launch.posix import PosixProcess, output_fd
 from gpupool._launch.process import Notify, posix_exit_status
 from gpupool._os.ipc import Wakeup
 from gpupool._protocol.worker_fds import WorkerFds
@@ -16,20 +16,22 @@ if sys.platform == "win32":
     raise ImportError("this module is for POSIX systems")
 
 
-class _Spawn(PosixProcess):
+class _SpawnedProcess(PosixProcess):
+    """A worker that is the caller's own child. A thread waits for it to end, and then wakes `sentinel`."""
+
     def __init__(self, environment: Mapping[str, str], notify: Notify) -> None:
         self._environment = environment
         super().__init__(notify)
 
-    def _start(self, ends: WorkerFds, theirs: contextlib.ExitStack) -> None:
+    def _start(self, fds: WorkerFds, theirs: contextlib.ExitStack) -> None:
         lifeline = self._new_lifeline(theirs)
         self.sentinel = wakeup = self._own(Wakeup())
         child = subprocess.Popen(
-            [sys.executable, *interpreter.flags(), "-c", interpreter.program("portable", (tuple(ends), lifeline))],
+            [sys.executable, *interpreter.flags(), "-c", interpreter.program("portable", (tuple(fds), lifeline))],
             stdin=subprocess.DEVNULL,
-            stdout=output(1, theirs),
-            stderr=output(2, theirs),
-            pass_fds=[*ends, lifeline],
+            stdout=output_fd(1, theirs),
+            stderr=output_fd(2, theirs),
+            pass_fds=[*fds, lifeline],
             env=self._environment,
             start_new_session=True,  # out of reach of the terminal's Ctrl-C
         )
@@ -38,7 +40,8 @@ class _Spawn(PosixProcess):
         threading.Thread(target=self._reap, args=(child, wakeup), name="gpupool-reaper", daemon=True).start()
 
     def _reap(self, child: "subprocess.Popen[bytes]", wakeup: Wakeup) -> None:
-        self.exit_status, self._is_reaped = posix_exit_status(child.wait()), True
+        self.exit_status = posix_exit_status(child.wait())
+        self._is_reaped = True
         wakeup.wake()
 
     def has_ended(self) -> bool:
@@ -46,8 +49,10 @@ class _Spawn(PosixProcess):
 
 
 class Starter:
+    """Starts each worker as a new interpreter, so it has nothing to prepare."""
+
     def __init__(self, environment: Mapping[str, str]) -> None:
         pass
 
     def start(self, environment: Mapping[str, str], notify: Notify) -> PosixProcess:
-        return _Spawn(environment, notify)
+        return _SpawnedProcess(environment, notify)

@@ -16,8 +16,8 @@ if sys.platform == "win32":
 _tgkill = None if platform.PORTABLE else getattr(platform.c_library(), "tgkill", None)  # since glibc 2.30
 
 
-def output(fd: int, stack: contextlib.ExitStack) -> int:
-    """The caller may have closed its own."""
+def output_fd(fd: int, stack: contextlib.ExitStack) -> int:
+    """`fd`, for a worker to inherit as stdout or stderr, or the null device if the caller has closed it."""
     try:
         os.fstat(fd)
     except OSError:
@@ -26,17 +26,22 @@ def output(fd: int, stack: contextlib.ExitStack) -> int:
 
 
 class PosixProcess(LocalProcess):
+    """A local worker that is stopped by signals, and that dies with the caller through its lifeline."""
+
     # Whether its id may by now be another process's.
     _is_reaped = False
 
     def _new_lifeline(self, theirs: contextlib.ExitStack) -> int:
-        """Never written. When our end closes, the worker's process group is killed."""
-        far, self._lifeline = pipe()
+        """The worker's end of a pipe that is never written. When ours closes, the worker's process group is killed."""
+        their_end, self._lifeline = pipe()
         self._own(self._lifeline)
-        return theirs.enter_context(far).fileno()
+        return theirs.enter_context(their_end).fileno()
 
     def interrupt(self) -> None:
-        for number in (platform.DUMP_SIGNAL,) if platform.PORTABLE else (platform.DUMP_SIGNAL, signal.SIGINT):
+        numbers = [platform.DUMP_SIGNAL]
+        if not platform.PORTABLE:  # there the worker interrupts itself after the dump
+            numbers.append(signal.SIGINT)
+        for number in numbers:
             # To the main thread: any other has no stack of the task's to dump, and no wait of its to end.
             if _tgkill is not None and self.pid is not None:
                 _tgkill(self.pid, self.pid, int(number))

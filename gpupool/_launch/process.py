@@ -1,4 +1,4 @@
-"""What a pool needs of a worker's process."""
+"""A worker's process as the caller sees it: talking to it, signalling it, and learning how it ended."""
 
 import abc
 import contextlib
@@ -7,13 +7,14 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple, TypeVar
 
 from gpupool._os import forks
-from gpupool._os.ipc import Connection, Source, pair, pipe
+from gpupool._os.ipc import Source, pair, pipe
 from gpupool._os.memory import system
 from gpupool._protocol import tickets
 from gpupool._protocol.channel import BaseChannel, Channel
 from gpupool._protocol.status_page import StatusPage
 from gpupool._protocol.worker_fds import WorkerFds
 
+# Wakes the thread that serves a process. Any thread may call it.
 Notify = Callable[[], None]
 _C = TypeVar("_C", bound=forks.Closable)
 
@@ -28,7 +29,7 @@ _ADVICE = {
 
 
 class ExitStatus(NamedTuple):
-    """How a process ended. The words follow "the worker"."""
+    """How a process ended, and what to tell the user. `description` completes a sentence that begins "The worker"."""
 
     exitcode: int | None
     description: str
@@ -46,32 +47,38 @@ def posix_exit_status(exitcode: int) -> ExitStatus:
 
 
 class Process(abc.ABC):
-    """A worker, and the caller's end of everything that connects to it."""
+    """A worker's process, here or on another node, and the caller's end of everything that connects to it."""
 
     channel: BaseChannel
     status_page: StatusPage
-    # Ready when `channel` has messages, and when `has_ended` has news.
+    # For a selector: ready when `channel` has messages.
     messages: Source
+    # For a selector: ready when `has_ended` should be called.
     sentinel: Source
+    # None until it is known.
     pid: int | None = None
+    # Valid once `has_ended` has returned True.
     exit_status: ExitStatus
-    # If it never got to speak: why, and what it or its launcher printed.
+    # If it ended before its first message: why, and what it or its launcher printed.
     startup_error: tuple[str, str] | None = None
 
     @abc.abstractmethod
     def issue(self, numbers: list[int]) -> None:
-        """Let it start these tasks."""
+        """Issue these tickets, each of which lets it start one task."""
 
     @abc.abstractmethod
     def take_back(self, patience: float) -> list[int]:
-        """The tickets that it will never claim. An answer that takes longer than `patience` comes as `TakenBack`."""
+        """Take back the tickets that it has not claimed, and return them.
+
+        If the answer takes more than `patience` seconds, it comes later, as a `TakenBack` message.
+        """
 
     def last_started(self, tickets: Iterable[int]) -> int:
-        """Once it has ended with these unfinished: the last ticket that it may have started."""
+        """The last ticket that it may have started, once it has ended with `tickets` unfinished."""
         return self.status_page.started
 
     def has_overrun(self, ticket: int, seconds: float) -> bool:
-        """The board says that this task has run for that long. Whether the board is right."""
+        """Confirm that this task has run for `seconds`, as the status page says. A remote one's page may be stale."""
         return True
 
     @abc.abstractmethod
@@ -80,11 +87,11 @@ class Process(abc.ABC):
 
     @abc.abstractmethod
     def has_ended(self) -> bool:
-        """Read the news on `sentinel`, which this may replace."""
+        """Whether it has ended. Call it when `sentinel` is ready. It may replace `sentinel`."""
 
     @abc.abstractmethod
     def interrupt(self) -> None:
-        """Have it dump its stack, then stop the task that the board names."""
+        """Have it dump its stack, then stop the task that the status page says is to stop."""
 
     @abc.abstractmethod
     def terminate(self) -> None: ...
@@ -97,45 +104,46 @@ class Process(abc.ABC):
 
 
 class LocalProcess(Process):
-    """One on this machine."""
+    """A worker's process on this machine. It owns the caller's descriptors for it, until `close`."""
 
     channel: Channel
 
     def __init__(self, notify: Notify) -> None:
         with contextlib.ExitStack() as theirs, contextlib.ExitStack() as self._ours:
-            self._stream, far = self._pair(theirs)
-            self.channel = forks.close_in_forks(Channel(self._stream, notify))
+            connection, their_end = pair()
+            theirs.callback(their_end.close)
+            self._connection = self._own(connection)
+            self.channel = forks.close_in_forks(Channel(self._connection, notify))
             self._ours.callback(self.channel.close)
-            self.messages = self._stream
-            self._unclaimed, self._tickets = map(self._own, pipe())
+            self.messages = self._connection
+            self._ticket_reader, self._ticket_writer = map(self._own, pipe())
             self.status_page = StatusPage.open()
             self._ours.callback(self.status_page.segment.close_descriptor)
             self._dumps = self._own(system.nameless_file("stack"))
-            self._start(
-                WorkerFds(far, self._unclaimed.fileno(), self.status_page.segment.fd, self._dumps.fileno()),
-                theirs,
+            fds = WorkerFds(
+                channel=their_end.fileno(),
+                tickets=self._ticket_reader.fileno(),
+                status_page=self.status_page.segment.fd,
+                dumps=self._dumps.fileno(),
             )
+            self._start(fds, theirs)
+            # It has started, so what is ours must outlive this block.
             kept = self._ours.pop_all()
         self._ours = kept
 
     @abc.abstractmethod
-    def _start(self, ends: WorkerFds, theirs: contextlib.ExitStack) -> None:
-        """`theirs` closes what only the worker needs, once this has returned."""
+    def _start(self, fds: WorkerFds, theirs: contextlib.ExitStack) -> None:
+        """Start the process. `theirs` closes what only the worker needs, once this has returned."""
 
     def _own(self, resource: _C) -> _C:
         self._ours.callback(resource.close)
         return resource
 
-    def _pair(self, theirs: contextlib.ExitStack) -> tuple[Connection, int]:
-        near, far = pair()
-        theirs.callback(far.close)
-        return self._own(near), far.fileno()
-
     def issue(self, numbers: list[int]) -> None:
-        tickets.issue(self._tickets, numbers)
+        tickets.issue(self._ticket_writer, numbers)
 
     def take_back(self, patience: float) -> list[int]:
-        return tickets.take_back(self._unclaimed)
+        return tickets.take_back(self._ticket_reader)
 
     def take_dumps(self) -> str:
         # Both processes share one position in the file.

@@ -20,11 +20,16 @@ if sys.platform != "win32":
 
 # The program comes through stdin, since it holds handles that can only be made once the process exists.
 _READ_PROGRAM = "import sys; exec(sys.stdin.buffer.read())"
-_EXTENDED_LIMITS, _LIMITS_WORDS, _FLAGS_AT = 9, 36, 4
-_KILL_ON_CLOSE, _NO_CRASH_DIALOG = 0x2000, 0x400
+# JOBOBJECT_EXTENDED_LIMIT_INFORMATION: its class, its size in 32-bit words, and which of them is LimitFlags.
+_EXTENDED_LIMITS = 9
+_LIMITS_WORDS = 36
+_LIMIT_FLAGS_INDEX = 4
+_KILL_ON_JOB_CLOSE = 0x2000
+_DIE_ON_UNHANDLED_EXCEPTION = 0x400  # with no dialog
 # As in `multiprocessing`, which reports it as -15.
 _ENDED_BY_US = 0x10000
 _MISSING_DLL = "Reinstall torch, and the Visual C++ runtime that it needs."
+# By NTSTATUS code: the cause of death, and advice.
 _STATUSES = {
     0xC0000005: ("an access violation", FAULT_ADVICE),
     0xC0000006: ("an error in reading a mapped page", MEMORY_ADVICE),
@@ -55,22 +60,26 @@ def exit_status_of(code: int) -> ExitStatus:
 
 
 def _new_job() -> Handle:
-    job, limits = Handle(kernel.CreateJobObjectW(None, None)), (ctypes.c_uint32 * _LIMITS_WORDS)()
-    limits[_FLAGS_AT] = _KILL_ON_CLOSE | _NO_CRASH_DIALOG
+    job = Handle(kernel.CreateJobObjectW(None, None))
+    limits = (ctypes.c_uint32 * _LIMITS_WORDS)()
+    limits[_LIMIT_FLAGS_INDEX] = _KILL_ON_JOB_CLOSE | _DIE_ON_UNHANDLED_EXCEPTION
     win32.check(kernel.SetInformationJobObject(job.value, _EXTENDED_LIMITS, limits, ctypes.sizeof(limits)))
     return job
 
 
 def _python(environment: dict[str, str]) -> str:
-    """A virtual environment's python.exe only starts the real one, whose process is the one that we need."""
+    """The interpreter to start. It may add to `environment`.
+
+    A virtual environment's python.exe only starts the real one, whose process is the one that we need.
+    """
     real: str = getattr(sys, "_base_executable", sys.executable)
     if os.path.normcase(real) != os.path.normcase(sys.executable):
         environment["__PYVENV_LAUNCHER__"] = sys.executable
     return real
 
 
-def _output(fd: int) -> int:
-    """A program without a console has none."""
+def _output_fd(fd: int) -> int:
+    """`fd`, for a worker to inherit as stdout or stderr, or the null device in a program without a console."""
     try:
         os.fstat(fd)
         return fd if msvcrt.get_osfhandle(fd) > 0 else subprocess.DEVNULL
@@ -78,35 +87,41 @@ def _output(fd: int) -> int:
         return subprocess.DEVNULL
 
 
-class _Spawn(LocalProcess):
+class _SpawnedProcess(LocalProcess):
+    """A worker in a job object of its own. An event stands in for the signal that would interrupt it."""
+
     def __init__(self, environment: Mapping[str, str], notify: Notify) -> None:
         self._environment = dict(environment)
         super().__init__(notify)
 
-    def _start(self, ends: WorkerFds, theirs: contextlib.ExitStack) -> None:
-        self._job, self._interrupts = self._own(_new_job()), self._own(Handle.event())
+    def _start(self, fds: WorkerFds, theirs: contextlib.ExitStack) -> None:
+        self._job = self._own(_new_job())
+        self._interrupt_event = self._own(Handle.event())
+        flags = subprocess.CREATE_NEW_PROCESS_GROUP  # out of reach of Ctrl-C
+        if not kernel.GetConsoleCP():
+            flags |= subprocess.CREATE_NO_WINDOW
         self._child = child = subprocess.Popen(
             [_python(self._environment), *interpreter.flags(), "-c", _READ_PROGRAM],
             stdin=subprocess.PIPE,
-            stdout=_output(1),
-            stderr=_output(2),
+            stdout=_output_fd(1),
+            stderr=_output_fd(2),
             env=self._environment,
-            # A group of its own is out of reach of Ctrl-C.
-            creationflags=subprocess.CREATE_NEW_PROCESS_GROUP
-            | (0 if kernel.GetConsoleCP() else subprocess.CREATE_NO_WINDOW),
+            creationflags=flags,
         )
-        self._ours.callback(self._bury)
-        self.pid, process = child.pid, int(child._handle)  # type: ignore[attr-defined,unused-ignore]
+        self._ours.callback(self._reap)
+        self.pid = child.pid
+        process = int(child._handle)  # type: ignore[attr-defined,unused-ignore]
         assert child.stdin is not None
         theirs.enter_context(child.stdin)
         win32.check(kernel.AssignProcessToJobObject(self._job.value, process))
         self.sentinel = self._own(HandleSource(Handle(win32.duplicate_into(process, win32.THIS_PROCESS))))
-        self._stream.set_peer(child.pid)
-        ends = ends._replace(dumps=msvcrt.get_osfhandle(ends.dumps))
-        *handles, interrupts = (win32.duplicate_into(handle, process) for handle in (*ends, self._interrupts.value))
-        child.stdin.write(interpreter.program("windows", (tuple(handles), interrupts, os.getpid())).encode())
+        self._connection.set_peer(child.pid)
+        fds = fds._replace(dumps=msvcrt.get_osfhandle(fds.dumps))
+        handles = tuple(win32.duplicate_into(handle, process) for handle in fds)
+        interrupt_event = win32.duplicate_into(self._interrupt_event.value, process)
+        child.stdin.write(interpreter.program("windows", (handles, interrupt_event, os.getpid())).encode())
 
-    def _bury(self) -> None:
+    def _reap(self) -> None:
         self._child.kill()
         self._child.wait()
         self._child._handle.Close()  # type: ignore[attr-defined,unused-ignore]
@@ -117,7 +132,7 @@ class _Spawn(LocalProcess):
         return code is not None
 
     def interrupt(self) -> None:
-        kernel.SetEvent(self._interrupts.value)
+        kernel.SetEvent(self._interrupt_event.value)
 
     def kill(self) -> None:
         kernel.TerminateJobObject(self._job.value, _ENDED_BY_US)
@@ -126,8 +141,10 @@ class _Spawn(LocalProcess):
 
 
 class Starter:
+    """Starts each worker as a new interpreter, so it has nothing to prepare."""
+
     def __init__(self, environment: Mapping[str, str]) -> None:
         pass
 
     def start(self, environment: Mapping[str, str], notify: Notify) -> LocalProcess:
-        return _Spawn(environment, notify)
+        return _SpawnedProcess(environment, notify)

@@ -11,8 +11,9 @@ from gpupool._protocol.worker_fds import WorkerFds
 if sys.platform == "win32":
     raise ImportError("this module is for POSIX systems")
 
+# Waits for the caller's end of the lifeline to close, then kills the whole group: the worker, its children, and itself.
 # A process of its own needs neither the GIL nor anything that only Linux has. It outlives the shell that starts it,
-# so it is no child of the worker's, and it kills the whole group: the worker, its children, and itself.
+# so it is no child of the worker's.
 _WATCHDOG = "exec 3<&0; (trap '' INT TERM HUP; read _ <&3; kill -KILL 0) >/dev/null 2>&1 &"
 
 

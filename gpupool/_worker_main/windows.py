@@ -14,8 +14,8 @@ if sys.platform != "win32":
     raise ImportError("this module is for Windows")
 
 
-def _dump(fd: int) -> None:
-    """The main thread's stack, as `faulthandler` writes one."""
+def _dump_main_stack(fd: int) -> None:
+    """Write the main thread's stack to `fd`, in the form that `faulthandler` uses."""
     frames = traceback.walk_stack(sys._current_frames()[threading.main_thread().ident or 0])
     lines = [f'  File "{frame.f_code.co_filename}", line {line} in {frame.f_code.co_name}\n' for frame, line in frames]
     os.write(fd, "".join(["Stack (most recent call first):\n", *lines]).encode(errors="replace"))
@@ -24,14 +24,17 @@ def _dump(fd: int) -> None:
 def _relay_interrupts(event: int, dumps: int) -> None:
     while win32.wait([event], None):
         win32.kernel.ResetEvent(event)
-        _dump(dumps)
+        _dump_main_stack(dumps)
         platform.interrupt_main_thread()
 
 
-def main(handles: tuple[int, ...], interrupts: int, caller: int) -> NoReturn:
+def main(handles: tuple[int, ...], interrupt_event: int, caller: int) -> NoReturn:
     from gpupool._worker_main import startup
 
-    ends = WorkerFds(*handles)
-    dumps = msvcrt.open_osfhandle(ends.dumps, os.O_NOINHERIT)
-    threading.Thread(target=_relay_interrupts, args=(interrupts, dumps), name="gpupool-interrupts", daemon=True).start()
-    startup.run_and_exit(ends._replace(dumps=dumps), caller)
+    fds = WorkerFds(*handles)
+    dumps = msvcrt.open_osfhandle(fds.dumps, os.O_NOINHERIT)
+    relay = threading.Thread(
+        target=_relay_interrupts, args=(interrupt_event, dumps), name="gpupool-interrupts", daemon=True
+    )
+    relay.start()
+    startup.run_and_exit(fds._replace(dumps=dumps), caller)
