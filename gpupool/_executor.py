@@ -12,7 +12,7 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 from gpupool._launch.launcher import Launcher
-from gpupool._options import LONGEST, Options, count, optional_count, seconds
+from gpupool._options import LONGEST_TIMEOUT, Options, count, optional_count, seconds
 from gpupool._table import Table
 
 if TYPE_CHECKING:
@@ -28,10 +28,10 @@ _T = TypeVar("_T")
 
 
 class GPUPoolExecutor(Executor):
-    """Runs functions in worker processes, each pinned to one GPU.
+    """Runs functions in worker processes, each assigned to one GPU.
 
     Args:
-        max_workers: Exactly this many workers, dealt round the devices. By default, one for each device.
+        max_workers: Exactly this many workers, assigned round-robin to the devices. By default, one for each device.
         devices: `"cuda"`, `"cpu"`, or a list of GPU indices, `"cuda:1"`, `torch.device` and `"cpu"`.
             By default every visible GPU, or the CPU if there is none.
         workers_per_device: The other way to say `max_workers`.
@@ -97,13 +97,23 @@ class GPUPoolExecutor(Executor):
         Args:
             timeout: Seconds from this call after which waiting for a result raises `TimeoutError`.
             chunksize: How many items make one task.
-            buffersize: Draw at most this many tasks ahead of the reader. By default every item runs.
+            buffersize: Submit at most this many tasks ahead of the reader. By default every item runs.
             return_exceptions: Yield an item's error in its place, and go on.
             progress: Show a tqdm bar.
             checkpoint: A file that keeps each result, so that the same call computes only what is missing.
                 Reading one runs pickles: use only files that you trust.
         """
-        return self._map(fn, iterables, True, timeout, chunksize, buffersize, return_exceptions, progress, checkpoint)
+        return self._map(
+            fn,
+            iterables,
+            ordered=True,
+            timeout=timeout,
+            chunksize=chunksize,
+            buffersize=buffersize,
+            return_exceptions=return_exceptions,
+            progress=progress,
+            checkpoint=checkpoint,
+        )
 
     def map_unordered(
         self,
@@ -117,24 +127,44 @@ class GPUPoolExecutor(Executor):
         checkpoint: str | os.PathLike[str] | None = None,
     ) -> Iterator[tuple[int, _T]]:
         """As `map`, but yields `(index, result)` as tasks finish."""
-        return self._map(fn, iterables, False, timeout, chunksize, buffersize, return_exceptions, progress, checkpoint)
+        return self._map(
+            fn,
+            iterables,
+            ordered=False,
+            timeout=timeout,
+            chunksize=chunksize,
+            buffersize=buffersize,
+            return_exceptions=return_exceptions,
+            progress=progress,
+            checkpoint=checkpoint,
+        )
 
     def _map(
         self,
         fn: Callable[..., Any],
         iterables: tuple[Iterable[Any], ...],
+        *,
         ordered: bool,
         timeout: float | None,
         chunksize: int,
         buffersize: int | None,
-        *rest: Any,
+        return_exceptions: bool,
+        progress: bool,
+        checkpoint: str | os.PathLike[str] | None,
     ) -> Iterator[Any]:
         from gpupool._features.map.iterator import Map, MapOptions
 
-        deadline = None if timeout is None else time.perf_counter() + min(timeout, LONGEST)
-        sizes = count("chunksize", chunksize), optional_count("buffersize", buffersize)
+        options = MapOptions(
+            ordered=ordered,
+            deadline=None if timeout is None else time.perf_counter() + min(timeout, LONGEST_TIMEOUT),
+            chunksize=count("chunksize", chunksize),
+            buffersize=optional_count("buffersize", buffersize),
+            return_exceptions=return_exceptions,
+            progress=progress,
+            checkpoint=checkpoint,
+        )
         self._pool.check_open()
-        return Map(self._pool, fn, iterables, MapOptions(ordered, deadline, *sizes, *rest)).results(self)
+        return Map(self._pool, fn, iterables, options).results(self)
 
     def stream(self, generator_fn: Callable[..., Iterable[_T]], /, *args: Any, buffersize: int = 2) -> Stream[_T]:
         """Iterate over what `generator_fn(*args)` yields in a worker, which runs at most `buffersize` items ahead.

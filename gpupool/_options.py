@@ -7,6 +7,8 @@ from typing import Any
 
 
 class Options:
+    """The arguments that every executor has, checked. `GPUPoolExecutor` says what each means."""
+
     def __init__(
         self,
         max_workers: int | None,
@@ -24,18 +26,20 @@ class Options:
             raise TypeError(f"initializer must be a callable, not {initializer!r}")
         self.max_workers = optional_count("max_workers", max_workers)
         self.workers_per_device = optional_count("workers_per_device", workers_per_device)
-        self.initializer, self.initargs = initializer, tuple(initargs)
+        self.initializer = initializer
+        self.initargs = tuple(initargs)
         self.max_tasks_per_child = optional_count("max_tasks_per_child", max_tasks_per_child)
         self.retries = count("retries", retries, least=0)
         self.task_timeout = optional_seconds("task_timeout", task_timeout)
         self.to_device = bool(to_device)
 
 
-# Stands for infinity, which no system call takes.
-LONGEST = 1e9
+# Seconds. It stands for infinity, which no system call takes.
+LONGEST_TIMEOUT = 1e9
 
 
 def count(name: str, value: Any, least: int = 1) -> int:
+    """The argument `name` as an int, which must be `least` or more."""
     if isinstance(value, bool) or not hasattr(value, "__index__"):
         hint = " To choose GPUs, pass devices=[...]" if name == "max_workers" else ""
         raise TypeError(f"{name} must be an integer, {least} or more, not {value!r}.{hint}")
@@ -49,11 +53,12 @@ def optional_count(name: str, value: Any) -> int | None:
 
 
 def seconds(name: str, value: Any, choices: str) -> float:
+    """The argument `name` as a positive, finite float. `choices` tells the user what is allowed."""
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise TypeError(f"{name} must be a number of seconds, {choices}, not {value!r}")
     if not float(value) > 0:
         raise ValueError(f"{name} must be {choices}, not {value}")
-    return min(float(value), LONGEST)
+    return min(float(value), LONGEST_TIMEOUT)
 
 
 def optional_seconds(name: str, value: Any) -> float | None:

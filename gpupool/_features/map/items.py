@@ -23,10 +23,11 @@ def _as_sequence(iterable: Any) -> Any:
 
 
 def _finish_side_streams() -> None:
-    """Another thread will read the items, on the default stream."""
+    """Wait for this thread's CUDA streams, because another thread will read the items, on the default stream."""
     if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
         for index in range(torch.cuda.device_count()):
-            if (stream := torch.cuda.current_stream(index)).cuda_stream:
+            stream = torch.cuda.current_stream(index)
+            if stream.cuda_stream:  # the default stream's handle is 0
                 stream.synchronize()
 
 
@@ -38,10 +39,14 @@ def _has_length(iterable: Any) -> TypeGuard[Sized]:
 
 
 class Items:
+    """The arguments of each of a map's calls: its iterables, zipped. An `itertools.repeat` is kept apart."""
+
     def __init__(self, iterables: Sequence[Iterable[Any]]) -> None:
-        # By position.
+        # By position: the value of each `itertools.repeat`. It is sent once, so the rows leave it out.
         self.constants: dict[int, object] = {}
-        limits, columns = [] if iterables else [0], []
+        # Bounds on the number of items. With no iterables there are none.
+        limits = [] if iterables else [0]
+        columns = []
         for position, iterable in enumerate(iterables):
             if type(iterable) is itertools.repeat:
                 if (left := operator.length_hint(iterable, -1)) >= 0:
@@ -50,7 +55,7 @@ class Items:
             else:
                 columns.append(iterable)
         sequences = [_as_sequence(column) for column in columns]
-        # The number of items, if all of them can be read at leisure.
+        # The number of items, if all come from sequences, which any thread can read later.
         self.count: int | None = None
         if all(sequence is not None for sequence in sequences):
             self.count = min([*limits, *map(len, sequences)], default=None)
@@ -60,16 +65,22 @@ class Items:
         self.likely_count = min([*limits, *sizes], default=None)
         rows: Iterator[Arguments] = itertools.repeat(())
         if columns:
-            rows = zip(*(c if s is None else _rows(s) for c, s in zip(columns, sequences, strict=True)), strict=False)
+            sources = [
+                column if sequence is None else _rows(sequence)
+                for column, sequence in zip(columns, sequences, strict=True)
+            ]
+            rows = zip(*sources, strict=False)
         self._rows = itertools.islice(rows, min(limits)) if limits else rows
 
     def chunks(self, size: int) -> Iterator[Iterable[Arguments]]:
-        """Each chunk draws an item only when asked, so that one buffer may be refilled for the next."""
+        """Groups of `size` items. Each reads an item only when asked, so an iterator may refill one buffer."""
         if size == 1:
             return zip(self._rows)
         return (itertools.chain([first], itertools.islice(self._rows, size - 1)) for first in self._rows)
 
 
 def _rows(sequence: Any) -> Iterator[Any]:
-    """Iterating over a tensor would make all of its rows at once."""
-    return map(sequence.__getitem__, range(len(sequence))) if isinstance(sequence, torch.Tensor) else iter(sequence)
+    if isinstance(sequence, torch.Tensor):  # iterating over it would make all of its rows at once
+        return map(sequence.__getitem__, range(len(sequence)))
+    rows: Iterator[Any] = iter(sequence)
+    return rows

@@ -9,8 +9,8 @@ from typing import Any
 from gpupool._pool import worker_output
 
 
-class Bar:
-    """It counts items as they finish, on whichever thread hears of that."""
+class ProgressBar:
+    """A tqdm bar that counts a map's items as they finish. Any thread may update it."""
 
     def __init__(self, name: str, total: int | None) -> None:
         try:
@@ -18,13 +18,14 @@ class Bar:
         except ImportError as error:
             raise ImportError("progress=True needs tqdm: pip install tqdm") from error
         self._counts = {"failed": 0, "retried": 0}
-        # Each finished item may be the last for a long while, so each is looked at.
+        # Each finished item may be the last for a long while, so with `miniters=1` tqdm considers each.
         self._bar: Any = tqdm(desc=name, total=total, unit="task", miniters=1, postfix=self._counts)
         self._lock = threading.RLock()
-        # A notebook finds the cell to draw in through these.
-        self._variables = contextvars.copy_context()
+        # A notebook finds the cell to draw in through a context variable.
+        self._context = contextvars.copy_context()
         self._timer: threading.Timer | None = None
-        self._final = self._closed = False
+        self._total_is_final = False
+        self._closed = False
         worker_output.bars[self] = tqdm.external_write_mode
 
     def advance(self, finished: int, failed: int) -> None:
@@ -34,14 +35,15 @@ class Bar:
             self._counts["failed"] += failed
             if failed:
                 self._bar.set_postfix(self._counts, refresh=False)
-            if not draw(self._bar.update, finished) and self._timer is None:
+            was_drawn = draw(self._bar.update, finished)
+            if not was_drawn and self._timer is None:
                 # It was too soon after the last drawing, and the next item may be an hour away.
-                self._timer = threading.Timer(self._bar.mininterval, self._catch_up)
+                self._timer = threading.Timer(self._bar.mininterval, self._redraw)
                 self._timer.daemon = True
                 self._timer.start()
             self._close_if_complete()
 
-    def _catch_up(self) -> None:
+    def _redraw(self) -> None:
         with self._drawing() as draw:
             self._timer = None
             draw(self._bar.refresh)
@@ -54,11 +56,12 @@ class Bar:
     def set_total(self, total: int) -> None:
         with self._drawing():
             if not self._closed:
-                self._bar.total, self._final = total, True
+                self._bar.total = total
+                self._total_is_final = True
                 self._close_if_complete()
 
     def _close_if_complete(self) -> None:
-        if self._final and self._bar.n >= self._bar.total:
+        if self._total_is_final and self._bar.n >= self._bar.total:
             self.close()
 
     def close(self) -> None:
@@ -69,5 +72,6 @@ class Bar:
 
     @contextlib.contextmanager
     def _drawing(self) -> Iterator[Callable[..., Any]]:
+        """Hold the lock, and yield a function that makes a call in the context that the map began in."""
         with self._lock, contextlib.suppress(Exception):  # a closed stream costs the bar, not the map
-            yield self._variables.copy().run
+            yield self._context.copy().run

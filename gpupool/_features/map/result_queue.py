@@ -7,25 +7,39 @@ from concurrent.futures import CancelledError
 
 from gpupool import _ipython as ipython
 from gpupool._features.map.checkpoint import Checkpoint
-from gpupool._features.map.progress import Bar
+from gpupool._features.map.progress import ProgressBar
 from gpupool._pool import error_messages
 from gpupool._pool.pool import Pool
 from gpupool._pool.task import Result, Results, Task
 
+# The fields of a `Result`, which is a plain tuple for speed.
+VALUE = 0
+ERROR = 1
 
-class Outbox:
-    """A report is a task's index with its results, or with an error that ends the map."""
 
-    def __init__(self, pool: Pool, name: str, bar: Bar | None, checkpoint: Checkpoint | None) -> None:
+class ResultQueue:
+    """Carries a map's results to the thread that iterates, by way of its checkpoint and progress bar.
+
+    It is the `ResultReceiver` of all the map's tasks. Each entry of `reports` is a task's index, with its results or
+    with an error that ends the map.
+    """
+
+    def __init__(self, pool: Pool, name: str) -> None:
         self.reports: queue.SimpleQueue[tuple[int, Results | BaseException]] = queue.SimpleQueue()
-        # By task and position in it: items that are not in the task, because they are stored or would not pickle.
+        # By task and position in it: the results of items that were not sent, being stored or unpicklable.
         self.known: dict[int, dict[int, Result]] = {}
         self.cell = ipython.cell
-        self.bar, self.checkpoint = bar, checkpoint
-        self._unread, self._name = pool.supervisor.unread, name
-        self._failed: dict[int, object] = {}
+        self.bar: ProgressBar | None = None
+        self.checkpoint: Checkpoint | None = None
+        self._name = name
+        self._unread = pool.supervisor.unread
+        # By task: its key in the pool's record of failures that nobody has read.
+        self._unread_keys: dict[int, object] = {}
         self._closed = False
-        self._reported, self._total, self._lock = 0, -1, threading.RLock()
+        # Counted only with a checkpoint, to tell it when the last result has been written.
+        self._report_count = 0
+        self._task_count: int | None = None
+        self._lock = threading.RLock()
 
     @property
     def _is_simple(self) -> bool:
@@ -33,12 +47,13 @@ class Outbox:
 
     def settle(self, task: Task, results: Results) -> None:
         assert task.index is not None
-        if self._is_simple and len(results) == 1 and results[0][1] is None and not self.known:
-            self.reports.put((task.index, results))  # all that the rest would do
+        if self._is_simple and len(results) == 1 and results[0][ERROR] is None and not self.known:
+            self.reports.put((task.index, results))  # the common case, in which `report` would do no more
         else:
             self.report(task.index, results)
 
     def report(self, index: int, results: Results) -> None:
+        """Add the results that were known without a worker, store the new ones, and then queue them all."""
         if self.known:
             for position, result in self.known.pop(index, {}).items():
                 results.insert(position, result)
@@ -50,17 +65,21 @@ class Outbox:
     def _publish(self, index: int, results: Results | BaseException) -> None:
         if self._closed:
             return
-        errors = [results] if isinstance(results, BaseException) else [e for _, e in results if e is not None]
+        if isinstance(results, BaseException):
+            errors = [results]
+        else:
+            errors = [error for _, error in results if error is not None]
         if errors and not error_messages.was_asked_for(errors[0]):
-            self._unread.add(self._failed.setdefault(index, object()), self._name, errors[0])
+            key = self._unread_keys.setdefault(index, object())
+            self._unread.add(key, self._name, errors[0])
         if self.bar is not None and not isinstance(results, BaseException):
             self.bar.advance(len(results), len(errors))
         self.reports.put((index, results))
         self._count_report()
 
-    def expect(self, tasks: int, items: int) -> None:
-        """All the tasks have been made."""
-        self._total = tasks
+    def set_totals(self, tasks: int, items: int) -> None:
+        """Call once all the tasks have been made."""
+        self._task_count = tasks
         if self.bar is not None:
             self.bar.set_total(items)
         self._count_report(0)
@@ -68,8 +87,8 @@ class Outbox:
     def _count_report(self, count: int = 1) -> None:
         if self.checkpoint is not None:
             with self._lock:
-                self._reported += count
-                if self._reported == self._total:
+                self._report_count += count
+                if self._report_count == self._task_count:
                     self.checkpoint.all_written()
 
     def retried(self) -> None:
@@ -81,19 +100,20 @@ class Outbox:
         self.end_at(task.index, CancelledError())
 
     def end_at(self, index: int, error: BaseException) -> None:
+        """Have the reader raise `error` when it gets to this task."""
         self.reports.put((index, error))
         self._count_report()
         if self.bar is not None:
             self.bar.close()
 
     def mark_read(self, index: int) -> None:
-        if self._failed:
-            self._unread.read(self._failed.pop(index, None))
+        if self._unread_keys:
+            self._unread.read(self._unread_keys.pop(index, None))
 
     def close(self) -> None:
         """The reader has finished or left, by an error that it has seen or by choice."""
         self._closed = True
-        for index in list(self._failed):
+        for index in list(self._unread_keys):
             self.mark_read(index)
         if self.bar is not None:
             self.bar.close()
