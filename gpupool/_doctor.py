@@ -22,8 +22,9 @@ from gpupool._table import Table
 
 _PACKAGES = ("torch", "numpy", "cloudpickle", "threadpoolctl")
 # Seconds for each step in a worker. The first includes importing torch, maybe from a network disk.
-_PATIENCE = 120.0
-_SAMPLE_BYTES, _SAMPLES = 32 << 20, 16
+_STEP_TIMEOUT = 120.0
+_SAMPLE_BYTES = 32 << 20
+_SAMPLES = 16
 _LEAST_MEMORY = 512 << 20
 _LEAST_FREE_SHARE = 0.1
 
@@ -50,13 +51,15 @@ _CHECK_TORCH = "Check that `python -c 'import torch; print(torch.ones(1))'` work
 
 @dataclasses.dataclass
 class Problem:
+    """Something that is wrong, and what the user can do about it."""
+
     what: str
     fix: str
 
 
 @dataclasses.dataclass
 class DeviceReport:
-    """Sizes are in bytes. What could not be measured is None."""
+    """What a worker on one device found. Sizes are in bytes, and what could not be measured is None."""
 
     device: str
     works: bool = False
@@ -69,6 +72,8 @@ class DeviceReport:
 
 @dataclasses.dataclass
 class Report:
+    """All that the checks found. The names of its fields, and of theirs, are the keys that `--json` prints."""
+
     versions: dict[str, str | None] = dataclasses.field(default_factory=dict)
     machine: dict[str, int] = dataclasses.field(default_factory=dict)
     devices: list[DeviceReport] = dataclasses.field(default_factory=list)
@@ -79,7 +84,8 @@ class Report:
         self.problems.append(Problem(what, fix))
 
     def add_error(self, what: str, cause: str, usual_fix: str) -> None:
-        self.add(f"{what}: {cause.strip()}", next((fix for sign, fix in _FIXES.items() if sign in cause), usual_fix))
+        fix = next((fix for phrase, fix in _FIXES.items() if phrase in cause), usual_fix)
+        self.add(f"{what}: {cause.strip()}", fix)
 
     def as_json(self) -> str:
         return json.dumps({"ok": not self.problems, **dataclasses.asdict(self)}, indent=2)
@@ -90,19 +96,18 @@ class Report:
         heading += f"\ncores: {self.machine['cores']}; free memory: {memory}\n"
         rows = [
             (
-                one.device,
-                one.name or "",
-                _free_of(one.free_memory, one.total_memory),
-                "works" if one.works else "FAILED",
-                f"{one.copy_rate / 1e9:.1f} GB/s" if one.copy_rate else "",
+                device.device,
+                device.name or "",
+                _free_of(device.free_memory, device.total_memory),
+                "works" if device.works else "FAILED",
+                f"{device.copy_rate / 1e9:.1f} GB/s" if device.copy_rate else "",
             )
-            for one in self.devices
+            for device in self.devices
         ]
         table = Table(heading, ("device", "name", "free memory", "worker", "copy rate"), rows)
         findings = [f"Problem: {problem.what}\n    Fix: {problem.fix}" for problem in self.problems]
-        return "\n\n".join(
-            [table.as_text() if rows else heading.rstrip(), *self.notes, *(findings or ["All is well."])]
-        )
+        summary = table.as_text() if rows else heading.rstrip()
+        return "\n\n".join([summary, *self.notes, *(findings or ["All is well."])])
 
 
 def _free_of(free: int | None, total: int | None) -> str:
@@ -163,7 +168,7 @@ def _describe_gpu() -> tuple[str, int, int]:
     return torch.cuda.get_device_name(), *torch.cuda.mem_get_info()
 
 
-def _lock_some_memory() -> None:
+def _pin_some_memory() -> None:
     """In a worker."""
     import torch
 
@@ -177,9 +182,9 @@ def _copy_rate(executor: GPUPoolExecutor) -> float:
     expected = -sample
 
     def results() -> Iterator[torch.Tensor]:
-        return executor.map(torch.neg, [sample] * _SAMPLES, buffersize=4, timeout=_PATIENCE)
+        return executor.map(torch.neg, [sample] * _SAMPLES, buffersize=4, timeout=_STEP_TIMEOUT)
 
-    # This pass also grows and locks the memory that the timed one reuses.
+    # This pass also grows and pins the memory that the timed one reuses.
     if not all(torch.equal(result, expected) for result in results()):
         raise RuntimeError("a tensor came back with wrong values")
     began = time.perf_counter()
@@ -190,13 +195,14 @@ def _copy_rate(executor: GPUPoolExecutor) -> float:
 def _try_worker(report: Report, found: DeviceReport, executor: GPUPoolExecutor) -> None:
     on_gpu = found.device != "cpu"
     if on_gpu:
-        found.name, free, total = executor.submit(_describe_gpu).result(_PATIENCE)
-        found.free_memory, found.total_memory = free, total
+        found.name, free, total = executor.submit(_describe_gpu).result(_STEP_TIMEOUT)
+        found.free_memory = free
+        found.total_memory = total
         if free < _LEAST_FREE_SHARE * total:
             report.add(f"{found.device} is nearly full, with {_free_of(free, total)} free", _MAKE_ROOM)
     found.copy_rate = _copy_rate(executor)
     found.works = True
-    if on_gpu and (error := executor.submit(_lock_some_memory).exception(_PATIENCE)) is not None:
+    if on_gpu and (error := executor.submit(_pin_some_memory).exception(_STEP_TIMEOUT)) is not None:
         report.add(
             f"memory cannot be page-locked for {found.device}, so copies are slow: {summarise(error)}",
             "Raise the limit with `ulimit -l unlimited`, or start the container with `--ulimit memlock=-1`.",
@@ -205,7 +211,8 @@ def _try_worker(report: Report, found: DeviceReport, executor: GPUPoolExecutor) 
 
 def _check_device(report: Report, device: str) -> None:
     """A pool for each device in turn, so that a failure has one owner and no rate is shared."""
-    report.devices.append(found := DeviceReport(device))
+    found = DeviceReport(device)
+    report.devices.append(found)
     usual_fix = _CHECK_TORCH if device == "cpu" else _CHECK_DRIVER
     try:
         with GPUPoolExecutor(devices=[device]) as executor:
@@ -213,7 +220,7 @@ def _check_device(report: Report, device: str) -> None:
                 _try_worker(report, found, executor)
             except TimeoutError:
                 executor.kill_workers()
-                report.add(f"the worker on {device} gave no answer in {_PATIENCE:g} s", usual_fix)
+                report.add(f"the worker on {device} gave no answer in {_STEP_TIMEOUT:g} s", usual_fix)
     except Exception as error:
         report.add_error(f"the worker on {device} failed", summarise(error), usual_fix)
 

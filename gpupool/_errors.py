@@ -16,6 +16,8 @@ class GPUPoolError(Exception):
 
 
 class _TaskError(GPUPoolError):
+    """The base of the errors that name a task's function, its worker's device, and that worker's stack."""
+
     def __init__(self, message: str, *, function: str = "", device: str = "", stack: str = "") -> None:
         super().__init__(message)
         self.function = function
@@ -83,7 +85,7 @@ def summarise(error: BaseException) -> str:
 
 
 def summarise_with_origin(error: BaseException) -> str:
-    """An error from unpickling, with the first of the user's functions or methods that it came through."""
+    """Summarise an error from unpickling, with the first of the user's functions or methods that it came through."""
     for frame, _ in traceback.walk_tb(error.__traceback__):
         if not frame.f_code.co_filename.startswith(PACKAGE):
             owner = type(frame.f_locals["self"]).__qualname__ + "." if "self" in frame.f_locals else ""
@@ -92,6 +94,7 @@ def summarise_with_origin(error: BaseException) -> str:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
+    """Whether torch, or a library under it, failed to allocate memory on the GPU or the CPU."""
     import torch  # not above, so that importing gpupool does not
 
     if isinstance(error, torch.OutOfMemoryError):

@@ -12,7 +12,9 @@ cell = 0
 # Called after each cell with its number, and whether it was interrupted.
 after_cell_callbacks: list[Callable[[int, bool], None]] = []
 _OUTPUT_NAME = re.compile(r"_{1,3}|_\d+")
+# The types of what `map` and `stream` return, by name, since this layer may not import `Stream`.
 _ITERATORS = ("generator", "Stream")
+# The shell that calls `_after_cell`.
 _hooked: Any = None
 
 
@@ -23,6 +25,7 @@ def shell() -> Any:
 
 
 def hook() -> None:
+    """Have the running IPython, if there is one, tell us when each cell ends."""
     global _hooked
     if (running := shell()) is not None and running is not _hooked:
         _hooked = running
@@ -35,9 +38,11 @@ def is_hooked() -> bool:
 
 def _after_cell(result: Any) -> None:
     global cell
-    ended, cell = cell, cell + 1
+    ended = cell
+    cell += 1
+    was_interrupted = isinstance(getattr(result, "error_in_exec", None), KeyboardInterrupt)
     for callback in after_cell_callbacks:
-        callback(ended, isinstance(getattr(result, "error_in_exec", None), KeyboardInterrupt))
+        callback(ended, was_interrupted)
 
 
 def is_only_old_output(reference: Callable[[], object]) -> bool:
@@ -46,6 +51,7 @@ def is_only_old_output(reference: Callable[[], object]) -> bool:
     records = [_hooked.user_ns, _hooked.user_ns_hidden, _hooked.user_ns.get("_oh"), vars(builtins), vars(display)]
     known = {*map(id, records), id(display)}
     variables = {id(value) for name, value in list(_hooked.user_ns.items()) if not _OUTPUT_NAME.fullmatch(name)}
+    # The objects stay in lists and get no names, so that this frame is not among their referrers.
     pending = [reference()]
     known.add(id(pending))
     while pending:

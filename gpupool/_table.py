@@ -6,10 +6,13 @@ from typing import NamedTuple
 
 
 def _printable(cell: object) -> str:
+    """The cell as text, with control characters escaped."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(cell))
 
 
 class Table(NamedTuple):
+    """Rows of cells under a header, with a title above and an optional footer below."""
+
     title: str
     header: Sequence[str]
     rows: Sequence[Sequence[object]]
@@ -27,4 +30,5 @@ class Table(NamedTuple):
 
         body = "".join(row("td", cells) for cells in self.rows)
         head = f"<caption>{html.escape(self.title)}</caption><thead>{row('th', self.header)}</thead>"
-        return f"<table>{head}<tbody>{body}</tbody></table>" + (self.footer and f"<p>{html.escape(self.footer)}</p>")
+        footer = f"<p>{html.escape(self.footer)}</p>" if self.footer else ""
+        return f"<table>{head}<tbody>{body}</tbody></table>{footer}"

@@ -9,16 +9,17 @@ from gpupool._errors import PACKAGE, summarise
 
 
 def warn(message: str) -> None:
-    """Points at the user's line. A filter that makes warnings errors will raise here."""
+    """Give a `RuntimeWarning` that points at the user's line. A filter that makes warnings errors will raise here."""
     frame: types.FrameType | None = sys._getframe()
     level = 1
     while frame is not None and frame.f_code.co_filename.startswith(PACKAGE):
-        frame, level = frame.f_back, level + 1
+        frame = frame.f_back
+        level += 1
     warnings.warn(message, RuntimeWarning, stacklevel=level)
 
 
 def warn_without_raising(message: str) -> None:
-    """For the supervisor's thread, where an exception has nobody to catch it."""
+    """Warn from one of gpupool's threads, where nobody could catch an exception. A warning made an error is printed."""
     try:
         warnings.warn(message, RuntimeWarning, stacklevel=2)
     except Exception:
@@ -27,7 +28,10 @@ def warn_without_raising(message: str) -> None:
 
 
 class UnreadFailures:
-    """Keeps only words, so that it holds no exception or result alive."""
+    """The failed tasks whose errors nobody has looked at, for a warning at shutdown.
+
+    It keeps only text, so that it holds no exception or result alive.
+    """
 
     def __init__(self) -> None:
         self._failures: dict[object, str] = {}
@@ -40,9 +44,11 @@ class UnreadFailures:
         self._failures.pop(key, None)
 
     def report(self) -> None:
-        failures, self._failures = list(self._failures.values()), {}
+        failures = list(self._failures.values())
+        self._failures = {}
         if failures:
+            tasks = "task" if len(failures) == 1 else "tasks"
             warn(
-                f"{len(failures)} gpupool task{'s' * (len(failures) > 1)} failed, and nobody read the error "
+                f"{len(failures)} gpupool {tasks} failed, and nobody read the error "
                 f"before shutdown. The first: {failures[0]}"
             )

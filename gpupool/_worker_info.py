@@ -9,11 +9,15 @@ if TYPE_CHECKING:
 
 @dataclasses.dataclass(frozen=True)
 class WorkerInfo:
+    """A worker's device, and its place among the pool's workers. `current_worker()` returns one."""
+
     # `cuda:0` or `cpu`: a worker sees only its own GPU.
     device: "torch.device"
     # That GPU's index as the caller counts, or None on the CPU.
     gpu_index: int | None
+    # From 0 to `world_size` - 1. A worker's replacement has the same rank.
     rank: int
+    # How many workers the pool has.
     world_size: int
 
 

@@ -39,15 +39,15 @@ from gpupool._worker_info import current_worker
 __all__ = ["GPUPoolBackend"]
 
 _OPTIONS = tuple(inspect.signature(GPUPoolExecutor).parameters)
-# A finalizer may abort a call on a thread that holds a lock which the supervisor needs.
-_CANCEL_PATIENCE = 1.0
+# Seconds. Not for ever, since a finalizer may abort a call on a thread that holds a lock which the supervisor needs.
+_CANCEL_TIMEOUT = 1.0
 
 
 class GPUPoolBackend(ParallelBackendBase):  # type: ignore[misc]
     """Runs joblib's tasks in a pool, which lasts until its `parallel_config` block and `Parallel` objects are gone.
 
-    By default there is one worker for each GPU, and `n_jobs=n` gives n workers, dealt round the GPUs. Even
-    `n_jobs=1` runs in a worker. Inside a worker, nested calls run in sequence, on that worker's GPU.
+    By default there is one worker for each GPU, and `n_jobs=n` gives n workers, assigned round-robin to the GPUs.
+    Even `n_jobs=1` runs in a worker. Inside a worker, nested calls run in sequence, on that worker's GPU.
 
     Args:
         executor: A pool of your own to use, as it is. It stays open, and `n_jobs` does not matter.
@@ -70,21 +70,25 @@ class GPUPoolBackend(ParallelBackendBase):  # type: ignore[misc]
             raise TypeError(f"executor must be a GPUPoolExecutor, not {executor!r}")
         if executor is not None and options:
             raise ValueError(f"an executor has its options already: give {', '.join(options)} to it, not to joblib")
-        self._given, self._options = executor, options
-        self._own: GPUPoolExecutor | None = None
+        self._given_executor = executor
+        self._options = options
+        self._own_executor: GPUPoolExecutor | None = None
         self._lock = threading.Lock()
 
     @functools.cached_property
     def _full_size(self) -> int:
-        if self._given is not None:
-            return _size(self._given)
-        devices, workers, per_device = map(self._options.get, ("devices", "max_workers", "workers_per_device"))
+        """How many workers `n_jobs=-1` means."""
+        if self._given_executor is not None:
+            return _size(self._given_executor)
+        devices = self._options.get("devices")
+        workers = self._options.get("max_workers")
+        per_device = self._options.get("workers_per_device")
         find_gpus = functools.cache(lambda: discovery.find_gpus(Launcher(os.environ)))
         return len(place_workers(devices, workers, per_device, find_gpus))
 
     @property
-    def _is_sized(self) -> bool:
-        sizes = self._given, self._options.get("max_workers"), self._options.get("workers_per_device")
+    def _has_fixed_size(self) -> bool:
+        sizes = self._given_executor, self._options.get("max_workers"), self._options.get("workers_per_device")
         return any(size is not None for size in sizes)
 
     def effective_n_jobs(self, n_jobs: int | None) -> int:
@@ -92,7 +96,7 @@ class GPUPoolBackend(ParallelBackendBase):  # type: ignore[misc]
             raise ValueError("n_jobs == 0 in Parallel has no meaning")
         if current_worker() is not None:
             return 1
-        if n_jobs is None or self._is_sized:
+        if n_jobs is None or self._has_fixed_size:
             return self._full_size
         return n_jobs if n_jobs > 0 else max(1, self._full_size + 1 + n_jobs)
 
@@ -102,20 +106,20 @@ class GPUPoolBackend(ParallelBackendBase):  # type: ignore[misc]
             raise FallbackToBackend(SequentialBackend(nesting_level=self.nesting_level))
         source = self
         if options := {name: keywords[name] for name in ("executor", *_OPTIONS) if name in keywords}:
-            source = GPUPoolBackend(**{"executor": self._given, **self._options, **options})
+            source = GPUPoolBackend(**{"executor": self._given_executor, **self._options, **options})
         raise FallbackToBackend(GPUPoolCalls(source._executor(n_jobs), self.nesting_level or 0))
 
     def _executor(self, n_jobs: int | None) -> GPUPoolExecutor:
         count = self.effective_n_jobs(n_jobs)
-        if self._given is not None:
-            return self._given
+        if self._given_executor is not None:
+            return self._given_executor
         with self._lock:
             # Only the latest is kept: an idle worker holds GPU memory.
-            if self._own is None or _size(self._own) != count:
-                size = {} if self._is_sized else {"max_workers": count}
+            if self._own_executor is None or _size(self._own_executor) != count:
+                size = {} if self._has_fixed_size else {"max_workers": count}
                 options: dict[str, Any] = {"to_device": False, **self._options, **size}
-                self._own = GPUPoolExecutor(**options)
-            return self._own
+                self._own_executor = GPUPoolExecutor(**options)
+            return self._own_executor
 
 
 def _size(executor: GPUPoolExecutor) -> int:
@@ -123,26 +127,28 @@ def _size(executor: GPUPoolExecutor) -> int:
 
 
 class _Batch:
-    """Runs in a worker. It takes the name of the user's function, which errors and timelines then show."""
+    """Runs a batch of joblib's calls in a worker. It takes the user's function's name, for errors and timelines."""
 
     def __init__(self, name: str, nesting_level: int) -> None:
-        self.__qualname__, self._nesting_level = name, nesting_level
+        self.__qualname__ = name
+        self._nesting_level = nesting_level
 
     def __call__(self, calls: Iterable[Callable[[], Any]]) -> list[Any]:
         with joblib.parallel_config(backend=SequentialBackend(nesting_level=self._nesting_level)):
             return [call() for call in calls]
 
 
-class _Relay:
-    """The thread on which one call's callbacks draw from the user's iterator and submit.
+class _CallbackThread:
+    """The thread on which one call's callbacks read the user's iterator and submit more tasks.
 
-    On the pool's own, an iterator that reads another `Parallel` would wait for a callback queued behind it.
+    On the pool's thread, an iterator that reads another `Parallel` would wait for a callback queued behind it.
     It takes over the modes that torch keeps for each thread, so that late tasks run as the first ones did.
     """
 
     def __init__(self) -> None:
         self._queue: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
-        self._inference, self._grad = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
+        self._inference = torch.is_inference_mode_enabled()
+        self._grad = torch.is_grad_enabled()
         self._autocast_cache = torch.is_autocast_cache_enabled()
         self._autocast = [
             (kind, torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)) for kind in ("cuda", "cpu")
@@ -185,7 +191,7 @@ class GPUPoolCalls(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc
         self._aborted = False
 
     def effective_n_jobs(self, n_jobs: int | None) -> int:
-        """Told of one worker, joblib would run the tasks in the caller."""
+        """At least 2, because with 1 joblib would run the tasks in the caller."""
         return max(2, _size(self._executor))
 
     def configure(self, n_jobs: int | None = -1, parallel: Any = None, **keywords: Any) -> int:
@@ -196,13 +202,14 @@ class GPUPoolCalls(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc
         return SequentialBackend(nesting_level=self.nesting_level + 1), None
 
     def start_call(self) -> None:
-        self._aborted, self._relay = False, _Relay()
+        self._aborted = False
+        self._callback_thread = _CallbackThread()
         # A finalizer, because joblib skips `stop_call` when it is given something that is no iterable.
-        self._close_relay = weakref.finalize(self, self._relay.close)
-        self._close_relay.atexit = False
+        self._close_callback_thread = weakref.finalize(self, self._callback_thread.close)
+        self._close_callback_thread.atexit = False
 
     def stop_call(self) -> None:
-        self._close_relay()
+        self._close_callback_thread()
         self.reset_batch_stats()
 
     def submit(self, func: Any, callback: Callable[[Future[Any]], object]) -> Future[Any]:
@@ -212,11 +219,12 @@ class GPUPoolCalls(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc
             calls = [functools.partial(function, *args, **kwargs) for function, args, kwargs in func.items]
             with self._lock:
                 if not self._aborted:
-                    future = self._executor.submit(_Batch(importable.describe(calls[0]), self.nesting_level + 1), calls)
+                    batch = _Batch(importable.describe(calls[0]), self.nesting_level + 1)
+                    future = self._executor.submit(batch, calls)
                     self._futures.add(future)
-        except Exception as error:  # raised on the relay, it would leave the caller waiting for ever
+        except Exception as error:  # raised on the callback thread, it would leave the caller waiting for ever
             future.set_exception(error)
-        future.add_done_callback(functools.partial(self._relay.forward, callback))
+        future.add_done_callback(functools.partial(self._callback_thread.forward, callback))
         return future
 
     apply_async = submit  # its name before joblib 1.5
@@ -229,7 +237,7 @@ class GPUPoolCalls(AutoBatchingMixin, ParallelBackendBase):  # type: ignore[misc
         with self._lock:
             self._aborted = True
             futures: set[object] = set(self._futures)
-        self._executor._pool.cancel(futures.__contains__, INTERRUPT_GRACE, _CANCEL_PATIENCE)
+        self._executor._pool.cancel(futures.__contains__, INTERRUPT_GRACE, _CANCEL_TIMEOUT)
 
 
 joblib.register_parallel_backend("gpupool", GPUPoolBackend)

@@ -23,13 +23,13 @@ __all__ = ["RayGPUPoolExecutor"]
 
 
 class RayGPUPoolExecutor(GPUPoolExecutor):
-    """Runs functions in worker processes on the nodes of a Ray cluster, each pinned to one GPU.
+    """Runs functions in worker processes on the nodes of a Ray cluster, each assigned to one GPU.
 
     Args:
         address: The cluster to connect to, as for `ray.init`, unless a session is open. With neither, Ray
             joins the cluster that it finds on this machine, or starts one.
-        max_workers: Exactly this many workers, dealt round the cluster's GPUs. By default, one for each GPU,
-            or with none, one CPU worker for each node.
+        max_workers: Exactly this many workers, assigned round-robin to the cluster's GPUs. By default, one for each
+            GPU, or with none, one CPU worker for each node.
         devices: `"cuda"` or `"cpu"`. Ray chooses which.
 
     The other arguments are those of `GPUPoolExecutor`.
@@ -62,7 +62,7 @@ class RayGPUPoolExecutor(GPUPoolExecutor):
         self._open(options, lambda: RayBackend(address, devices, options))
 
     def batched(self, fn: Callable[..., Any], *, max_batch_size: int = 64, batch_timeout: float = 0.0) -> NoReturn:
-        """It belongs to one machine."""
+        """Not available on a cluster: it raises `GPUPoolError`."""
         raise GPUPoolError(
             "batched belongs to one machine, since its callers connect straight to the workers. "
             "Use a GPUPoolExecutor on the machine where they run."
