@@ -31,8 +31,8 @@ def describe_shared(value: object) -> Described | None:
         address = view.__array_interface__["data"][0]
         if found := shared_ranges.find(address, 0):
             return Described((found[0].id, found[1], str(value.dtype), view.shape, view.strides))
-        if handle := memmap.handle_of(value, address):
-            return Described((handle, str(value.dtype), view.shape, view.strides))
+        if file := memmap.find(value, address, 0):
+            return Described((*file, str(value.dtype), view.shape, view.strides))
     return None
 
 

@@ -1,82 +1,96 @@
-"""Moving a task's bytes on and off the device.
+"""Moving tasks' values on and off the device, and deciding which copies overlap with a task.
 
     uploads     | 2     | 3     | 4     |
     compute     | 1     | 2     | 3     |        each bar is a fence: all work so far, on every stream
     downloads           | 1     | 2     |
 
 Waiting for the fence after each task gives a CUDA fault one owner. The copies that follow a fence are queued
-before that wait, so the link does not stand idle while the next task is set up.
+before that wait, so the bus does not stand idle while the next task is set up.
 """
 
 import gc
 import time
-from typing import Any, cast
+from collections.abc import Callable
+from typing import Any
 
 import torch
 
-from gpupool._device.cpu import Device
-from gpupool._device.uploads import Inputs
+from gpupool._device.device import Device, Event
+from gpupool._device.inputs import Inputs
 from gpupool._os.memory import Segment
-from gpupool._protocol.messages import BlockId, Payload
-from gpupool._serialize import decode, encode, single_tensor, torch_reducers
-from gpupool._serialize.decode import Built, Memory
-from gpupool._serialize.encode import Moves
-from gpupool._serialize.layout import LARGE, Sends
+from gpupool._protocol import payloads
+from gpupool._protocol.payloads import TENSORS, BlockId, Payload
+from gpupool._serialize import decode, encode, small_tensor, torch_reducers
+from gpupool._serialize.decode import LoadedTensors, Memory
+from gpupool._serialize.encode import BlockCopies
+from gpupool._serialize.layout import LARGE, ByReference
+from gpupool._serialize.pickler import PickledValue
 from gpupool._shm import shared_ranges
 from gpupool._shm.arena import Arena
 from gpupool._shm.lending import Lender
-from gpupool._worker.outbox import Outbox
 
-# The share of the device's free memory that a copy beside a task may take.
-_SHARE_BESIDE = 10
+# Copies in the background may take one part in this many of the device's free memory.
+_SHARE_FOR_OVERLAP = 10
 # Asking the driver how much is free costs as much as a small task.
 _BUDGET_SECONDS = 0.25
-# A smaller copy is over sooner than it could be arranged to run beside a task.
+# A smaller copy is over sooner than it could be arranged to run in the background.
 _WORTH_OVERLAPPING = 2 << 20
 
 # An item yet to run, and whether its task may use its blocks in place.
 Upcoming = tuple[Payload, bool]
+# The value of a TENSORS payload, and those of its tensors that are shared as read-only.
+Tensors = tuple[Any, list[torch.Tensor]]
 
 
-class _Staged:
+class _Prefetch:
     """An item whose uploads have begun."""
 
     def __init__(self, payload: Payload, nbytes: int) -> None:
-        self.payload, self.nbytes = payload, nbytes
-        self.ready: dict[int, Memory] = {}
-        # A bare tensor is made at once, while the GPU is busy anyway.
-        self.tensor: tuple[torch.Tensor, Built] | None = None
+        # Held, since it is known by its `id`.
+        self.payload = payload
+        self.nbytes = nbytes
+        # By the buffer's index.
+        self.memory: dict[int, Memory] = {}
+        self.events: list[Event] = []
+        # Tensors that need no pickle are made at once, while the GPU is busy anyway.
+        self.tensors: Tensors | None = None
 
 
-class Pipeline:
-    def __init__(self, device: Device, outbox: Outbox, sends: Sends) -> None:
-        self.device, self._sends = device, sends
+def _load_tensors(payload: Payload, memory: list[Memory]) -> Tensors:
+    loaded = LoadedTensors()
+    return decode.load(payload, memory, loaded=loaded), loaded.read_only
+
+
+class Transfers:
+    """All of one worker's copies. It owns the memory that results travel in."""
+
+    def __init__(self, device: Device, attach: Callable[[Segment], None], by_reference: ByReference) -> None:
+        """`attach` has the caller map a segment before it reads the next message."""
+        self.device = device
+        self._attach = attach
+        self._by_reference = by_reference
         self.inputs = Inputs(device)
-        self._outbox = outbox
-        self._results = Arena(on_drop=device.unlock)
-        # Results' blocks that the caller has not given back.
+        self._prefetched: dict[int, _Prefetch] = {}
+
+        self._results = Arena(on_drop=device.unpin)
         self.lender = Lender()
-        self._staged: dict[int, _Staged] = {}
-        # What tasks have shared and returned, until that has been said.
-        self._handed_over: list[Segment] = []
+        # Segments that tasks have shared and returned, until the caller has been sent them.
+        self.returned_segments: list[Segment] = []
+        self._may_download_in_background = False
+        # If the last value packed is downloading in the background: wait for this before any code of the user's.
+        self.download: Event | None = None
+
+        # False for good after an out-of-memory.
         self._overlaps = True
-        self._budget, self._budget_until = 0, 0.0
-        self._may_leave = False
-        # Whether the last result packed is still leaving the device.
-        self.leaving = False
+        self._budget = 0
+        self._budget_until = 0.0
 
-    @property
-    def has_lent(self) -> bool:
-        return bool(self.lender.blocks)
-
-    @property
-    def has_handed_over(self) -> bool:
-        return bool(self._handed_over)
+    # To the device.
 
     def fetch(self, payload: Payload, borrowed: list[BlockId] | None = None) -> list[Memory]:
         """The payload's buffers, each where it belongs. See `Inputs.fetch`."""
-        staged = self._claim(payload)
-        ready = {} if staged is None else staged.ready
+        prefetch = self._take_prefetch(payload)
+        ready = {} if prefetch is None else prefetch.memory
         try:
             return self.inputs.fetch(payload, ready, borrowed)
         except torch.OutOfMemoryError:
@@ -84,52 +98,70 @@ class Pipeline:
         self.make_room()
         return self.inputs.fetch(payload, ready, borrowed)
 
-    def fetch_bare(self, payload: Payload, borrowed: list[BlockId] | None) -> tuple[torch.Tensor, Built]:
-        if (staged := self._staged.get(id(payload))) and staged.tensor:
-            self._claim(payload)
-            return staged.tensor
-        return decode.load(payload, self.fetch(payload, borrowed), built=(built := Built())), built
+    def load_tensors(self, payload: Payload, borrowed: list[BlockId] | None) -> Tensors:
+        """`fetch` and decode in one, for a payload that has no pickle."""
+        if inline := small_tensor.only_buffer(payload):
+            if not inline.on_device:
+                return small_tensor.load(payload, inline), []
+            value, tensor = small_tensor.allocate(payload, self.device.torch_device)
+            self.device.upload(tensor, inline.data, inline.nbytes)
+            return value, []
+        prefetch = self._prefetched.get(id(payload))
+        if prefetch is not None and prefetch.tensors is not None:
+            self._take_prefetch(payload)
+            return prefetch.tensors
+        return _load_tensors(payload, self.fetch(payload, borrowed))
 
-    def _claim(self, payload: Payload) -> _Staged | None:
-        staged = self._staged.pop(id(payload), None)
-        for storage in staged.ready.values() if staged else ():
-            self.device.wait_for_upload(cast(torch.UntypedStorage, storage))
-        return staged
+    def _take_prefetch(self, payload: Payload) -> _Prefetch | None:
+        prefetch = self._prefetched.pop(id(payload), None)
+        if prefetch is not None:
+            for event in prefetch.events:
+                event.wait()
+        return prefetch
 
-    def stage(self, upcoming: list[Upcoming]) -> None:
-        """Start the uploads of the next tasks. Whatever stops one, it is uploaded in its turn instead."""
+    def prefetch(self, upcoming: list[Upcoming]) -> None:
+        """Start the uploads of the next items. Whatever stops one, it is uploaded in its turn instead."""
         for payload, in_place in upcoming:
-            if id(payload) in self._staged or not (uploads := self.inputs.uploads(payload, in_place)):
+            if id(payload) in self._prefetched or not (sources := self.inputs.large_uploads(payload, in_place)):
                 continue
-            nbytes = sum([nbytes for _, nbytes in uploads.values()])
-            if nbytes >= _WORTH_OVERLAPPING and self._fits_beside(
-                sum([s.nbytes for s in self._staged.values()], nbytes)
-            ):
-                staged = self._staged[id(payload)] = _Staged(payload, nbytes)
-                self._start_uploads(staged, uploads)
+            nbytes = sum([payload.buffers[index].nbytes for index in sources])
+            held = sum([other.nbytes for other in self._prefetched.values()])
+            if nbytes >= _WORTH_OVERLAPPING and self._can_overlap(held + nbytes):
+                prefetch = self._prefetched[id(payload)] = _Prefetch(payload, nbytes)
+                self._start_uploads(prefetch, sources)
 
-    def _start_uploads(self, staged: _Staged, uploads: dict[int, tuple[BlockId, int]]) -> None:
+    def _start_uploads(self, prefetch: _Prefetch, sources: dict[int, BlockId]) -> None:
+        payload = prefetch.payload
+        device = self.device
         try:
-            for index, ((id, offset), nbytes) in uploads.items():
-                if self.device.lock(segment := self.inputs.borrower.segment(id)):
-                    staged.ready[index] = self.device.upload_ahead(segment, offset, nbytes)
+            for index, (segment_id, offset) in sources.items():
+                segment = self.inputs.borrower.segment(segment_id)
+                if device.pin(segment):
+                    nbytes = payload.buffers[index].nbytes
+                    storage = decode.own_memory(nbytes, device.torch_device)
+                    event = device.upload(storage, segment.address + offset, nbytes, segment, background=True)
+                    prefetch.events.append(event)
+                    prefetch.memory[index] = storage
         except (KeyError, MemoryError):  # taken back and its segment forgotten, or never mapped
             pass
         except torch.OutOfMemoryError:
             self._overlaps = False
-        if staged.payload[0] is decode.BARE and staged.ready:
-            staged.tensor = decode.load(staged.payload, [staged.ready[0]], built=(built := Built())), built
+        if payload.encoding == TENSORS and len(prefetch.memory) == len(payload.buffers):
+            prefetch.tensors = _load_tensors(payload, list(prefetch.memory.values()))
 
-    def unstage(self, items: list[Payload]) -> None:
+    def drop_prefetched(self, items: list[Payload]) -> None:
         """They will not run here."""
-        for item in items if self._staged else ():
-            self._staged.pop(id(item), None)
+        if self._prefetched:
+            for item in items:
+                self._prefetched.pop(id(item), None)
+
+    # From the device.
 
     def is_worth_a_fence(self, value: Any) -> bool:
-        return type(value) is torch.Tensor and self.can_pack_early(value, least=_WORTH_OVERLAPPING)
+        return type(value) is torch.Tensor and self.can_pack_behind_fence(value, least=_WORTH_OVERLAPPING)
 
-    def can_pack_early(self, value: Any, least: int = LARGE) -> bool:
-        """Whether packing `value` reads nothing but bytes of the device, and so can queue behind a fence."""
+    def can_pack_behind_fence(self, value: Any, least: int = LARGE) -> bool:
+        """Whether packing `value` only copies bytes of the device, and so need not wait for its kernels."""
         try:
             return (
                 type(value) is torch.Tensor
@@ -141,49 +173,59 @@ class Pipeline:
         except RuntimeError:  # it is sparse, or has no storage
             return False
 
-    def pack(self, value: Any, what: str, may_leave: bool) -> Payload:
-        """Fix `value` as it is now. The device must be idle, or else fenced and `can_pack_early`."""
-        self.leaving = False
+    def pack(self, value: Any, what: str, background: bool) -> Payload:
+        """Copy `value` as it is now. The device must be idle, or else fenced and `can_pack_behind_fence`.
+
+        `what` names it in errors. With `background`, its download may still be under way: see `download`.
+        """
+        self.download = None
         if encode.is_plain(value):
-            return value, None, ()
-        if payload := single_tensor.pack(value, False, self.device.read_small):
-            return payload
-        draft = encode.Bare(value, False) if torch_reducers.is_bare(value) else encode.PickledValue(value, what)
-        # The caller opens a handle when it reads the result, which must be before we forget the segment.
-        self._may_leave = may_leave and not (self._handed_over or shared_ranges.any_made_here())
-        packed = encode.pack(draft, self._results, self.device.download_small, self._download, self._sends)
-        for segment in packed.segments:
-            self._outbox.put(segment)
-            if segment.sharing:
-                self._handed_over.append(segment)
-        self.lender.lend(packed.blocks)
+            return payloads.plain(value)
+        unpacked = encode.as_tensors(value, on_device=False) or PickledValue(value, what)
+        self._may_download_in_background = background
+        packed = encode.pack(unpacked, self._results, self.device.read, self._download, self._by_reference)
+        if packed.segments:
+            for segment in packed.segments:
+                self._attach(segment)
+                if segment.sharing:
+                    self.returned_segments.append(segment)
+            self.lender.lend(packed.blocks)
         return packed.payload
 
-    def _download(self, moves: Moves) -> None:
-        nbytes = sum([span.nbytes for span, _ in moves])
-        fits = self._may_leave and nbytes >= _WORTH_OVERLAPPING and self._fits_beside(nbytes)
-        self.leaving = fits and self.device.start_download(moves)
-        if not self.leaving:
-            self.device.download(moves)
+    def _download(self, copies: BlockCopies) -> None:
+        nbytes = sum([span.nbytes for span, _ in copies])
+        background = (
+            self._may_download_in_background
+            and nbytes >= _WORTH_OVERLAPPING
+            # The caller opens shared data when it reads the result, which must be before we forget the segment.
+            and not (self.returned_segments or shared_ranges.any_made_here())
+            and self._can_overlap(nbytes)
+        )
+        self.download = self.device.download(copies, background)
 
-    def _fits_beside(self, nbytes: int) -> bool:
-        if self._overlaps and (now := time.perf_counter()) > self._budget_until:
-            self._budget, self._budget_until = self.device.free_memory() // _SHARE_BESIDE, now + _BUDGET_SECONDS
-        return self._overlaps and nbytes <= self._budget
+    # Memory.
 
-    def settle(self) -> None:
-        self.device.wait_for_kernels()
-        self.leaving = False
+    def _can_overlap(self, nbytes: int) -> bool:
+        """Whether copies in the background may hold this much of the device's memory."""
+        if not self._overlaps:
+            return False
+        now = time.perf_counter()
+        if now > self._budget_until:
+            self._budget = self.device.free_memory() // _SHARE_FOR_OVERLAP
+            self._budget_until = now + _BUDGET_SECONDS
+        return nbytes <= self._budget
 
     def make_room(self) -> None:
         """After an out-of-memory: hold nothing on the device for another task, now or later."""
-        self._overlaps, self._staged = False, {}
-        self.device.wait_for_kernels()
-        self.inputs.residents.forget()
+        self._overlaps = False
+        self._prefetched = {}
+        self.device.synchronize()
+        self.inputs.upload_cache.clear()
         gc.collect()
-        self.device.release_cache()
+        self.device.empty_cache()
 
     def tidy(self) -> float | None:
-        self._handed_over.clear()
+        """Give back idle memory. Returns when to call again, if ever."""
+        self.returned_segments.clear()
         self.device.tidy()
         return self._results.tidy()

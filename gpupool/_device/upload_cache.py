@@ -1,18 +1,36 @@
-"""Snapshots that were passed whole: uploaded once, and kept on the device while the caller has them."""
+"""Read-only shared tensors that were passed whole: uploaded once, and kept on the device while the caller has them."""
+
+from typing import NamedTuple
 
 import torch
 
-from gpupool._device.cpu import Device
-from gpupool._features.share.shared_copy import ALIGNMENT
+from gpupool._device.device import Device
 from gpupool._os.memory import Segment, round_up
+from gpupool._protocol.payloads import InShared
+from gpupool._serialize import decode
+from gpupool._shm.shared_ranges import ALIGNMENT
 
-# Besides what the current task uses, this share of the device's free memory may be kept.
+# Besides what the current task uses, one part in this many of the device's free memory may be kept.
 _SHARE_KEPT = 4
-_Key = tuple[int, int, int]
 
 
-class _Slab:
-    """Neighbouring buffers, such as a model's weights, in one upload."""
+class _Range(NamedTuple):
+    """Neighbouring buffers of a segment, such as a model's weights, which make one upload."""
+
+    segment: Segment
+    start: int
+    end: int
+
+    @property
+    def nbytes(self) -> int:
+        return self.end - self.start
+
+    def covers(self, other: "_Range") -> bool:
+        return self.segment is other.segment and self.start <= other.start and other.end <= self.end
+
+
+class _Upload:
+    """A range's bytes on the device, with their checksum. Taking that waits for the upload."""
 
     def __init__(self, storage: torch.UntypedStorage) -> None:
         self.storage = storage
@@ -24,42 +42,55 @@ class _Slab:
         return bool(self._words.sum().item() == self._sum)
 
 
+def _ranges(segment: Segment, buffers: list[InShared]) -> list[_Range]:
+    ranges: list[_Range] = []
+    for buffer in sorted(buffers, key=lambda buffer: buffer.offset):
+        follows_last = ranges and ranges[-1].end == buffer.offset
+        start = ranges.pop().start if follows_last else buffer.offset
+        ranges.append(_Range(segment, start, buffer.offset + round_up(buffer.nbytes, ALIGNMENT)))
+    return ranges
+
+
 class UploadCache:
+    """When it needs room, it drops what was used longest ago."""
+
     def __init__(self, device: Device) -> None:
         self._device = device
-        # By the segment's id, start and end; the most recently used last.
-        self._slabs: dict[_Key, _Slab] = {}
+        # The most recently used last.
+        self._uploads: dict[_Range, _Upload] = {}
 
-    def fetch(self, id: int, segment: Segment, ranges: list[tuple[int, int]]) -> list[torch.UntypedStorage]:
-        """One storage for each offset and size."""
-        runs: list[_Key] = []
-        for offset, nbytes in sorted(ranges):
-            start = runs.pop()[1] if runs and runs[-1][2] == offset else offset
-            runs.append((id, start, offset + round_up(nbytes, ALIGNMENT)))
-        found = {}
-        for _, start, end in runs:
-            key = next((k for k in self._slabs if k[0] == id and k[1] <= start and end <= k[2]), (id, start, end))
-            if key not in found:
-                found[key] = self._take(key, segment)
-        self._slabs.update(found)
-        return [
-            next(slab.storage[at - k[1] : at - k[1] + nbytes] for k, slab in found.items() if k[1] <= at < k[2])
-            for at, nbytes in ranges
-        ]
+    def fetch(self, segment: Segment, buffers: list[InShared]) -> list[torch.UntypedStorage]:
+        """A storage on the device for each buffer."""
+        used: dict[_Range, _Upload] = {}
+        for wanted in _ranges(segment, buffers):
+            key = next((kept for kept in self._uploads if kept.covers(wanted)), wanted)
+            if key not in used:
+                used[key] = self._take(key)
+        self._uploads.update(used)
+        storages = []
+        for buffer in buffers:
+            key = next(key for key in used if key.start <= buffer.offset < key.end)
+            start = buffer.offset - key.start
+            storages.append(used[key].storage[start : start + buffer.nbytes])
+        return storages
 
-    def _take(self, key: _Key, segment: Segment) -> _Slab:
-        slab = self._slabs.pop(key, None)
-        if slab is not None and slab.is_intact():
-            return slab
-        del slab
-        _, start, end = key
-        room = self._device.free_memory() // _SHARE_KEPT - (end - start)
-        while self._slabs and sum(k[2] - k[1] for k in self._slabs) > room:
-            del self._slabs[next(iter(self._slabs))]
-        if 2 * (end - start) < segment.size:  # locking pays only if more of the segment is to come
-            self._device.lock(segment)
-        return _Slab(self._device.upload(segment, start, end - start))
+    def _take(self, key: _Range) -> _Upload:
+        """Out of the cache, or else from the host."""
+        upload = self._uploads.pop(key, None)
+        if upload is not None and upload.is_intact():
+            return upload
+        del upload
+        room = self._device.free_memory() // _SHARE_KEPT - key.nbytes
+        while self._uploads and sum(kept.nbytes for kept in self._uploads) > room:
+            del self._uploads[next(iter(self._uploads))]
+        if 2 * key.nbytes < key.segment.size:  # pinning pays only if more of the segment is to come
+            self._device.pin(key.segment)
+        storage = decode.own_memory(key.nbytes, self._device.torch_device)
+        self._device.upload(storage, key.segment.address + key.start, key.nbytes, key.segment)
+        return _Upload(storage)
 
-    def forget(self, id: int | None = None) -> None:
-        """One segment's, or all."""
-        self._slabs = {key: slab for key, slab in self._slabs.items() if id is not None and key[0] != id}
+    def forget(self, segment: Segment) -> None:
+        self._uploads = {key: upload for key, upload in self._uploads.items() if key.segment is not segment}
+
+    def clear(self) -> None:
+        self._uploads = {}

@@ -15,7 +15,7 @@ from gpupool._launch.process import Notify, Process
 from gpupool._os import machine
 from gpupool._protocol.messages import Setup
 from gpupool._serialize import encode
-from gpupool._serialize.layout import Sends
+from gpupool._serialize.layout import ByReference
 from gpupool._shm.arena import Arena
 from gpupool._warnings import warn
 
@@ -26,19 +26,19 @@ class Backend(abc.ABC):
     # By rank: each worker's first message, and the name of its device.
     setups: list[Setup]
     devices: list[str]
-    sends: Sends
+    by_reference: ByReference
 
     @abc.abstractmethod
     def launch(self, rank: int, notify: Notify) -> Process:
         """Start the worker of this rank, without waiting for it. Raises `OSError` if no worker can ever be started."""
 
     @abc.abstractmethod
-    def pack(self, draft: encode.Pickled) -> encode.OutgoingPayload:
-        """Take the snapshot, in a place that the workers can reach. Any thread may ask."""
+    def pack(self, value: encode.Unpacked) -> encode.OutgoingPayload:
+        """Copy the value's bytes to a place that the workers can reach. Any thread may ask."""
 
-    def pack_later(self, draft: encode.Pickled, on_copied: Notify) -> encode.OutgoingPayload:
-        """See `codec.pack_later`."""
-        return self.pack(draft)
+    def pack_later(self, value: encode.Unpacked, on_copied: Notify) -> encode.OutgoingPayload:
+        """See `encode.pack_later`."""
+        return self.pack(value)
 
     @abc.abstractmethod
     def rendezvous(self, until: contextlib.ExitStack) -> str | tuple[str, int]:
@@ -55,7 +55,7 @@ class Backend(abc.ABC):
 class LocalBackend(Backend):
     """Workers on this machine. It owns their launcher, and the shared memory that arguments are copied into."""
 
-    sends = Sends.ALL_HANDLES
+    by_reference = ByReference.ALL
 
     def __init__(self, launcher: Launcher, devices: Any, max_workers: int | None, per_device: int | None) -> None:
         self._launcher = launcher
@@ -88,11 +88,11 @@ class LocalBackend(Backend):
     def launch(self, rank: int, notify: Notify) -> Process:
         return self._launcher.launch(self.setups[rank].environment, notify)
 
-    def pack(self, draft: encode.Pickled) -> encode.OutgoingPayload:
-        return encode.pack(draft, self._arena)
+    def pack(self, value: encode.Unpacked) -> encode.OutgoingPayload:
+        return encode.pack(value, self._arena)
 
-    def pack_later(self, draft: encode.Pickled, on_copied: Notify) -> encode.OutgoingPayload:
-        return encode.pack_later(draft, self._arena, on_copied)
+    def pack_later(self, value: encode.Unpacked, on_copied: Notify) -> encode.OutgoingPayload:
+        return encode.pack_later(value, self._arena, on_copied)
 
     def rendezvous(self, until: contextlib.ExitStack) -> str:
         """A file, because a `TCPStore` would listen on the network."""

@@ -25,10 +25,10 @@ def stack_from(dump: str) -> str:
     # The last dump counts. From Python 3.14, a C stack follows it under a like heading.
     dumps = [_FRAME.findall(part) for part in dump.split("(most recent call first)")]
     frames: list[tuple[str, str, str]] = next(filter(None, reversed(dumps)), [])
-    if frames and frames[0][0].startswith(PACKAGE) and frames[0][2].startswith("wait_for_"):
+    if frames and frames[0][0].startswith(PACKAGE) and frames[0][2] in ("synchronize", "wait_for_fence"):
         return "  The function had returned, and the worker was waiting for the kernels that it launched.\n"
     entry = next(
-        (i for i, (file, _, name) in enumerate(frames) if file.startswith(PACKAGE) and name == "_attempt"), None
+        (i for i, (file, _, name) in enumerate(frames) if file.startswith(PACKAGE) and name == "_run_item"), None
     )
     lines = []
     for file, number, name in reversed(frames[:entry]):

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 from gpupool._protocol.messages import Logged, Printed, Warned
+from gpupool._protocol.payloads import PICKLE, Payload
 from gpupool._serialize import decode
 
 # The open progress bars, each with a context in which they are off the screen.
@@ -55,7 +56,7 @@ def _print(stream: Any, text: str) -> None:
 def _warn(message: Warned) -> None:
     category: Any = UserWarning
     with contextlib.suppress(Exception):
-        category = decode.load((message.category, (), ()), [])
+        category = decode.load(Payload(PICKLE, message.category), [])
     try:
         warning = category(message.text)
     except Exception:  # it has an `__init__` of its own

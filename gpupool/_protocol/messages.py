@@ -1,32 +1,20 @@
-"""Everything that a caller and a worker say to each other.
+"""What a caller and a worker's core say to each other. A feature keeps the messages that only it needs."""
 
-Fields hold only plain data, which pickles several times faster than instances of classes do.
-"""
+from typing import Any, NamedTuple
 
-from typing import Any, NamedTuple, TypeGuard
+from gpupool._protocol import payloads
+from gpupool._protocol.payloads import BlockId, Payload, make
+from gpupool._protocol.wire_format import Flat, message
 
-from gpupool._protocol.wire_format import message
-
-# A block of shared memory: its segment's id, and its offset there.
-BlockId = tuple[int, int]
-# Bytes that do not travel: their kind, their segment's id (for a FILE, its path and identity), and their offset.
-Handle = tuple[str, Any, int]
-# WHOLE is a snapshot's tensor as it was shared, and SNAPSHOT any other view of one.
-READ_ONLY, WHOLE, WRITABLE, FILE = "snapshot", "whole", "live", "file"
+# The kinds of segment that `share` makes.
+READ_ONLY, WRITABLE = "read-only", "writable"
 # What a task does instead of only calling its function: a step of a stream, or a call inside a process group.
 OPEN, ADVANCE, CLOSE, JOIN = "open", "advance", "close", "join"
-# The bytes under one or more tensors: themselves or their place, their count, and whether they go to the device.
-Buffer = tuple[bytes | BlockId | Handle, int, bool]
-# One tensor or array: its buffer's index, offset, shape and strides, then a tensor's dtype, conj bit and neg bit.
-Spec = tuple[Any, ...]
-# A pickle, the tensors and arrays that it refers to by number, and their buffers.
-# Where the specs are None, the first field is no pickle but the value itself, which is immutable.
-# One small tensor has a shorter form: see `lone`.
-Payload = tuple[Any, tuple[Spec, ...] | None, tuple[Buffer, ...]]
 # What one call gave: a result and None, or an exception and the text of its traceback.
 Outcome = tuple[Payload, str | None]
-# A task's seconds of computing, the seconds that its worker was starved before it, and maybe the GPU memory held.
+# A task's seconds of computing, the seconds that its worker was starved before it, and maybe its reserved GPU memory.
 Usage = tuple[float, float, int | None]
+# The rows that a worker has in a timeline.
 LANES = "upload", "compute", "download"
 UPLOAD, COMPUTE, DOWNLOAD = range(3)
 # The globals of a function that travels by value: the module's name, a number, and its package.
@@ -37,18 +25,8 @@ GlobalName = tuple[NamespaceId, str]
 Binding = tuple[GlobalName, int, bool, bool]
 # A module, a name in it, whether the last field is a digest of a function's code, and what the caller has there.
 ModuleFact = tuple[str, str, bool, Any]
-
-
 # One of the caller's own modules: its file (none for a bare folder), its source, and a package's folders.
 Module = tuple[str | None, bytes, list[str] | None]
-
-
-def is_block(place: bytes | BlockId | Handle) -> TypeGuard[BlockId]:
-    return type(place) is tuple and len(place) == 2
-
-
-def is_handle(place: bytes | BlockId | Handle) -> TypeGuard[Handle]:
-    return type(place) is tuple and len(place) == 3
 
 
 class CallerContext(NamedTuple):
@@ -72,13 +50,13 @@ class Attach(NamedTuple):
     id: int
     size: int
     fd: int
-    # For data from `share`: SNAPSHOT or LIVE.
+    # For data from `share`: READ_ONLY or WRITABLE.
     sharing: str
 
 
 @message
 class Forget(NamedTuple):
-    """No later message will refer to this segment or part."""
+    """No later message will refer to this segment or definition."""
 
     id: int
 
@@ -110,6 +88,8 @@ class Probe(NamedTuple):
 
 @message
 class Setup(NamedTuple):
+    """A worker's first message: who it is."""
+
     environment: dict[str, str]
     argv: list[str]
     rank: int
@@ -117,13 +97,13 @@ class Setup(NamedTuple):
     gpu_index: int | None
     threads: int | None
     max_pinned: int
-    # On another machine than the caller's: the address and key of who has the caller's modules.
-    library: tuple[str, bytes] | None = None
+    # On another machine than the caller's: the address and key of the server that has the caller's modules.
+    module_server: tuple[str, bytes] | None = None
 
 
 @message
 class Define(NamedTuple):
-    """A part: something that many tasks use, sent once. It is a class, globals, or a map's function."""
+    """A definition: something that many tasks use, sent once. It is a class, globals, or a map's function."""
 
     id: int
     payload: Payload
@@ -141,7 +121,8 @@ class Run(NamedTuple):
     context: bytes
     parts: tuple[int, ...]
     deleted: tuple[GlobalName, ...]
-    # The part that holds the function. Without one, each item is (function, args, kwargs).
+    # The definition that holds the function. Then each item is a tuple of arguments. Without one, an item is a whole
+    # call: a pickle of (function, args, kwargs), or in the other encodings (a pickle of the function, *args).
     function: int | None
     # Whether the task may write to its arguments where they lie: not if it may have to run again.
     in_place: bool
@@ -149,6 +130,14 @@ class Run(NamedTuple):
     # OPEN, ADVANCE or CLOSE and a stream's id, or JOIN, a store's path or address, and a backend.
     action: tuple[Any, ...] | None
     items: list[Payload]
+
+    def flatten(self) -> Flat:
+        return "Run", self[:-1], [*map(payloads.flatten, self.items)]
+
+    @staticmethod
+    def restore(flat: Flat) -> "Run":
+        _, fields, items = flat
+        return make(Run, (*fields, [*map(payloads.restore, items)]))
 
 
 @message
@@ -210,15 +199,25 @@ class StartFailed(NamedTuple):
 
 @message
 class Done(NamedTuple):
+    """A task has ended, with an outcome for each item that it ran."""
+
     ticket: int
-    outcomes: list[Outcome]
     seconds: float
     usage: Usage
     # The arguments' blocks that the worker has borrowed. A `Release` follows for each.
     borrowed: list[BlockId]
-    # The result's bytes are still on their way from the GPU: see `downloads`.
+    # The last result's bytes are still on their way from the GPU: see `downloads`.
     is_downloading: bool
     out_of_memory: bool
+    outcomes: list[Outcome]
+
+    def flatten(self) -> Flat:
+        return "Done", self[:-1], [(payloads.flatten(payload), traceback) for payload, traceback in self.outcomes]
+
+    @staticmethod
+    def restore(flat: Flat) -> "Done":
+        _, fields, outcomes = flat
+        return make(Done, (*fields, [(payloads.restore(payload), traceback) for payload, traceback in outcomes]))
 
 
 @message
@@ -231,6 +230,8 @@ class Failed(NamedTuple):
 
 @message
 class Traced(NamedTuple):
+    """Part of a timeline."""
+
     ticket: int
     # Lane, start and end, by the monotonic clock.
     spans: list[tuple[int, float, float]]
@@ -285,7 +286,7 @@ class ContextLost(NamedTuple):
 
 @message
 class TakenBack(NamedTuple):
-    """The late answer to a recall."""
+    """The late answer to a request to take tasks back: the tickets that the worker will never claim."""
 
     tickets: list[int]
 

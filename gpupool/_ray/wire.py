@@ -5,7 +5,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
 
 from gpupool._launch.process import ExitStatus
-from gpupool._protocol.messages import BlockId, Outcome, Payload, is_block
+from gpupool._protocol.messages import Outcome
+from gpupool._protocol.payloads import PICKLE, BlockId, InBlock, Payload
 
 # Raise it with any change to these types or to the messages, so that another version on a node is an error.
 PROTOCOL = 2
@@ -63,17 +64,20 @@ class _Failure:
 def failure(error: Exception) -> Payload:
     """In the place of a value that could not be moved. Loading it raises, which fails its task and no other."""
     plain = (MemoryError if isinstance(error, MemoryError) else OSError)(str(error))
-    return pickle.dumps(_Failure(plain)), (), ()
+    return Payload(PICKLE, pickle.dumps(_Failure(plain)))
 
 
 def with_blocks_moved(outcomes: list[Outcome], move: Callable[[BlockId, int], BlockId]) -> list[Outcome]:
     def moved(payload: Payload) -> Payload:
-        if not any(is_block(buffer[0]) for buffer in payload[2]):
+        if not any(type(buffer) is InBlock for buffer in payload.buffers):
             return payload
         try:
-            buffers = [(move(at, size) if is_block(at) else at, size, flag) for at, size, flag in payload[2]]
+            buffers = [
+                buffer._replace(block=move(buffer.block, buffer.nbytes)) if type(buffer) is InBlock else buffer
+                for buffer in payload.buffers
+            ]
         except MemoryError as error:
             return failure(error)
-        return payload[0], payload[1], tuple(buffers)
+        return payload._replace(buffers=tuple(buffers))
 
     return [(moved(payload), traceback) for payload, traceback in outcomes]

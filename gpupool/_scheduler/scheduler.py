@@ -226,14 +226,14 @@ class Scheduler:
         return []
 
     def _deal(self) -> list[Instruction]:
-        sends: list[Instruction] = []
+        by_reference: list[Instruction] = []
         for job in sorted(self._choosy, key=lambda job: job.order):
             if slot := self._lightest(self._suitable(job, self.slots), pinned=job.rank is not None):
                 self._choosy.remove(job)
-                sends.append(self._send(slot, job))
+                by_reference.append(self._send(slot, job))
         while self._backlog and (slot := self._lightest(self.slots)):
-            sends.append(self._send(slot, heapq.heappop(self._backlog)[1]))
-        return sends
+            by_reference.append(self._send(slot, heapq.heappop(self._backlog)[1]))
+        return by_reference
 
     def _suitable(self, job: Job, slots: list[Slot]) -> list[Slot]:
         if job.rank is not None:

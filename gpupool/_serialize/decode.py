@@ -1,43 +1,45 @@
-"""Turning a payload back into a value. The codec's pickles name the functions in this module."""
+"""Turning a payload back into a value, once its buffers are in this process.
+
+The pickles that `pickler` makes call the functions `tensor`, `array` and `known_class` here.
+"""
 
 import contextvars
 import ctypes
 import pickle
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from gpupool._protocol.messages import FILE, READ_ONLY, WHOLE, WRITABLE, Buffer, Payload, Spec, is_handle
+from gpupool._protocol.payloads import PICKLE, PLAIN, TENSOR, InFile, InShared, Payload, Spec
 from gpupool._serialize import class_tokens
-from gpupool._serialize.layout import Array
+from gpupool._serialize.layout import DTYPES, Array
 from gpupool._shm.lending import Bytes, bytes_at
 
 CPU = torch.device("cpu")
-# Stands where a payload has its pickle, if the value is its one tensor. As a map's item, that is the one argument.
-BARE = False
-# One buffer's bytes in this process: our own, on any device, or a borrowed block.
+# One buffer's bytes in this process: our own, on any device, or somebody's shared memory or file.
 Memory = torch.UntypedStorage | Bytes
 
 
-class Built:
-    """The tensors of one load, so that writes to them can be noticed. Live ones are there to be written to."""
+class LoadedTensors:
+    """The tensors of one value, so that writes to them can be noticed. Those shared as writable are left out."""
 
-    __slots__ = ("copies", "snapshots")
+    __slots__ = ("copies", "read_only")
 
     def __init__(self) -> None:
         self.copies: list[torch.Tensor] = []
-        self.snapshots: list[torch.Tensor] = []
+        self.read_only: list[torch.Tensor] = []
 
 
 class _Load(NamedTuple):
-    specs: Sequence[Spec]
-    buffers: Sequence[Buffer]
+    """The arguments of the `load` that is unpickling."""
+
+    payload: Payload
     memory: list[Memory]
     device: torch.device
     find_class: Callable[[str], type]
-    built: Built | None
+    loaded: LoadedTensors | None
 
 
 _current: contextvars.ContextVar[_Load] = contextvars.ContextVar("gpupool load")
@@ -48,22 +50,28 @@ def load(
     memory: list[Memory],
     device: torch.device = CPU,
     find_class: Callable[[str], type] = class_tokens.find,
-    built: Built | None = None,
+    loaded: LoadedTensors | None = None,
 ) -> Any:
-    """`memory` has one entry for each of the payload's buffers, already where it belongs.
+    """The payload's value.
 
-    Each tensor is added to `built`.
+    Args:
+        memory: The bytes of each of its buffers, already on the CPU or the device as that buffer says.
+        device: Where things go that are bound for the device and are no plain tensors.
+        find_class: Gives the class for a token.
+        loaded: Each tensor is added to it.
     """
-    data, specs, buffers = payload
-    if specs is None:
-        return data
-    if data is BARE:
-        return _tensor(specs[0], buffers, memory, built)
-    before = _current.set(_Load(specs, buffers, memory, device, find_class, built))
-    try:
-        return pickle.loads(data)
-    finally:
-        _current.reset(before)
+    if payload.encoding == PLAIN:
+        return payload.data
+    if payload.encoding == PICKLE:
+        before = _current.set(_Load(payload, memory, device, find_class, loaded))
+        try:
+            return pickle.loads(payload.data)
+        finally:
+            _current.reset(before)
+    tensors = iter([_tensor(spec, payload, memory, loaded) for spec in payload.specs])
+    if payload.data is TENSOR:
+        return next(tensors)
+    return tuple([next(tensors) if member is TENSOR else member for member in payload.data])
 
 
 def own_memory(nbytes: int, device: torch.device = CPU) -> torch.UntypedStorage:
@@ -84,33 +92,32 @@ def known_class(token: str) -> type:
     return _current.get().find_class(token)
 
 
-def _handle_kind(buffers: Sequence[Buffer], spec: Spec) -> str | None:
-    place = buffers[spec[0]][0]
-    return place[0] if is_handle(place) else None
-
-
 def tensor(index: int) -> torch.Tensor:
     current = _current.get()
-    return _tensor(current.specs[index], current.buffers, current.memory, current.built)
+    return _tensor(current.payload.specs[index], current.payload, current.memory, current.loaded)
 
 
-def _tensor(spec: Spec, buffers: Sequence[Buffer], memory: list[Memory], built: Built | None) -> torch.Tensor:
+def _tensor(spec: Spec, payload: Payload, memory: list[Memory], loaded: LoadedTensors | None) -> torch.Tensor:
     result = tensor_from(spec, memory)
-    if kind := _handle_kind(buffers, spec):
+    buffer = payload.buffers[spec.buffer]
+    if type(buffer) is InShared:
         result = shared_tensor(result)
-    if built is not None and kind != WRITABLE:
-        (built.snapshots if kind else built.copies).append(result)
+        if loaded is not None and not buffer.is_writable:
+            loaded.read_only.append(result)
+    elif loaded is not None:
+        loaded.copies.append(result)
     return result
 
 
 def array(index: int, dtype: np.dtype[Any], is_memmap: bool) -> Array:
     current = _current.get()
-    kind = _handle_kind(current.buffers, spec := current.specs[index])
-    result = array_from(spec, current.memory, dtype, writable=kind not in (READ_ONLY, WHOLE))
-    if is_memmap and kind == FILE:
-        handle: Any = current.buffers[spec[0]][0]
+    spec = current.payload.specs[index]
+    buffer = current.payload.buffers[spec.buffer]
+    is_read_only = type(buffer) is InShared and not buffer.is_writable
+    result = array_from(spec, current.memory, dtype, writable=not is_read_only)
+    if is_memmap and type(buffer) is InFile:
         result = result.view(np.memmap)
-        vars(result).update(filename=handle[1][0], offset=handle[2] + spec[1], mode="c")
+        vars(result).update(filename=buffer.path, offset=buffer.offset + spec.offset, mode="c")
     return result
 
 
@@ -120,25 +127,24 @@ def shared_tensor(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def tensor_from(spec: Spec, memory: list[Memory]) -> torch.Tensor:
-    buffer, offset, shape, strides, dtype, conj, neg = spec
+    buffer, offset, shape, strides, dtype, is_conj, is_neg = spec
     storage = memory[buffer]
     if isinstance(storage, np.ndarray):
         storage = memory[buffer] = torch.from_numpy(storage).untyped_storage()
-    result = torch.empty(0, dtype=getattr(torch, dtype), device=storage.device)
+    result = torch.empty(0, dtype=DTYPES[dtype], device=storage.device)
     result.set_(storage, offset, shape, strides)
-    if conj or neg:
-        torch._C._set_conj(result, conj)
-        torch._C._set_neg(result, neg)
+    if is_conj or is_neg:
+        torch._C._set_conj(result, is_conj)
+        torch._C._set_neg(result, is_neg)
     return result
 
 
 def array_from(spec: Spec, memory: list[Memory], dtype: np.dtype[Any], writable: bool) -> Array:
-    buffer, offset, shape, strides = spec
-    data = memory[buffer]
-    if 0 in shape or not dtype.itemsize:
-        return np.empty(shape, dtype)
+    data = memory[spec.buffer]
+    if 0 in spec.shape or not dtype.itemsize:
+        return np.empty(spec.shape, dtype)
     if not isinstance(data, np.ndarray):
-        data = memory[buffer] = bytes_at(data.data_ptr(), data.nbytes(), data)
+        data = memory[spec.buffer] = bytes_at(data.data_ptr(), data.nbytes(), data)
     if not writable:
         data.flags.writeable = False
-    return np.ndarray(shape, dtype, data, offset, strides)
+    return np.ndarray(spec.shape, dtype, data, spec.offset, spec.strides)

@@ -15,7 +15,8 @@ import torch
 
 from gpupool._errors import GPUPoolError
 from gpupool._os.memory import Segment
-from gpupool._protocol.messages import WHOLE, WRITABLE, Handle, Spec
+from gpupool._protocol.messages import WRITABLE
+from gpupool._protocol.payloads import InFile, InShared, Spec, make
 from gpupool._shm import memmap, parallel_copy, shared_ranges
 from gpupool._shm.lending import Bytes, View, bytes_at
 
@@ -28,6 +29,7 @@ LARGE = 64 << 10
 _MOST_WASTE = 4
 _MOST_PAIRS_TO_PROVE = 8
 DTYPE_NAMES = {value: str(value)[6:] for value in vars(torch).values() if isinstance(value, torch.dtype)}
+DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
 
 
 WRITE_TO_SNAPSHOT = (
@@ -41,14 +43,16 @@ _LIVE_IS_LOCAL = (
 )
 
 
-class Sends(enum.Enum):
-    """Which shared data travels as handles. A result is a copy, unless the task itself shared it."""
+class ByReference(enum.Enum):
+    """Which data travels as a reference to where it lies, and is not copied."""
 
-    ALL_HANDLES = enum.auto()
-    OWN_HANDLES = enum.auto()
-    # To and from another machine, where neither live memory nor a file is the same.
-    SNAPSHOTS = enum.auto()
-    NO_HANDLES = enum.auto()
+    # What `share` made, and read-only memory maps: from the caller.
+    ALL = enum.auto()
+    # What this process has shared: from a worker, whose result is otherwise a copy.
+    OWN = enum.auto()
+    # To and from another machine, where neither writable shared memory nor a file is the same.
+    READ_ONLY = enum.auto()
+    NONE = enum.auto()
 
 
 def _was_written(tensor: Any) -> bool:
@@ -62,37 +66,40 @@ def holds_only_bytes(array: Any) -> bool:
 class Span:
     """One buffer's worth of source bytes: flat at `address`, or to be gathered from `scattered`."""
 
-    __slots__ = ("address", "handle", "nbytes", "on_device", "on_gpu", "owner", "scattered", "segment")
+    __slots__ = ("address", "nbytes", "on_device", "on_gpu", "owner", "reference", "scattered", "segment")
 
     def __init__(self, owner: Leaf, address: int, nbytes: int, on_device: bool) -> None:
         self.owner, self.address, self.nbytes, self.on_device = owner, address, nbytes, on_device
         self.on_gpu = nbytes > 0 and isinstance(owner, torch.Tensor) and owner.is_cuda
         self.scattered: Array | None = None
         # If the bytes need not travel: where the other side finds them, and what it must have mapped.
-        self.handle: Handle | None = None
+        self.reference: InShared | InFile | None = None
         self.segment: Segment | None = None
 
-    def find_handle(self, leaves: Sequence[Leaf], sends: Sends) -> bool:
-        """`leaves` are all that lie in this span."""
+    def find_reference(self, leaves: Sequence[Leaf], policy: ByReference) -> None:
+        """Set `reference`, if the policy lets these bytes stay where they are. `leaves` are all that lie in them."""
         is_array = isinstance(self.owner, np.ndarray)
-        if found := shared_ranges.find(self.address, self.nbytes):
-            segment, offset = found
-            if sends in (Sends.ALL_HANDLES, Sends.SNAPSHOTS) or segment.value_ranges:
-                kind = segment.sharing
-                if kind == WRITABLE and sends in (Sends.SNAPSHOTS, Sends.NO_HANDLES):
-                    raise GPUPoolError(_LIVE_IS_LOCAL)
-                if sends is Sends.NO_HANDLES:
-                    return False
-                if kind == WRITABLE:
-                    self.on_device = not is_array
-                elif not is_array and any(map(_was_written, leaves)):
-                    raise GPUPoolError(WRITE_TO_SNAPSHOT)
-                elif (offset, self.nbytes) in segment.value_ranges:
-                    kind = WHOLE
-                self.handle, self.segment = (kind, segment.id, offset), segment
-        elif is_array and self.nbytes and sends is Sends.ALL_HANDLES:
-            self.handle = memmap.handle_of(self.owner, self.address)
-        return self.handle is not None
+        found = shared_ranges.find(self.address, self.nbytes)
+        if found is None:
+            if is_array and self.nbytes and policy is ByReference.ALL:
+                self.reference = memmap.find(self.owner, self.address, self.nbytes)
+            return
+        segment, offset = found
+        was_shared_here = bool(segment.value_ranges)
+        if policy in (ByReference.OWN, ByReference.NONE) and not was_shared_here:
+            return
+        is_writable = segment.sharing == WRITABLE
+        if is_writable and policy in (ByReference.READ_ONLY, ByReference.NONE):
+            raise GPUPoolError(_LIVE_IS_LOCAL)
+        if policy is ByReference.NONE:
+            return
+        if is_writable:
+            self.on_device = not is_array
+        elif not is_array and any(map(_was_written, leaves)):
+            raise GPUPoolError(WRITE_TO_SNAPSHOT)
+        is_whole = not is_writable and (offset, self.nbytes) in segment.value_ranges
+        self.reference = InShared(self.nbytes, self.on_device, segment.id, offset, is_writable, is_whole)
+        self.segment = segment
 
     def gpu_bytes(self) -> torch.Tensor:
         assert isinstance(self.owner, torch.Tensor)
@@ -171,9 +178,9 @@ class _Extent:
     def spec(self, buffer: int, offset: int, strides: Sequence[int]) -> Spec:
         leaf, size = self.leaf, self.itemsize
         if not isinstance(leaf, torch.Tensor):
-            return buffer, offset, self.shape, tuple(strides)
+            return Spec(buffer, offset, self.shape, tuple(strides))
         steps = tuple(stride // size for stride in strides)
-        return buffer, offset // size, self.shape, steps, DTYPE_NAMES[leaf.dtype], leaf.is_conj(), leaf.is_neg()
+        return Spec(buffer, offset // size, self.shape, steps, DTYPE_NAMES[leaf.dtype], leaf.is_conj(), leaf.is_neg())
 
 
 def _is_wasteful(group: list[_Extent]) -> bool:
@@ -207,16 +214,19 @@ def _groups(extents: list[_Extent]) -> Iterator[list[_Extent]]:
 
 
 class _Layout:
-    def __init__(self, count: int, moving: Container[int], sends: Sends | None) -> None:
-        self.specs: list[Spec] = [()] * count
+    def __init__(self, moving: Container[int], by_reference: ByReference | None) -> None:
+        # By the index of the leaf.
+        self.specs: dict[int, Spec] = {}
         self.spans: list[Span] = []
-        self._moving, self._sends = moving, sends
+        self._moving, self._by_reference = moving, by_reference
 
     def add(self, group: list[_Extent]) -> None:
         span = self._cover(group)
-        stays = self._sends is not None and span.find_handle([extent.leaf for extent in group], self._sends)
-        # The gaps in a handle cost nothing, unless they would be uploaded.
-        free_gaps = stays and (not span.on_device or (span.handle is not None and span.handle[0] == WRITABLE))
+        if self._by_reference is not None:
+            span.find_reference([extent.leaf for extent in group], self._by_reference)
+        # The gaps in a reference cost nothing, unless they would be uploaded.
+        is_writable = type(span.reference) is InShared and span.reference.is_writable
+        free_gaps = is_writable or (span.reference is not None and not span.on_device)
         if free_gaps or not _is_wasteful(group) or not _are_disjoint(group):
             for extent in group:
                 self.specs[extent.index] = extent.spec(len(self.spans), extent.address - span.address, extent.strides)
@@ -268,7 +278,7 @@ def elements(leaf: Leaf) -> Array:
 
 
 def _lay_out_apart(
-    leaves: Sequence[Leaf], moving: Container[int], sends: Sends | None
+    leaves: Sequence[Leaf], moving: Container[int], by_reference: ByReference | None
 ) -> tuple[tuple[Spec, ...], list[Span]] | None:
     """The usual case, at a third of the cost: dense tensors that do not overlap."""
     specs, spans = list[Spec](), list[Span]()
@@ -278,28 +288,29 @@ def _lay_out_apart(
         if not (leaf.is_contiguous() or leaf.is_contiguous(memory_format=torch.channels_last)):
             return None
         kind = DTYPE_NAMES[leaf.dtype]
-        specs.append((len(spans), 0, tuple(leaf.shape), leaf.stride(), kind, leaf.is_conj(), leaf.is_neg()))
+        fields = len(spans), 0, tuple(leaf.shape), leaf.stride(), kind, leaf.is_conj(), leaf.is_neg()
+        specs.append(make(Spec, fields))
         spans.append(Span(leaf, address, nbytes, leaf.is_cuda or id(leaf) in moving))
     if len(spans) > 1:
         extents = sorted([(span.address, span.nbytes) for span in spans])
         if any(start + size > following for (start, size), (following, _) in itertools.pairwise(extents)):
             return None
-    if sends is not None and shared_ranges.exist():
+    if by_reference is not None and shared_ranges.exist():
         for span in spans:
-            span.find_handle([span.owner], sends)
+            span.find_reference([span.owner], by_reference)
     return tuple(specs), spans
 
 
 def lay_out(
-    leaves: Sequence[Leaf], moving: Container[int] = (), sends: Sends | None = Sends.ALL_HANDLES
+    leaves: Sequence[Leaf], moving: Container[int] = (), by_reference: ByReference | None = ByReference.ALL
 ) -> tuple[tuple[Spec, ...], list[Span]]:
     """A span goes to the device if any tensor in it is on a GPU, or has its `id` in `moving`."""
     if not leaves:
         return (), []
     with torch._C.DisableTorchFunctionSubclass():
-        if (apart := _lay_out_apart(leaves, moving, sends)) is not None:
+        if (apart := _lay_out_apart(leaves, moving, by_reference)) is not None:
             return apart
-        layout = _Layout(len(leaves), moving, sends)
+        layout = _Layout(moving, by_reference)
         for group in _groups([_Extent(index, leaf) for index, leaf in enumerate(leaves)]):
             layout.add(group)
-    return tuple(layout.specs), layout.spans
+    return tuple([layout.specs[index] for index in range(len(leaves))]), layout.spans

@@ -13,7 +13,8 @@ import torch
 from gpupool._errors import TransferError
 from gpupool._protocol.messages import WRITABLE
 from gpupool._serialize import decode, torch_reducers
-from gpupool._serialize.encode import ATOMS, PickledValue, is_plain
+from gpupool._serialize.encode import ATOMS, is_plain
+from gpupool._serialize.pickler import PickledValue
 from gpupool._shm import shared_ranges
 
 _SEQUENCES = (list, tuple, collections.deque)

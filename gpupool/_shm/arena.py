@@ -11,7 +11,7 @@ from collections.abc import Callable
 
 from gpupool._os import machine
 from gpupool._os.memory import Segment, round_up
-from gpupool._protocol.messages import BlockId
+from gpupool._protocol.payloads import BlockId
 
 _SMALLEST_SEGMENT = 16 << 20
 IDLE_SECONDS = 5.0

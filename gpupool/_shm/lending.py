@@ -14,7 +14,8 @@ import numpy as np
 
 from gpupool._os import forks
 from gpupool._os.memory import Segment, round_up
-from gpupool._protocol.messages import Attach, BlockId, Release
+from gpupool._protocol.messages import Attach, Release
+from gpupool._protocol.payloads import BlockId
 from gpupool._shm import parallel_copy
 from gpupool._shm.arena import Block
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from gpupool._errors import TransferError
 from gpupool._os.memory import Mapping, system
-from gpupool._protocol.messages import FILE, Handle
+from gpupool._protocol.payloads import InFile
 from gpupool._shm.lending import Bytes, bytes_at
 
 # For each mapping, the path and identity of its file, or None if that has been deleted or replaced.
@@ -24,8 +24,8 @@ def _identity(file: str | int) -> tuple[int, int] | None:
     return status.st_dev, status.st_ino
 
 
-def handle_of(array: Any, address: int) -> Handle | None:
-    """Where in a file `array` has the byte at `address`."""
+def find(array: Any, address: int, nbytes: int) -> InFile | None:
+    """Where in a file `array` has the bytes at `address`, if it maps one."""
     while array is not None and not isinstance(getattr(array, "base", None), mmap.mmap):
         array = getattr(array, "base", None)
     if not isinstance(array, np.memmap) or array.mode != "r" or array.filename is None:
@@ -36,15 +36,17 @@ def handle_of(array: Any, address: int) -> Handle | None:
         path = os.path.realpath(array.filename)
         identity = _identity(path)
         _files[mapping] = (path, identity) if identity and system.is_mapped_at(path, start) else None
-    file = _files[mapping]
-    if file is None or _identity(file[0]) != file[1]:
+    if (file := _files[mapping]) is None:
         return None
-    return FILE, file, array.offset + address - start
+    path, identity = file
+    if _identity(path) != identity:
+        return None
+    return InFile(nbytes, False, path, identity, array.offset + address - start)
 
 
-def open_handle(handle: Handle, nbytes: int) -> Bytes:
+def open_buffer(buffer: InFile) -> Bytes:
     """Copy-on-write, so that the array is writable and the file is safe."""
-    _, (path, identity), offset = handle
+    nbytes, _, path, identity, offset = buffer
     gone = f"{path}, which a numpy.memmap in this call maps, has been deleted, replaced or cut short since the call"
     if _identity(path) != identity:
         raise TransferError(gone)

@@ -7,7 +7,11 @@ import weakref
 from gpupool._os import forks
 from gpupool._os.memory import Segment
 from gpupool._protocol.messages import WRITABLE
+from gpupool._protocol.payloads import InShared
 from gpupool._shm.lending import Bytes, bytes_at
+
+# Of each buffer in a shared segment. It is what CUDA's allocator gives, and its kernels may count on.
+ALIGNMENT = 256
 
 
 class SharedMapping:
@@ -24,6 +28,13 @@ class SharedMapping:
 
     def bytes(self, offset: int, nbytes: int) -> Bytes:
         return bytes_at(self.address + offset, nbytes, self)
+
+
+def open_buffer(buffer: InShared, segment: Segment, mappings: dict[int, SharedMapping]) -> Bytes:
+    """`mappings` is one value's own, by segment, so that its writes to read-only data end with it."""
+    if buffer.segment not in mappings:
+        mappings[buffer.segment] = SharedMapping(segment)
+    return mappings[buffer.segment].bytes(buffer.offset, buffer.nbytes)
 
 
 # By start. The list is replaced, never changed, so that readers need no lock.

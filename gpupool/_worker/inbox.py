@@ -4,22 +4,25 @@ import collections
 import contextlib
 import itertools
 
-from gpupool._device.transfers import Pipeline, Upcoming
+from gpupool._device.transfers import Transfers, Upcoming
 from gpupool._protocol.channel import Channel
 from gpupool._protocol.messages import Attach, Release, Run
 from gpupool._protocol.wire_format import Message
 
 
 class Inbox:
-    def __init__(self, channel: Channel, pipeline: Pipeline) -> None:
-        self._channel, self._pipeline = channel, pipeline
+    """Reads the channel, also in the middle of a task, so that the next tasks' uploads can begin."""
+
+    def __init__(self, channel: Channel, transfers: Transfers) -> None:
+        self._channel = channel
+        self._transfers = transfers
         self.runs: collections.deque[Run] = collections.deque()
         # For the loop to handle between tasks, in order.
         self.others: collections.deque[Message] = collections.deque()
+        # Whether the channel has been read during the running task.
         self.has_read_ahead = False
 
     def read(self, wait: bool) -> None:
-        """Tasks and blocks are taken in at once, up to the first message that could disturb a running task."""
         self.others += self._channel.receive(wait)
         self.sort()
 
@@ -30,22 +33,26 @@ class Inbox:
             self.read(wait=False)
 
     def upcoming(self, run: Run, index: int, count: int) -> list[Upcoming]:
-        """The `count` items after that one."""
+        """The `count` items that follow the one at `index` of `run`."""
         items = [(item, run.in_place) for item in run.items[index + 1 : index + 1 + count]]
         for later in itertools.islice(self.runs, count):
             items += [(item, later.in_place) for item in later.items[:count]]
         return items[:count]
 
     def sort(self) -> bool:
-        """Returns whether any other message is left."""
+        """Take in tasks and blocks, up to the first message that could disturb a running task.
+
+        Returns whether there is such a message.
+        """
         others = self.others
         while others:
-            if type(message := others[0]) is Run:
+            message = others[0]
+            if type(message) is Run:
                 self.runs.append(message)
             elif type(message) is Release:
-                self._pipeline.lender.take_back(message)
+                self._transfers.lender.take_back(message)
             elif type(message) is Attach:
-                self._pipeline.inputs.borrower.attach(message)
+                self._transfers.inputs.borrower.attach(message)
             else:
                 return True
             others.popleft()

@@ -1,188 +1,202 @@
 """The worker's loop. It is one thread, because hand-offs between threads cost more than a small task."""
 
 import time
+from collections.abc import Callable
+from typing import Any, Protocol
 
 from gpupool._code import per_worker
 from gpupool._code.worker.definitions import Namespace
-from gpupool._device.cpu import Device
-from gpupool._device.transfers import Pipeline
+from gpupool._device.device import Device
+from gpupool._device.transfers import Transfers
 from gpupool._errors import summarise
-from gpupool._features.batched.worker import Services
-from gpupool._features.batched.worker_batch import Batches
 from gpupool._os import machine
 from gpupool._os.ipc import Connection, Pipe
 from gpupool._os.ipc.busy_wait import busy_wait
 from gpupool._protocol import tickets
 from gpupool._protocol.channel import Channel
-from gpupool._protocol.messages import (
-    Clear,
-    Define,
-    EndService,
-    Forget,
-    Initialize,
-    Ready,
-    Run,
-    Serve,
-    StartFailed,
-    Stop,
-    Trace,
-)
+from gpupool._protocol.messages import Clear, Define, Forget, Initialize, Ready, Run, Setup, StartFailed, Stop, Trace
 from gpupool._protocol.wire_format import Message
-from gpupool._serialize.layout import Sends
+from gpupool._serialize.layout import ByReference
 from gpupool._worker import tracebacks
-from gpupool._worker.completion import DeviceLost
+from gpupool._worker.completion import ContextLostError
 from gpupool._worker.inbox import Inbox
 from gpupool._worker.interrupts import Interrupts
 from gpupool._worker.outbox import Outbox
-from gpupool._worker.output import Capture
+from gpupool._worker.output import OutputCapture
 from gpupool._worker.runner import Runner
-from gpupool._worker_info import current_worker
 
-# How long an idle worker holds the device's copy of its last result, rather than stop to wait for it.
+# How long an idle worker holds the device's copy of its last result, rather than stop to wait for its download.
 _LINGER_SECONDS = 0.05
-# If the last task came this soon after the one before, the next is worth staying awake for.
-_BRISK_SECONDS = 0.001
+# If the last task came this soon after the one before, the next is worth busy-waiting for.
+_BUSY_WAIT_SECONDS = 0.001
+
+
+class Server(Protocol):
+    """Work that reaches a worker from others than its caller, and runs between tasks."""
+
+    def serve(self, until: float | None) -> bool:
+        """Wait for clients or the caller, and run what is due. Returns whether the caller has written."""
+
+    def serve_waiting(self) -> None:
+        """Before a task, which may be long: answer all that has come."""
 
 
 class Worker:
+    """Runs the tasks that its caller sends, until it is told to stop.
+
+    A feature joins it through `handlers`, `at_exit`, `server` and `runner.actions`.
+    """
+
     def __init__(
         self,
+        setup: Setup,
         channel: Channel,
-        stream: Connection,
+        connection: Connection,
         ticket_pipe: Pipe,
         interrupts: Interrupts,
         device: Device,
-        is_remote: bool,
     ) -> None:
-        self._channel, self._tickets = channel, ticket_pipe
-        self._outbox = Outbox(channel)
-        self._capture = Capture(self._outbox, interrupts)
-        per_worker.listeners.append(lambda key: self._capture.send(Clear(key)))
-        self._pipeline = Pipeline(device, self._outbox, Sends.NO_HANDLES if is_remote else Sends.OWN_HANDLES)
-        self._namespace = Namespace(self._pipeline)
-        self._inbox = Inbox(channel, self._pipeline)
-        self._runner = Runner(self._pipeline, self._namespace, interrupts, self._inbox, self._outbox, is_remote)
-        self._status_page = interrupts.status_page
-        self._services = Services(stream, self._status_page, lambda: self._runner.current is not None)
-        self._serving = True
-        worker = current_worker()
-        self._has_a_core = worker is not None and 2 * worker.world_size <= machine.cores()
-        self._is_brisk = False
+        is_remote = setup.module_server is not None
+        self._channel = channel
+        self.connection = connection
+        self._tickets = ticket_pipe
+        self.interrupts = interrupts
+        self.outbox = Outbox(channel)
+        self._output = OutputCapture(self.outbox, interrupts)
+        per_worker.listeners.append(lambda key: self._output.send(Clear(key)))
+        self.transfers = Transfers(device, self.outbox.put, ByReference.NONE if is_remote else ByReference.OWN)
+        self.namespace = Namespace(self.transfers.fetch, device.torch_device)
+        self._inbox = Inbox(channel, self.transfers)
+        self.runner = Runner(self.transfers, self.namespace, interrupts, self._inbox, self.outbox, is_remote)
 
-    def serve(self, first_messages: list[Message]) -> None:
+        # By type, for the messages that wait until no task is running.
+        self.handlers: dict[type, Callable[[Any], object]] = {
+            Define: self.namespace.define,
+            Forget: self._forget,
+            Initialize: self._initialize,
+            Clear: lambda message: per_worker.drop(message.key),
+            Trace: lambda message: self.runner.timer.trace(message.is_on),
+            Stop: self._stop,
+        }
+        self.at_exit: list[Callable[[], None]] = []
+        self.server: Server | None = None
+
+        self._is_running = True
+        self._has_a_core = 2 * setup.world_size <= machine.cores()
+        self._is_worth_busy_waiting = False
+
+    def run(self, first_messages: list[Message]) -> None:
         try:
             self._inbox.others += first_messages
-            self._handle()
-            while self._serving:
+            self._handle_messages()
+            while self._is_running:
                 if not self._inbox.runs:
-                    self._rest()
-                elif self._services:
-                    self._serve_then_execute()
+                    self._idle()
+                elif self.server is not None:
+                    self._serve_then_execute(self.server)
                 elif run := self._claim():
                     self._execute(run)
-            self._services.close_all()
-            self._runner.end()
+            for hook in self.at_exit:
+                hook()
+            self.runner.completion.wait_for_kernels(None)
             self._send(None)
-        except DeviceLost as lost:
+        except ContextLostError as lost:
             self._send(lost.report)
             raise EOFError from None  # no exit handler can use the device now
-
-    def _serve_then_execute(self) -> None:
-        # First, so that clients choose another worker for all that we do not see below.
-        self._status_page.busy_since = time.perf_counter()
-        self._services.clear_the_way()
-        if run := self._claim():
-            self._execute(run)
-        self._status_page.busy_since = 0.0
-
-    def _execute(self, run: Run) -> None:
-        inbox = self._inbox
-        inbox.has_read_ahead = False
-        self._send(self._runner.run(run))
-        if self._pipeline.leaving:
-            self._pipeline.device.wait_until_fixed()
-        # Reading is needed to see two tasks ahead, and to have blocks back before more are made.
-        if inbox.runs and not inbox.has_read_ahead and (len(inbox.runs) < 3 or self._pipeline.has_lent):
-            inbox.read(wait=False)
-            self._pipeline.tidy()
-        elif self._pipeline.has_handed_over:
-            self._pipeline.tidy()
-        if inbox.others:
-            self._handle()
-
-    def _receive(self) -> None:
-        self._inbox.read(wait=True)
-        self._handle()
 
     def _claim(self) -> Run | None:
         """The next task that is ours to run. Those before it have been taken back."""
         ticket = tickets.claim(self._tickets)
-        while self._serving:
-            while self._inbox.runs:
-                if (run := self._inbox.runs.popleft()).ticket == ticket:
+        runs = self._inbox.runs
+        while self._is_running:
+            while runs:
+                run = runs.popleft()
+                if run.ticket == ticket:
                     return run
-                self._pipeline.unstage(run.items)
+                self.transfers.drop_prefetched(run.items)
             if ticket is None:
                 break
             self._receive()
         return None
 
-    def _rest(self) -> None:
+    def _execute(self, run: Run) -> None:
+        inbox = self._inbox
+        transfers = self.transfers
+        inbox.has_read_ahead = False
+        self._send(self.runner.run(run))
+        if transfers.download is not None:
+            transfers.download.wait()
+        # Reading is needed to see two tasks ahead, and to have blocks back before more are made.
+        if inbox.runs and not inbox.has_read_ahead and (len(inbox.runs) < 3 or transfers.lender.blocks):
+            inbox.read(wait=False)
+            transfers.tidy()
+        elif transfers.returned_segments:
+            transfers.tidy()
+        if inbox.others:
+            self._handle_messages()
+
+    def _serve_then_execute(self, server: Server) -> None:
+        status_page = self.interrupts.status_page
+        # First, so that clients choose another worker for all that we do not see below.
+        status_page.busy_since = time.perf_counter()
+        server.serve_waiting()
+        if run := self._claim():
+            self._execute(run)
+        status_page.busy_since = 0.0
+
+    def _idle(self) -> None:
         """Wait for messages, waking only to give back memory."""
         began = time.perf_counter()
-        if self._pipeline.device.is_copying and (self._services or not self._channel.wait(_LINGER_SECONDS)):
-            self._pipeline.settle()
-        deadline = self._pipeline.tidy()
-        if self._outbox.has_unsent or self._pipeline.inputs.borrower.ended:
+        device = self.transfers.device
+        if device.is_copying and (self.server is not None or not self._channel.wait(_LINGER_SECONDS)):
+            device.synchronize()
+        tidy_at = self.transfers.tidy()
+        if self.outbox.has_unsent or self.transfers.inputs.borrower.ended:
             self._send(None)
-        if self._services:
-            has_news = self._services.turn(deadline)
-            self._capture.end_task()
+        if self.server is not None:
+            should_read = self.server.serve(tidy_at)
+            self._output.end_task()
+        elif self._is_worth_busy_waiting and busy_wait(self._channel.wait, _BUSY_WAIT_SECONDS):
+            should_read = True
         else:
-            has_news = (self._is_brisk and busy_wait(self._channel.wait, _BRISK_SECONDS)) or deadline is None
-            has_news = has_news or self._channel.wait((deadline or 0.0) - time.perf_counter())
-        if has_news:
+            should_read = tidy_at is None or self._channel.wait(tidy_at - time.perf_counter())
+        if should_read:
             self._receive()
-        self._is_brisk = self._has_a_core and time.perf_counter() - began < _BRISK_SECONDS
+        self._is_worth_busy_waiting = self._has_a_core and time.perf_counter() - began < _BUSY_WAIT_SECONDS
 
     def _send(self, message: Message | None) -> None:
-        self._capture.end_task()
+        """With the rest of the task's output before it, and the blocks that are free again after it."""
+        self._output.end_task()
         if message is not None:
-            self._outbox.put(message)
-        if (borrower := self._pipeline.inputs.borrower).ended:
+            self.outbox.put(message)
+        borrower = self.transfers.inputs.borrower
+        if borrower.ended:
             for release in borrower.releases():
-                self._outbox.put(release)
-        self._outbox.flush()
+                self.outbox.put(release)
+        self.outbox.flush()
 
-    def _handle(self) -> None:
-        inbox = self._inbox
-        while inbox.sort():
-            match message := inbox.others.popleft():
-                case Define():
-                    self._namespace.define(message)
-                case Forget(id):
-                    self._namespace.forget(id)
-                    self._pipeline.inputs.forget(id)
-                case Initialize(run):
-                    self._initialize(run)
-                case Clear(key):
-                    per_worker.drop(key)
-                case Serve():
-                    self._services.open(message, Batches(message, self._runner, self._pipeline))
-                case EndService(key):
-                    self._services.close(key)
-                    self._runner.stop_serving()
-                case Trace(is_on):
-                    self._runner.timer.trace(is_on)
-                case Stop():
-                    self._serving = False
+    def _receive(self) -> None:
+        self._inbox.read(wait=True)
+        self._handle_messages()
 
-    def _initialize(self, run: Run | None) -> None:
-        error = self._runner.initialize(run) if run else None
-        self._capture.keep()
+    def _handle_messages(self) -> None:
+        while self._inbox.sort():
+            message = self._inbox.others.popleft()
+            self.handlers[type(message)](message)
+
+    def _forget(self, message: Forget) -> None:
+        self.namespace.forget(message.id)
+        self.transfers.inputs.forget(message.id)
+
+    def _initialize(self, message: Initialize) -> None:
+        error = self.runner.initialize(message.run) if message.run else None
+        self._output.keep()
         if error is None:
             self._send(Ready())
         else:
             tracebacks.annotate(error)
             self._send(StartFailed(f"the initializer raised {summarise(error)}", tracebacks.format_traceback(error)))
-            self._serving = False
+            self._is_running = False
+
+    def _stop(self, message: Stop) -> None:
+        self._is_running = False

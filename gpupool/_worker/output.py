@@ -15,6 +15,7 @@ from gpupool._os import forks
 from gpupool._protocol.messages import Logged, Printed, Warned
 from gpupool._protocol.wire_format import Message
 from gpupool._serialize import encode
+from gpupool._serialize.pickler import PickledValue
 from gpupool._worker.interrupts import Interrupts
 from gpupool._worker.outbox import Outbox
 
@@ -90,7 +91,7 @@ def _module_of(file: str) -> str:
     return str(frame.f_globals.get("__name__")) if frame else file
 
 
-class Capture:
+class OutputCapture:
     def __init__(self, outbox: Outbox, interrupts: Interrupts) -> None:
         self._outbox, self._interrupts, self._pid = outbox, interrupts, forks.pid
         self._warned = False
@@ -144,7 +145,7 @@ class Capture:
             return
         self._warned, kind = True, b""
         with contextlib.suppress(Exception):
-            kind = encode.PickledValue(category, "a warning").data
+            kind = PickledValue(category, "a warning").data
         self.send(Warned(self._interrupts.ticket, kind, str(message), filename, lineno, _module_of(filename)))
 
     def _log(self, record: dict[str, Any], handled: list[tuple[str, str]]) -> None:

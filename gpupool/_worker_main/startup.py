@@ -1,4 +1,4 @@
-"""A new process's first and last steps: take the caller's environment, pin, and only then touch CUDA."""
+"""A new worker's first and last steps. It takes its environment, which assigns its GPU, before it touches CUDA."""
 
 import atexit
 import contextlib
@@ -17,10 +17,13 @@ import numpy as np
 import threadpoolctl
 import torch
 
-from gpupool._device.cpu import Device
-from gpupool._device.nvidia.device import NvidiaDevice
-from gpupool._device.torch_gpu import CudaDevice
+from gpupool._device.device import Device
+from gpupool._device.nvidia.device import NvidiaGPU
+from gpupool._device.torch_gpu import TorchGPU
 from gpupool._errors import summarise
+from gpupool._features.batched import worker as batched
+from gpupool._features.run_all import worker as run_all
+from gpupool._features.stream import worker as stream
 from gpupool._os import forks
 from gpupool._os.ipc import Connection, Pipe
 from gpupool._protocol.channel import Channel
@@ -31,6 +34,9 @@ from gpupool._ray.node.remote_importer import RemoteImporter
 from gpupool._worker.interrupts import Interrupts
 from gpupool._worker.loop import Worker
 from gpupool._worker_info import WorkerInfo, set_current_worker
+
+# Those with a part in the worker. Each has an `install`, which joins it to the core.
+_FEATURES = batched, run_all, stream
 
 
 @functools.cache
@@ -47,11 +53,11 @@ def preload() -> None:
     gc.enable()
 
 
-def run_and_exit(ends: WorkerFds, caller: int = 0, prepare: Callable[[], None] = lambda: None) -> NoReturn:
+def run_and_exit(fds: WorkerFds, caller: int = 0, prepare: Callable[[], None] = lambda: None) -> NoReturn:
     """`prepare` runs once the environment is the caller's."""
     code = 1
     try:
-        _run(ends, caller, prepare)
+        _run(fds, caller, prepare)
         code = 0
     except (EOFError, ConnectionError):
         pass  # the caller has gone
@@ -61,11 +67,11 @@ def run_and_exit(ends: WorkerFds, caller: int = 0, prepare: Callable[[], None] =
         os._exit(code)
 
 
-def _run(ends: WorkerFds, caller: int, prepare: Callable[[], None]) -> None:
+def _run(fds: WorkerFds, caller: int, prepare: Callable[[], None]) -> None:
     preload()
-    stream = Connection.adopt(ends.channel, caller)
-    channel = forks.close_in_forks(Channel(stream))
-    interrupts = Interrupts(StatusPage.open(ends.status_page), ends.dumps)
+    connection = Connection.adopt(fds.channel, caller)
+    channel = forks.close_in_forks(Channel(connection))
+    interrupts = Interrupts(StatusPage.open(fds.status_page), fds.dumps)
     while not (messages := channel.receive(wait=True)):
         pass
     setup = messages[0]
@@ -78,7 +84,7 @@ def _run(ends: WorkerFds, caller: int, prepare: Callable[[], None]) -> None:
         channel.put(_probe())
         channel.flush(wait=True)
         return
-    tickets = forks.close_in_forks(Pipe(ends.tickets))
+    tickets = forks.close_in_forks(Pipe(fds.tickets))
     try:
         _make_own(setup)
         device = _open_device(setup, interrupts.status_page)
@@ -87,9 +93,12 @@ def _run(ends: WorkerFds, caller: int, prepare: Callable[[], None]) -> None:
         channel.flush(wait=True)
         return
     set_current_worker(WorkerInfo(device.torch_device, setup.gpu_index, setup.rank, setup.world_size))
-    if setup.library is not None:
-        RemoteImporter(*setup.library, setup.rank).install()
-    Worker(channel, stream, tickets, interrupts, device, is_remote=setup.library is not None).serve(messages[1:])
+    if setup.module_server is not None:
+        RemoteImporter(*setup.module_server, setup.rank).install()
+    worker = Worker(setup, channel, connection, tickets, interrupts, device)
+    for feature in _FEATURES:
+        feature.install(worker)
+    worker.run(messages[1:])
     threading._shutdown()  # type: ignore[attr-defined]
     atexit._run_exitfuncs()
     for output in (sys.stdout, sys.stderr):
@@ -100,7 +109,7 @@ def _run(ends: WorkerFds, caller: int, prepare: Callable[[], None]) -> None:
 def _open_device(setup: Setup, status_page: StatusPage) -> Device:
     if setup.gpu_index is None:
         return Device(status_page)
-    return NvidiaDevice(status_page, setup.max_pinned) if torch.version.cuda else CudaDevice(status_page)
+    return NvidiaGPU(status_page, setup.max_pinned) if torch.version.cuda else TorchGPU(status_page)
 
 
 def _probe() -> GPUCount:

@@ -41,7 +41,7 @@ def test_views_can_be_rebuilt_and_those_that_alias_still_do(cuts):
     views = [(MATRIX.T if transposed else MATRIX)[rows, columns] for rows, columns, transposed in cuts]
     specs, spans = lay_out(views)
     buffers = [span.read() for span in spans]
-    copies = [np.ndarray(shape, "f4", buffers[index], offset, strides) for index, offset, shape, strides in specs]
+    copies = [np.ndarray(shape, "f4", buffers[index], offset, strides) for index, offset, shape, strides, *_ in specs]
     for view, copy in zip(views, copies, strict=True):
         assert np.array_equal(view, copy)
         assert np.shares_memory(copy, copies[0]) == np.shares_memory(view, views[0])
@@ -52,5 +52,5 @@ def test_a_span_goes_to_the_device_if_any_tensor_in_it_does():
     moving = [matrix[0], matrix[10:, 0]]
     overlapping, elsewhere, interleaved = matrix[:2], matrix[5], matrix[10:, 1]
     specs, spans = lay_out([*moving, overlapping, elsewhere, interleaved, MATRIX[0]], set(map(id, moving)))
-    assert [spans[spec[0]].on_device for spec in specs] == [True, True, True, False, False, False]
+    assert [spans[spec.buffer].on_device for spec in specs] == [True, True, True, False, False, False]
     assert [lay_out([matrix], ids)[1][0].on_device for ids in ({id(matrix)}, ())] == [True, False]

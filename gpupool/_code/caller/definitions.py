@@ -3,9 +3,10 @@
 from gpupool._code.caller import reloads
 from gpupool._code.caller.pickler import PickledCall
 from gpupool._ids import new_id
-from gpupool._launch.backend import Backend
 from gpupool._os.memory import same_bytes
-from gpupool._protocol.messages import Binding, Define, GlobalName, is_handle
+from gpupool._protocol.messages import Binding, Define, GlobalName
+from gpupool._protocol.payloads import InBlock, Inline
+from gpupool._serialize.encode import Packer
 from gpupool._serialize.layout import lay_out
 
 
@@ -20,7 +21,7 @@ class Definition:
     def __init__(
         self,
         draft: PickledCall,
-        backend: Backend,
+        packer: Packer,
         names: tuple[Binding, ...] = (),
         alone: GlobalName | None = None,
         token: str | None = None,
@@ -30,27 +31,29 @@ class Definition:
         self.id = new_id()
         if alone is not None:
             names = ((alone, self.id, False, True),)
-        self.packed = backend.pack(draft)
+        self.packed = packer.pack(draft)
         self.message = Define(self.id, self.packed.payload, names, token, is_function, is_shared_by_tasks)
         self._generations = _generations(draft)
 
-    def holds(self, draft: PickledCall, backend: Backend) -> bool:
+    def holds(self, draft: PickledCall, packer: Packer) -> bool:
         """Whether `draft` would give this same snapshot, byte for byte. Version counters miss too many writes."""
-        data, specs, buffers = self.packed.payload
-        if draft.data != data or _generations(draft) != self._generations:
+        payload = self.packed.payload
+        if draft.data != payload.data or _generations(draft) != self._generations:
             return False
-        new_specs, spans = lay_out(draft.leaves, draft.moving, backend.sends)
-        if new_specs != specs or [(span.nbytes, span.on_device) for span in spans] != [b[1:] for b in buffers]:
+        specs, spans = lay_out(draft.leaves, draft.moving, packer.by_reference)
+        if specs != payload.specs or len(spans) != len(payload.buffers):
             return False
         blocks = iter(self.packed.blocks)
-        for span, (place, nbytes, _) in zip(spans, buffers, strict=True):
-            if span.handle is not None or is_handle(place):
-                same = span.handle == place
-            elif isinstance(place, bytes):
-                same = span.read() == place
-            else:
+        for span, buffer in zip(spans, payload.buffers, strict=True):
+            if span.nbytes != buffer.nbytes or span.on_device != buffer.on_device:
+                return False
+            if span.reference is None and type(buffer) is Inline:
+                same = span.read() == buffer.data
+            elif span.reference is None and type(buffer) is InBlock:
                 data_now = span.on_host()
-                same = same_bytes(data_now.ctypes.data, next(blocks).address, nbytes)
+                same = same_bytes(data_now.ctypes.data, next(blocks).address, buffer.nbytes)
+            else:
+                same = span.reference == buffer
             if not same:
                 return False
         return True

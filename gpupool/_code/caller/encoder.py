@@ -15,17 +15,16 @@ from gpupool._code.caller.module_drift import ModuleFacts
 from gpupool._code.caller.pickler import PickledCall
 from gpupool._code.caller.slow_globals import Costs
 from gpupool._ids import new_id
-from gpupool._launch.backend import Backend
 from gpupool._scheduler.model import DurationEstimate
-from gpupool._serialize import encode, single_tensor, torch_reducers
+from gpupool._serialize import encode
 from gpupool._serialize.by_value import OwnFunction, WithConstants
-from gpupool._serialize.encode import OutgoingPayload
+from gpupool._serialize.encode import OutgoingPayload, Packer, TensorsValue, Unpacked
 from gpupool._serialize.to_device import DevicePlacement
 from gpupool._warnings import warn_without_raising
 
 _FUNCTIONS = types.FunctionType, types.BuiltinFunctionType
 _NO_ARGUMENTS = encode.pack_plain(())
-_NO_CALL = OutgoingPayload(((None, (), {}), None, ()), 0)
+_NO_CALL = encode.pack_plain((pickle.dumps(None),))
 
 
 class Origin:
@@ -58,29 +57,22 @@ class Call:
         return _NO_CALL if self.function is None else _NO_ARGUMENTS
 
 
-def _by_name(
-    origin: Origin, function: Any, args: tuple[Any, ...]
-) -> tuple[Call, OutgoingPayload, Callable[[], None]] | None:
-    """With plain arguments, an importable function needs no draft."""
-    if importable.under_its_name(function) is not function:
-        return None
-    expected = ModuleFacts()
-    expected.add_named(function)
-    call, data = Call(origin, None, None), pickle.dumps((function, args, {}), 5)
-    call.expected = tuple(expected.values)
-    return (
-        call,
-        OutgoingPayload((data, (), ()), len(data)),
-        functools.partial(reloads.watch.check_files, expected.modules),
-    )
+def _is_stateless(function: Any) -> bool:
+    """Whether it is a function that holds no tensor, nor anything else that is costly to pickle."""
+    if type(function) is types.BuiltinFunctionType:
+        return isinstance(function.__self__, types.ModuleType | None)
+    if type(function) is not types.FunctionType:
+        return False
+    has_state = function.__closure__ or vars(function) or function.__kwdefaults__
+    return not has_state and encode.is_plain(function.__defaults__)
 
 
 class Encoder:
     """One pool's way of taking snapshots. Any thread may use it."""
 
-    def __init__(self, to_device: bool, backend: Backend) -> None:
-        self.backend = backend
-        self.globals_cache = GlobalsCache(self.backend, self._inspect)
+    def __init__(self, to_device: bool, packer: Packer) -> None:
+        self.packer = packer
+        self.globals_cache = GlobalsCache(self.packer, self._inspect)
         self._warned_of_sharing = False
         self.to_device = to_device
         self._costs = Costs()
@@ -115,29 +107,62 @@ class Encoder:
         self, origin: Origin, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], scope: Scope
     ) -> tuple[Call, OutgoingPayload]:
         """`scope` is empty, and is filled in."""
-        arguments = (*args, *kwargs.values())
-        draft = self.draft((function, args, kwargs), f"the call of {origin.name}", function, arguments)
+        what = f"the call of {origin.name}"
+        simple = None if kwargs else self._without_pickling_arguments(function, args, what)
+        if simple is None:
+            draft = self.draft((function, args, kwargs), what, function, (*args, *kwargs.values()))
+            value: Unpacked = draft
+        else:
+            draft, value = simple
         if not (draft.globals or draft.classes or draft.expected.modules):
-            return Call(origin, None, None), self.backend.pack(draft)
+            return Call(origin, None, None), self.packer.pack(value)
         self.globals_cache.extend(scope, draft, may_join=True)
         if not scope.joined:
-            return Call(origin, scope, None), self.backend.pack(draft)
+            return Call(origin, scope, None), self.packer.pack(value)
         whole = functools.partial(function, *args, **kwargs)
         part = Definition(
-            self.joint_draft(origin, scope, whole, whole, ()), self.backend, tuple(scope.joined), is_function=True
+            self.joint_draft(origin, scope, whole, whole, ()), self.packer, tuple(scope.joined), is_function=True
         )
         return Call(origin, scope, part), _NO_ARGUMENTS
+
+    def _without_pickling_arguments(
+        self, function: Any, args: tuple[Any, ...], what: str
+    ) -> tuple[PickledCall, TensorsValue] | None:
+        """For a function that holds nothing, with tensors as arguments: its own pickle, and the whole call."""
+        value = encode.as_tensors(args, self.to_device) if _is_stateless(function) else None
+        if value is None or not value.leaves:
+            return None
+        draft = PickledCall(function, what)
+        if draft.leaves:  # in its annotations
+            return None
+        draft.leaves = value.leaves  # so that a global that shares memory with an argument is seen to
+        value.data = draft.data, *value.data
+        return draft, value
+
+    def _by_name(
+        self, origin: Origin, function: Any, args: tuple[Any, ...]
+    ) -> tuple[Call, OutgoingPayload, Callable[[], None]] | None:
+        """An importable function needs none of our pickling, and nor do plain values and tensors as its arguments."""
+        if type(function) not in _FUNCTIONS or importable.under_its_name(function) is not function:
+            return None
+        whole = pickle.dumps(function, 5), *args
+        if encode.is_plain(whole):
+            item = encode.pack_plain(whole)
+        elif value := encode.as_tensors(whole, self.to_device):
+            item = self.packer.pack(value)
+        else:
+            return None
+        expected = ModuleFacts()
+        expected.add_named(function)
+        call = Call(origin, None, None)
+        call.expected = tuple(expected.values)
+        return call, item, functools.partial(reloads.watch.check_files, expected.modules)
 
     def submission(
         self, origin: Origin, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> tuple[Call, OutgoingPayload, Callable[[], None]]:
         """Also returns what gives this call's warnings, which a filter may turn into errors."""
-        if (
-            not kwargs
-            and type(function) in _FUNCTIONS
-            and encode.is_plain(args)
-            and (quick := _by_name(origin, function, args))
-        ):
+        if not kwargs and (quick := self._by_name(origin, function, args)):
             return quick
         scope, began = Scope(), time.perf_counter()
         call, item = self.single(origin, function, args, kwargs, scope)
@@ -177,7 +202,7 @@ class MapEncoder:
         self._trainable = [(one.name, one.value, ids) for one in self._scope.readings if (ids := _weights(one.draft))]
         self._weights = _weights(draft).union(*(ids for _, _, ids in self._trainable))
         self._part = Definition(
-            draft, encoder.backend, tuple(self._scope.joined), is_function=True, is_shared_by_tasks=True
+            draft, encoder.packer, tuple(self._scope.joined), is_function=True, is_shared_by_tasks=True
         )
         self._scope.readings.clear()
         self._landing = function, tuple(constants.values())
@@ -191,12 +216,9 @@ class MapEncoder:
         """With `on_copied`, the bytes of `args` may be read later."""
         if encode.is_plain(args):
             return encode.pack_plain(args)
-        if len(args) == 1 and (payload := single_tensor.pack(args[0], self._encoder.to_device)):
-            return OutgoingPayload(payload, payload[2][0][1])
-        is_bare = len(args) == 1 and torch_reducers.is_bare(args[0])
-        draft = encode.Bare(args[0], self._encoder.to_device) if is_bare else self._draft(args)
-        backend = self._encoder.backend
-        return backend.pack(draft) if on_copied is None else backend.pack_later(draft, on_copied)
+        value = encode.as_tensors(args, self._encoder.to_device) or self._draft(args)
+        packer = self._encoder.packer
+        return packer.pack(value) if on_copied is None else packer.pack_later(value, on_copied)
 
     def _draft(self, args: tuple[Any, ...]) -> PickledCall:
         what = f"an argument of {self._origin.name}"

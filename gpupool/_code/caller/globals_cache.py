@@ -14,10 +14,9 @@ from typing import Any, NamedTuple
 from gpupool._code.caller.definitions import Definition
 from gpupool._code.caller.pickler import ClassByValue, Marks, PickledCall
 from gpupool._code.caller.slow_globals import timed_draft
-from gpupool._launch.backend import Backend
 from gpupool._protocol.messages import Binding, GlobalName, ModuleFact
 from gpupool._serialize import class_tokens
-from gpupool._serialize.encode import ATOMS
+from gpupool._serialize.encode import ATOMS, Packer
 
 _ABSENT = object()
 
@@ -89,9 +88,9 @@ def _sharing(marks: list[Marks]) -> list[tuple[list[int], bool]]:
 
 
 class GlobalsCache:
-    def __init__(self, backend: Backend, inspect: Callable[[PickledCall], None]) -> None:
+    def __init__(self, packer: Packer, inspect: Callable[[PickledCall], None]) -> None:
         """`inspect` is shown every draft of a global."""
-        self._backend, self._inspect = backend, inspect
+        self._packer, self._inspect = packer, inspect
         self._lock = threading.RLock()
         self._bindings: dict[GlobalName, _CachedGlobal] = {}
         self._groups: dict[tuple[Binding, ...], Definition] = {}
@@ -160,10 +159,10 @@ class GlobalsCache:
             return None
         draft, seconds = timed_draft(value, f"the global {name[1]!r}")
         self._inspect(draft)
-        if part is None or not part.holds(draft, self._backend):
+        if part is None or not part.holds(draft, self._packer):
             del binding, part
             self._drop_stale(name)  # first, so that the new snapshot can have the old one's memory
-            part = Definition(draft, self._backend, alone=name)
+            part = Definition(draft, self._packer, alone=name)
             self._bindings[name] = _CachedGlobal(namespace, _reference(value), part)
             self._ever_sent.add(name)
         if is_constant:
@@ -178,14 +177,14 @@ class GlobalsCache:
 
     def _class_part(self, cls: type, draft: PickledCall) -> Definition:
         part = self._classes.get(cls)
-        if part is None or not part.holds(draft, self._backend):
-            part = self._classes[cls] = Definition(draft, self._backend, token=class_tokens.token_of(cls))
+        if part is None or not part.holds(draft, self._packer):
+            part = self._classes[cls] = Definition(draft, self._packer, token=class_tokens.token_of(cls))
         return part
 
     def _group_part(self, group: list[Reading], firm: bool) -> Definition:
         key = tuple((one.name, one.part.id, firm, True) for one in group)
         if key not in self._groups:
             self._groups[key] = Definition(
-                PickledCall(tuple(one.value for one in group), "the globals"), self._backend, key
+                PickledCall(tuple(one.value for one in group), "the globals"), self._packer, key
             )
         return self._groups[key]

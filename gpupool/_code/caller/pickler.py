@@ -27,9 +27,10 @@ from gpupool._code.per_worker import Loader
 from gpupool._ids import new_id
 from gpupool._protocol.messages import GlobalName
 from gpupool._serialize import by_value, class_tokens, decode
-from gpupool._serialize.encode import PickledValue, is_plain
+from gpupool._serialize.encode import is_plain
 from gpupool._serialize.layout import Leaf
 from gpupool._serialize.other_reducers import SINGLETONS
+from gpupool._serialize.pickler import PickledValue
 
 _HEAP_TYPE = 1 << 9
 _TRAINERS = (torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler)

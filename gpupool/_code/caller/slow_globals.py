@@ -29,7 +29,7 @@ class Costs:
         if key in self._warned or not (draft.leaves or len(draft.data) > _WORTH_TIMING):
             return
         seconds = pickling if len(draft.data) > _WORTH_TIMING else 0.0
-        copied = [span for span in lay_out(draft.leaves)[1] if span.handle is None]
+        copied = [span for span in lay_out(draft.leaves)[1] if span.reference is None]
         if draft.leaves and not copied:
             return  # it is shared already
         seconds += sum(span.nbytes / (_GPU_RATE if span.on_gpu else _HOST_RATE) for span in copied)

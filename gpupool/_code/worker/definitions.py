@@ -1,14 +1,15 @@
 """The parts that this worker has been sent, and which of them its globals and classes now reflect."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from gpupool._code.worker.variables import Variables
-from gpupool._device.transfers import Pipeline
-from gpupool._protocol.messages import Define, Payload, Run
+from gpupool._protocol.messages import Define, Run
+from gpupool._protocol.payloads import Payload
 from gpupool._serialize import class_tokens, decode
-from gpupool._serialize.decode import Built, Memory
+from gpupool._serialize.decode import LoadedTensors, Memory
 
 
 class Versions:
@@ -36,8 +37,10 @@ class _Function:
 
 
 class Namespace:
-    def __init__(self, pipeline: Pipeline) -> None:
-        self._pipeline = pipeline
+    def __init__(self, fetch: Callable[[Payload], list[Memory]], device: torch.device) -> None:
+        """`fetch` brings a payload's buffers to the host or to `device`."""
+        self._fetch = fetch
+        self._device = device
         self._defined: dict[int, Define] = {}
         # Parts that are in force, and by token, the one that last set each class.
         self._current: set[int] = set()
@@ -91,8 +94,8 @@ class Namespace:
         function = self._functions.get(run.function or 0)
         return function is not None and function.was_written()
 
-    def load(self, payload: Payload, memory: list[Memory], built: Built) -> Any:
-        return decode.load(payload, memory, self._pipeline.device.torch_device, self._find_class, built)
+    def load(self, payload: Payload, memory: list[Memory], loaded: LoadedTensors | None) -> Any:
+        return decode.load(payload, memory, self._device, self._find_class, loaded)
 
     def _install(self, part: Define) -> None:
         variables = self.variables
@@ -114,12 +117,12 @@ class Namespace:
     def _values(self, part: Define) -> Any:
         if part.id in self._functions:
             return self._functions[part.id].values
-        built = Built()
-        values = self.load(part.payload, self._pipeline.fetch(part.payload), built)
-        if built.snapshots:
-            self._snapshots[part.id] = Versions(built.snapshots)
+        loaded = LoadedTensors()
+        values = self.load(part.payload, self._fetch(part.payload), loaded)
+        if loaded.read_only:
+            self._snapshots[part.id] = Versions(loaded.read_only)
         if part.is_function:
-            self._functions[part.id] = _Function(values, built.copies if part.is_shared_by_tasks else [])
+            self._functions[part.id] = _Function(values, loaded.copies if part.is_shared_by_tasks else [])
         return values
 
     def _find_class(self, token: str) -> type:

@@ -1,186 +1,158 @@
-"""A GPU with page-locked shared memory, and copies that run beside its tasks."""
+"""A GPU with pinned shared memory, and copies that run beside its tasks."""
 
 import ctypes
 import weakref
 
 import torch
 
+from gpupool._device.device import Event, Fence, Target
 from gpupool._device.nvidia import driver
-from gpupool._device.nvidia.copy_streams import Lanes
-from gpupool._device.nvidia.driver import check
-from gpupool._device.nvidia.pinning import PageLocks
-from gpupool._device.torch_gpu import CudaDevice
+from gpupool._device.nvidia.copy_streams import CopyStreams
+from gpupool._device.nvidia.driver import check, current_stream
+from gpupool._device.nvidia.pinning import PinnedSegments
+from gpupool._device.torch_gpu import TorchGPU
 from gpupool._os.memory import Segment
-from gpupool._protocol.messages import Payload
 from gpupool._protocol.status_page import StatusPage
-from gpupool._serialize import decode, encode, single_tensor
-from gpupool._serialize.encode import Moves
+from gpupool._serialize import decode, encode
+from gpupool._serialize.encode import BlockCopies
 from gpupool._serialize.layout import Span
 
-_SCRATCH = 4 << 20
+_SCRATCH_BYTES = 4 << 20
 
 
 class _DeviceView:
-    """Torch keeps this alive for as long as any tensor over it."""
+    """Shows torch the memory at a device's address. Torch keeps this alive for as long as any tensor over it."""
 
     def __init__(self, address: int, nbytes: int) -> None:
         self.__cuda_array_interface__ = {"data": (address, False), "shape": (nbytes,), "typestr": "|u1", "version": 2}
 
 
-def _current_stream() -> int:
-    return torch._C._cuda_getCurrentRawStream(0)
+class NvidiaGPU(TorchGPU):
+    """Copies through the driver. `Device` says what each method promises."""
 
-
-class NvidiaDevice(CudaDevice):
     def __init__(self, status_page: StatusPage, max_pinned: int) -> None:
         super().__init__(status_page)
-        self._driver, self._locks, self._lanes = driver.load(), PageLocks(max_pinned), Lanes(status_page)
+        self._driver = driver.load()
+        self._pinned = PinnedSegments(max_pinned)
+        self._streams = CopyStreams(status_page)
+        self._current_stream_done = Event(lambda: check(self._driver.cuStreamSynchronize(current_stream())))
         # Where small results arrive.
         try:
-            self._scratch = torch.empty(_SCRATCH, dtype=torch.uint8, device="cpu", pin_memory=True)
-        except RuntimeError:  # no memory can be locked
-            self._scratch = torch.empty(_SCRATCH, dtype=torch.uint8, device="cpu")
-        self._address = self._scratch.data_ptr()
-        # Live segments stay locked until the caller has forgotten them and no tensor here lies in them.
-        self._live: dict[Segment, weakref.WeakSet[_DeviceView]] = {}
+            self._scratch = torch.empty(_SCRATCH_BYTES, dtype=torch.uint8, device="cpu", pin_memory=True)
+        except RuntimeError:  # no memory can be pinned
+            self._scratch = torch.empty(_SCRATCH_BYTES, dtype=torch.uint8, device="cpu")
+        self._scratch_address = self._scratch.data_ptr()
+        # A mapped segment stays pinned until the caller has forgotten it and no tensor here lies in it.
+        self._mapped: dict[Segment, weakref.WeakSet[_DeviceView]] = {}
         self._forgotten: set[Segment] = set()
 
-    def lock(self, segment: Segment) -> bool:
-        return self._locks.lock(segment)
+    # Copies.
 
-    def unlock(self, segment: Segment) -> None:
-        self.wait_for_kernels()
-        if segment in self._live:
+    def upload(
+        self, target: Target, source: bytes | int, nbytes: int, owner: object = None, background: bool = False
+    ) -> Event:
+        if background:
+            assert isinstance(source, int)
+            self.is_copying = True
+            return self._streams.upload((target.data_ptr(), source, nbytes), target, owner, self.timeline)
+        if nbytes:
+            check(self._driver.cuMemcpyHtoDAsync_v2(target.data_ptr(), source, nbytes, current_stream()))
+        return self._current_stream_done
+
+    def download(self, copies: BlockCopies, background: bool = False) -> Event | None:
+        from_gpu = [(span, block) for span, block in copies if span.on_gpu]
+        if len(from_gpu) < len(copies):
+            encode.write_each([(span, block) for span, block in copies if not span.on_gpu])
+        if not from_gpu:
+            return None
+        are_pinned = [self.pin(block.segment) for _, block in from_gpu]
+        if background and all(are_pinned) and (staged := self._download_in_background(from_gpu)):
+            return staged
+        self._streams.download([(block.address, span.address, span.nbytes) for span, block in from_gpu])
+        return None
+
+    def _download_in_background(self, copies: BlockCopies) -> Event | None:
+        """The next task may overwrite the originals, on any stream, so they are first copied on the device."""
+        if not self._streams.can_count_downloads:
+            return None
+        try:
+            staging = [decode.own_memory(span.nbytes, self.torch_device) for span, _ in copies]
+        except torch.OutOfMemoryError:
+            return None
+        to_staging = []
+        to_host = []
+        for storage, (span, block) in zip(staging, copies, strict=True):
+            to_staging.append((storage.data_ptr(), span.address, span.nbytes))
+            to_host.append((block.address, storage.data_ptr(), span.nbytes))
+        blocks = [block for _, block in copies]
+        self.is_copying = True
+        return self._streams.stage_and_download(to_staging, copies, to_host, (staging, blocks), self.timeline)
+
+    def read(self, spans: list[Span]) -> list[bytes]:
+        """Many to one wait, through the scratch memory."""
+        stream = current_stream()
+        pieces: list[bytes] = []
+        # The pieces that are on their way: an index, and where in the scratch memory.
+        queued: list[tuple[int, int]] = []
+        used = 0
+        for index, span in enumerate(spans):
+            if not span.on_gpu or span.nbytes > _SCRATCH_BYTES:
+                pieces.append(span.read())
+                continue
+            if used + span.nbytes > _SCRATCH_BYTES:
+                self._collect(queued, spans, pieces, stream)
+                queued, used = [], 0
+            address = self._scratch_address + used
+            check(self._driver.cuMemcpyDtoHAsync_v2(address, span.address, span.nbytes, stream))
+            pieces.append(b"")
+            queued.append((index, address))
+            used += span.nbytes
+        if queued:
+            self._collect(queued, spans, pieces, stream)
+        return pieces
+
+    def _collect(self, queued: list[tuple[int, int]], spans: list[Span], pieces: list[bytes], stream: int) -> None:
+        check(self._driver.cuStreamSynchronize(stream))
+        for index, address in queued:
+            pieces[index] = ctypes.string_at(address, spans[index].nbytes)
+
+    # Waiting.
+
+    def record_fence(self) -> Fence:
+        self._streams.record_fence()
+        return Fence(self._wait_for_fence)
+
+    def _wait_for_fence(self) -> float:
+        kernels_ended = self._streams.wait_for_fence(self.timeline)
+        self.is_copying = self._streams.are_busy
+        return kernels_ended
+
+    def synchronize(self) -> None:
+        check(self._driver.cuCtxSynchronize())
+        if self.is_copying:
+            self.is_copying = False
+            self._streams.release_all(self.timeline)
+
+    # Shared memory of the host.
+
+    def pin(self, segment: Segment) -> bool:
+        return self._pinned.pin(segment)
+
+    def unpin(self, segment: Segment) -> None:
+        self.synchronize()
+        if segment in self._mapped:
             self._forgotten.add(segment)
             self.tidy()
         else:
-            self._locks.unlock(segment)
+            self._pinned.unpin(segment)
 
-    def map_live(self, segment: Segment, offset: int, nbytes: int) -> torch.UntypedStorage:
-        view = _DeviceView(self._locks.map_to_device(segment) + offset, nbytes)
-        self._live.setdefault(segment, weakref.WeakSet()).add(view)
+    def map_shared(self, segment: Segment, offset: int, nbytes: int) -> torch.UntypedStorage:
+        view = _DeviceView(self._pinned.map_to_device(segment) + offset, nbytes)
+        self._mapped.setdefault(segment, weakref.WeakSet()).add(view)
         return torch.as_tensor(view, device=self.torch_device).untyped_storage()
 
     def tidy(self) -> None:
-        for segment in [segment for segment in self._forgotten if not self._live[segment]]:
+        for segment in [segment for segment in self._forgotten if not self._mapped[segment]]:
             self._forgotten.remove(segment)
-            del self._live[segment]
-            self.unlock(segment)
-
-    def _upload(self, source: bytes | int, nbytes: int) -> torch.UntypedStorage:
-        """On the current stream. Unless `source` is page-locked, the driver has read it when this returns."""
-        storage = decode.own_memory(nbytes, self.torch_device)
-        if nbytes:
-            check(self._driver.cuMemcpyHtoDAsync_v2(storage.data_ptr(), source, nbytes, _current_stream()))
-        return storage
-
-    def load_lone(self, payload: Payload) -> torch.Tensor:
-        data, nbytes, on_device = payload[2][0]
-        if not on_device:
-            return single_tensor.load(payload)
-        tensor = single_tensor.blank(payload, self.torch_device)
-        check(self._driver.cuMemcpyHtoDAsync_v2(tensor.data_ptr(), data, nbytes, _current_stream()))
-        return tensor
-
-    def upload_small(self, data: bytes) -> torch.UntypedStorage:
-        return self._upload(data, len(data))
-
-    def upload_own(self, storage: torch.UntypedStorage) -> torch.UntypedStorage:
-        return self._upload(storage.data_ptr(), storage.nbytes())
-
-    def upload(self, segment: Segment, offset: int, nbytes: int) -> torch.UntypedStorage:
-        return self._upload(segment.address + offset, nbytes)
-
-    def wait_for_uploads(self) -> None:
-        check(self._driver.cuStreamSynchronize(_current_stream()))
-
-    def read_small(self, address: int, nbytes: int) -> bytes | None:
-        check(self._driver.cuMemcpyDtoH_v2(self._address, address, nbytes))
-        return ctypes.string_at(self._address, nbytes)
-
-    def download_small(self, spans: list[Span]) -> list[bytes]:
-        pieces: list[bytes] = []
-        stream, copy, start = _current_stream(), self._driver.cuMemcpyDtoHAsync_v2, 0
-        while start < len(spans):
-            places, at = list[int](), 0
-            for span in spans[start:]:
-                if span.on_gpu and at + span.nbytes > _SCRATCH:
-                    break
-                places.append(self._address + at)
-                if span.on_gpu:
-                    check(copy(places[-1], span.address, span.nbytes, stream))
-                    at += span.nbytes
-            if at:
-                check(self._driver.cuStreamSynchronize(stream))
-            pairs = zip(spans[start:], places, strict=False)
-            pieces += [ctypes.string_at(place, span.nbytes) if span.on_gpu else span.read() for span, place in pairs]
-            if not places:  # it is larger than the scratch
-                pieces.append(spans[start].read())
-            start = len(pieces)
-        return pieces
-
-    def download(self, moves: Moves) -> None:
-        on_gpu = [(span, block) for span, block in moves if span.on_gpu]
-        if on_gpu:
-            for _, block in on_gpu:
-                self.lock(block.segment)
-            self._lanes.download([(block.address, span.address, span.nbytes) for span, block in on_gpu])
-        if len(on_gpu) < len(moves):
-            encode.write_each([move for move in moves if not move[0].on_gpu])
-
-    def upload_ahead(self, segment: Segment, offset: int, nbytes: int) -> torch.UntypedStorage:
-        storage = decode.own_memory(nbytes, self.torch_device)
-        self._lanes.is_timed = self.spans is not None
-        self._lanes.upload((storage.data_ptr(), segment.address + offset, nbytes), storage, segment)
-        return storage
-
-    def wait_for_upload(self, storage: torch.UntypedStorage) -> None:
-        self._lanes.wait_for_upload(storage)
-
-    def start_download(self, moves: Moves) -> bool:
-        on_gpu = [(span, block) for span, block in moves if span.on_gpu]
-        if not (on_gpu and all(self.lock(block.segment) for _, block in on_gpu)):
-            return False
-        try:
-            # The next task may overwrite the originals, on any stream, while these are on their way.
-            copies = [(decode.own_memory(span.nbytes, self.torch_device), span, block) for span, block in on_gpu]
-        except torch.OutOfMemoryError:
-            return False
-        if len(on_gpu) < len(moves):
-            encode.write_each([move for move in moves if not move[0].on_gpu])
-        self._lanes.is_timed = self.spans is not None
-        self._lanes.send_off(
-            [(copy.data_ptr(), span.address, span.nbytes) for copy, span, _ in copies],
-            on_gpu,
-            [(block.address, copy.data_ptr(), span.nbytes) for copy, span, block in copies],
-            [(copy, block) for copy, _, block in copies],
-        )
-        return True
-
-    @property
-    def is_copying(self) -> bool:
-        return self._lanes.are_busy
-
-    def fence(self) -> None:
-        self._lanes.fence()
-
-    def wait_until_fixed(self) -> None:
-        self._lanes.wait_until_fixed()
-
-    def wait_for_task(self) -> float:
-        return self._lanes.wait_for_task()
-
-    def wait_for_fence(self) -> None:
-        self._lanes.wait_for_fence()
-        self._take_spans()
-
-    def wait_for_kernels(self) -> None:
-        check(self._driver.cuCtxSynchronize())
-        if self._lanes.are_busy:
-            self._lanes.all_have_ended()
-            self._take_spans()
-
-    def _take_spans(self) -> None:
-        if self.spans is not None:
-            self.spans += self._lanes.spans
-        self._lanes.spans.clear()
+            del self._mapped[segment]
+            self.unpin(segment)

@@ -4,6 +4,8 @@ import ctypes
 import functools
 from ctypes import c_size_t, c_uint, c_void_p
 
+import torch
+
 from gpupool._os import platform
 
 _COPY = c_void_p, c_void_p, c_size_t, c_void_p
@@ -19,7 +21,6 @@ _SIGNATURES = {
     "cuMemHostUnregister": (c_void_p,),
     "cuMemcpyDtoDAsync_v2": _COPY,
     "cuMemcpyDtoHAsync_v2": _COPY,
-    "cuMemcpyDtoH_v2": _COPY[:3],
     "cuMemcpyHtoDAsync_v2": _COPY,
     "cuStreamSynchronize": (c_void_p,),
     "cuStreamWaitEvent": (c_void_p, c_void_p, c_uint),
@@ -46,3 +47,7 @@ def new(function: str, *flags: int) -> int:
     """The handle that `function` gives."""
     check(getattr(load(), function)(ctypes.byref(handle := c_void_p()), *flags))
     return handle.value or 0
+
+
+def current_stream() -> int:
+    return torch._C._cuda_getCurrentRawStream(0)

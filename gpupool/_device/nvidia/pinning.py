@@ -1,4 +1,4 @@
-"""Page-locking shared memory."""
+"""Pinning (page-locking) shared memory, which lets the GPU copy it without the host's help."""
 
 import ctypes
 
@@ -8,40 +8,44 @@ from gpupool._os import machine
 from gpupool._os.memory import Segment
 from gpupool._shm import parallel_copy
 
-_DEVICE_MAP = 2
+_REGISTER_DEVICE_MAP = 2
 
 
-class PageLocks:
-    """The segments that this worker has page-locked, up to a cap.
+class PinnedSegments:
+    """The segments that this worker has pinned, up to a cap on their bytes.
 
-    It keeps each one mapped until it is unlocked. Otherwise the driver would go on copying the old
+    It keeps each one mapped until it is unpinned. Otherwise the driver would go on copying the old
     pages for whatever is next mapped at that address.
     """
 
     def __init__(self, cap: int) -> None:
         self._room = cap
-        self._locked: set[Segment] = set()
+        self._pinned: set[Segment] = set()
         self._refused: set[Segment] = set()
 
-    def lock(self, segment: Segment) -> bool:
-        if segment not in self._locked and segment.size <= self._room and segment not in self._refused:
+    def pin(self, segment: Segment) -> bool:
+        """Returns whether it is pinned."""
+        if segment not in self._pinned and segment.size <= self._room and segment not in self._refused:
             self._register(segment, flags=0)
-        return segment in self._locked
+        return segment in self._pinned
 
     def map_to_device(self, segment: Segment) -> int:
         """The address at which kernels see `segment`. There is no slower way, so the cap does not apply."""
         address = ctypes.c_void_p()
-        code = 0 if segment in self._locked else self._register(segment, flags=_DEVICE_MAP)
-        if code or (code := driver.load().cuMemHostGetDevicePointer_v2(ctypes.byref(address), segment.address, 0)):
+        code = 0 if segment in self._pinned else self._register(segment, flags=_REGISTER_DEVICE_MAP)
+        if not code:
+            code = driver.load().cuMemHostGetDevicePointer_v2(ctypes.byref(address), segment.address, 0)
+        if code:
             raise GPUPoolError(
-                f"share(..., writable=True) needs its {machine.size_in_words(segment.size)} page-locked and mapped "
+                f"share(..., writable=True) needs its {machine.size_in_words(segment.size)} pinned and mapped "
                 f"into the GPU, and the driver will not (error {code}). Share less, or use a snapshot."
             )
         return address.value or 0
 
     def _register(self, segment: Segment, flags: int) -> int:
+        """Returns the driver's error code."""
         parallel_copy.finish([(segment.populate, segment.size)])
-        self._locked.add(segment)  # first, in case the task is interrupted just here
+        self._pinned.add(segment)  # first, in case the task is interrupted just here
         self._room -= segment.size
         code: int = driver.load().cuMemHostRegister_v2(segment.address, segment.size, flags)
         if code:
@@ -49,11 +53,11 @@ class PageLocks:
             self._refused.add(segment)
         return code
 
-    def unlock(self, segment: Segment) -> None:
+    def unpin(self, segment: Segment) -> None:
         self._refused.discard(segment)
-        if segment in self._locked and driver.load().cuMemHostUnregister(segment.address) == 0:
+        if segment in self._pinned and driver.load().cuMemHostUnregister(segment.address) == 0:
             self._forget(segment)
 
     def _forget(self, segment: Segment) -> None:
-        self._locked.remove(segment)
+        self._pinned.remove(segment)
         self._room += segment.size

@@ -15,11 +15,13 @@ import numpy as np
 import torch
 
 from gpupool._errors import WrongRows
-from gpupool._protocol.messages import Payload
+from gpupool._protocol import payloads
+from gpupool._protocol.payloads import PICKLE, Inline, Payload
 from gpupool._serialize import by_value, class_tokens, decode, encode, torch_reducers
 from gpupool._serialize.layout import DTYPE_NAMES, LARGE, Span, lay_out
+from gpupool._serialize.pickler import PickledValue
 from gpupool._shm.arena import Arena, Block
-from gpupool._shm.lending import Borrower
+from gpupool._shm.lending import Borrower, bytes_at
 
 Form = tuple[Any, ...]
 # Takes bytes on the host, which nothing else uses, to the device.
@@ -30,7 +32,7 @@ MOST_BYTES = 1 << 30
 _NUMBER_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.complex128}
 
 
-class _PickledRow(encode.PickledValue):
+class _PickledRow(PickledValue):
     """The other side may be any process, so a script's class goes by token, by name and by value at once."""
 
     def reduce_class(self, cls: type) -> Any:
@@ -51,15 +53,15 @@ def _find_class(token: str, qualname: str, definition: bytes) -> Any:
 def dump(value: object, what: str) -> Payload:
     """Any value, with all its bytes inside."""
     if encode.is_plain(value):
-        return value, None, ()
+        return payloads.plain(value)
     draft = _PickledRow(value, what)
-    specs, spans = lay_out(draft.leaves, sends=None)
+    specs, spans = lay_out(draft.leaves, by_reference=None)
     _check_size(sum(span.nbytes for span in spans), what)
-    return draft.data, specs, tuple((span.read(), span.nbytes, False) for span in spans)
+    return Payload(PICKLE, draft.data, specs, tuple(Inline(span.nbytes, False, span.read()) for span in spans))
 
 
 def load(payload: Payload) -> Any:
-    return decode.load(payload, [decode.own_copy(place) for place, _, _ in payload[2] if isinstance(place, bytes)])
+    return decode.load(payload, [decode.own_copy(buffer.data) for buffer in payload.buffers if type(buffer) is Inline])
 
 
 def _check_size(nbytes: int, what: str) -> None:
@@ -152,7 +154,7 @@ class Row:
         if isinstance(value, Mapping) and encode.is_plain(keys := tuple(value)):
             return DICT, keys, *map(self.add, value.values())
         self.leaves.append(payload := dump(value, "the request"))
-        self._count(encode.pack_plain(payload[0]).nbytes + sum(buffer[1] for buffer in payload[2]))
+        self._count(encode.pack_plain(payload.data).nbytes + sum(buffer.nbytes for buffer in payload.buffers))
         return (OTHER,)
 
     def add_bytes(self, span: Span) -> None:
@@ -189,7 +191,7 @@ def _gather(
         for index, (place, source) in enumerate(zip(pieces, sources, strict=True)):
             source.copy_out(place, size, storage.data_ptr() + index * size, storage)
         if form[0] == ARRAY:
-            return decode.array_from((0, 0, shape, None), [storage], dtype, writable=True)
+            return bytes_at(storage.data_ptr(), storage.nbytes(), storage).view(dtype).reshape(shape)
         storage = storage if upload is None else upload(storage)
     return _tensor_over(storage, dtype, shape)
 

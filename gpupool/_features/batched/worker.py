@@ -22,6 +22,7 @@ from gpupool._protocol.channel import Channel
 from gpupool._protocol.messages import (
     Answer,
     Attach,
+    EndService,
     Forget,
     Goodbye,
     Release,
@@ -33,6 +34,7 @@ from gpupool._protocol.messages import (
 from gpupool._protocol.status_page import StatusPage
 from gpupool._shm.arena import Arena
 from gpupool._shm.lending import Borrower, Lender
+from gpupool._worker.loop import Worker
 from gpupool._worker_info import current_worker
 
 _SECONDS_AWAKE = 0.0003
@@ -111,7 +113,7 @@ class Services:
         for key in list(self._open):
             self.close(key)
 
-    def turn(self, until: float | None) -> bool:
+    def serve(self, until: float | None) -> bool:
         """Wait for clients or the caller, and run what is due. Returns whether the caller has written."""
         for guest in self._guests:
             if guest.has_lent and (trim_at := guest.arena.tidy()):
@@ -131,7 +133,7 @@ class Services:
         self._run_due(time.perf_counter())
         return from_caller
 
-    def clear_the_way(self) -> None:
+    def serve_waiting(self) -> None:
         """Before a task, which may be long: answer all that has come."""
         self._read(0)
         self._run_due(float("inf"))
@@ -266,3 +268,19 @@ class Services:
         with self._task_lock:
             service.batches.answer([Asked(Request(0, form, bool(kwargs), request.leaves), memory, arena, reply)])
         return future
+
+
+def install(worker: Worker) -> None:
+    services = Services(worker.connection, worker.interrupts.status_page, lambda: worker.runner.current is not None)
+
+    def start(message: Serve) -> None:
+        services.open(message, Batches(message, worker))
+        worker.server = services
+
+    def end(message: EndService) -> None:
+        services.close(message.key)
+        worker.server = services if services else None
+
+    worker.handlers[Serve] = start
+    worker.handlers[EndService] = end
+    worker.at_exit.append(services.close_all)

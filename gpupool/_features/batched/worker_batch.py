@@ -5,15 +5,16 @@ from typing import Any, NamedTuple
 
 import torch
 
-from gpupool._device.transfers import Pipeline
 from gpupool._errors import TransferError, WrongRows, is_out_of_memory, summarise
 from gpupool._features.batched import collate
+from gpupool._features.batched.function import BatchedFunction
 from gpupool._protocol.messages import Answer, Request, Serve
+from gpupool._serialize import decode
 from gpupool._serialize.layout import Span
 from gpupool._shm.arena import Arena
 from gpupool._shm.lending import Borrower
 from gpupool._worker import tracebacks
-from gpupool._worker.runner import Runner
+from gpupool._worker.loop import Worker
 
 
 class Asked(NamedTuple):
@@ -25,9 +26,12 @@ class Asked(NamedTuple):
 
 
 class Batches:
-    def __init__(self, serve: Serve, runner: Runner, pipeline: Pipeline) -> None:
-        self._name, self._to_device, self._run = serve.name, serve.to_device, serve.run
-        self._runner, self._pipeline, self._device = runner, pipeline, pipeline.device
+    def __init__(self, serve: Serve, worker: Worker) -> None:
+        self._name = serve.name
+        self._function = BatchedFunction(serve.run, worker)
+        self._transfers = worker.transfers
+        self._device = worker.transfers.device
+        self._to_device = serve.to_device and not self._device.is_host
 
     def answer(self, batch: list[Asked]) -> None:
         """All of `batch` have one form."""
@@ -41,7 +45,7 @@ class Batches:
         error.__traceback__ = None
         del error
         if out_of_memory:
-            self._pipeline.make_room()
+            self._transfers.make_room()
         if batch:
             self.answer(batch[: len(batch) // 2])
             self.answer(batch[len(batch) // 2 :])
@@ -54,7 +58,7 @@ class Batches:
             stacked = collate.stack(first.form, leaves, sources, self._upload if self._to_device else None)
             return function(*stacked[0], **stacked[1]) if first.has_keywords else function(*stacked)
 
-        value, error = self._runner.serve(self._run, call)
+        value, error = self._function.call(call)
         if error is not None:
             return error
         rows = [collate.Row(one.arena) for one in batch]
@@ -68,10 +72,13 @@ class Batches:
         return None
 
     def _upload(self, data: bytes | torch.UntypedStorage) -> torch.UntypedStorage:
-        return self._device.upload_small(data) if isinstance(data, bytes) else self._device.upload_own(data)
+        source, nbytes = (data, len(data)) if isinstance(data, bytes) else (data.data_ptr(), data.nbytes())
+        storage = decode.own_memory(nbytes, self._device.torch_device)
+        self._device.upload(storage, source, nbytes, data)
+        return storage
 
     def _read(self, span: Span) -> bytes:
-        return self._device.download_small([span])[0]
+        return self._device.read([span])[0]
 
     def _refuse(self, batch: list[Asked], error: BaseException) -> None:
         tracebacks.annotate(error)

@@ -1,6 +1,7 @@
 """Joining a `torch.distributed` process group for one task, and leaving no trace of it."""
 
 import contextlib
+import functools
 import gc
 import os
 import sys
@@ -13,6 +14,8 @@ import torch.distributed as dist
 
 from gpupool._errors import GPUPoolError
 from gpupool._os import ipc
+from gpupool._protocol.messages import JOIN, Failed, Outcome, Run
+from gpupool._worker.loop import Worker
 from gpupool._worker_info import current_worker
 
 _POLL_SECONDS = 0.002
@@ -49,7 +52,7 @@ def _leave(excepthook: Callable[..., object]) -> None:
     gc.collect()  # the sockets close with the last reference, and that is what releases the other ranks
 
 
-def join(rendezvous: str | tuple[str, int], backend: str, afterwards: contextlib.ExitStack) -> None:
+def _join(rendezvous: str | tuple[str, int], backend: str, afterwards: contextlib.ExitStack) -> None:
     worker = current_worker()
     assert worker is not None
     rank, world_size = worker.rank, worker.world_size
@@ -81,3 +84,22 @@ def join(rendezvous: str | tuple[str, int], backend: str, afterwards: contextlib
             "Install one without it, such as 2.7.1, or leave out process_group=True."
         ) from error
     _meet(store, "connected", world_size)  # or a quick rank could leave while another still dials it
+
+
+def install(worker: Worker) -> None:
+    def join(function: Callable[..., Any], meeting_point: str | tuple[str, int], backend: str) -> Callable[..., Any]:
+        afterwards = contextlib.ExitStack()
+        worker.runner.after_task = functools.partial(leave, afterwards)
+        worker.interrupts.stop_clock(for_ever=True)  # waiting for the other ranks is no running time
+        _join(meeting_point, backend, afterwards)
+        return function
+
+    def leave(afterwards: contextlib.ExitStack, run: Run, outcomes: list[Outcome]) -> None:
+        _, traceback = outcomes[0]
+        if traceback is not None:  # report it before our leaving makes the other ranks fail
+            worker.outbox.put(Failed(run.ticket, outcomes.pop()))
+            worker.outbox.flush()
+        with contextlib.suppress(RuntimeError):  # a group that has lost a rank may not close cleanly
+            afterwards.close()
+
+    worker.runner.actions[JOIN] = join

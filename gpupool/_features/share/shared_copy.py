@@ -16,11 +16,9 @@ from gpupool._serialize import decode, torch_reducers
 from gpupool._serialize.encode import ATOMS
 from gpupool._serialize.layout import Leaf, holds_only_bytes, lay_out
 from gpupool._shm import memmap
-from gpupool._shm.shared_ranges import SharedMapping
+from gpupool._shm.shared_ranges import ALIGNMENT, SharedMapping
 
 _T = TypeVar("_T")
-# What CUDA's allocator gives, and its kernels may count on.
-ALIGNMENT = 256
 _CODE = (type, types.ModuleType, types.FunctionType, types.BuiltinFunctionType)
 
 
@@ -46,7 +44,7 @@ def _can_share(obj: object) -> bool:
 
 
 def _is_on_file(obj: object) -> bool:
-    return isinstance(obj, np.ndarray) and memmap.handle_of(obj, 0) is not None
+    return isinstance(obj, np.ndarray) and memmap.find(obj, 0, 0) is not None
 
 
 def _is_in_shared_memory(obj: Any) -> bool:
@@ -56,7 +54,7 @@ def _is_in_shared_memory(obj: Any) -> bool:
 
 
 def _copy_in(leaves: list[Leaf], kind: str) -> list[Leaf]:
-    specs, spans = lay_out(leaves, sends=None)
+    specs, spans = lay_out(leaves, by_reference=None)
     offsets, size = [], 0
     for span in spans:
         offsets.append(size)

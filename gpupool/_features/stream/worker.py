@@ -1,6 +1,7 @@
 """The generators of open streams. Each runs one step at a time, and other tasks run in between."""
 
 import contextlib
+import functools
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -9,6 +10,8 @@ from typing import Any
 import torch
 
 from gpupool._code import torch_modes
+from gpupool._protocol.messages import ADVANCE, CLOSE, OPEN
+from gpupool._worker.loop import Worker
 
 _C: Any = torch._C
 
@@ -56,7 +59,9 @@ def _swap_function_modes(stack: list[Any], device_context: Any) -> tuple[list[An
     return before
 
 
-class Generators:
+class _Generators:
+    """One worker's, by the id of their stream."""
+
     def __init__(self) -> None:
         self._open: dict[int, Iterator[Any]] = {}
         self._paused: dict[int, _Paused] = {}
@@ -94,3 +99,15 @@ class Generators:
                 _swap_function_modes(*outside)
             else:
                 self._paused[id] = _Paused(*outside)
+
+
+def install(worker: Worker) -> None:
+    generators = _Generators()
+
+    def open_with(function: Callable[..., Any], id: int) -> Callable[..., None]:
+        return lambda *args: generators.open(id, lambda: function(*args))
+
+    worker.runner.actions[OPEN] = open_with
+    worker.runner.actions[ADVANCE] = lambda _, id: functools.partial(generators.advance, id)
+    worker.runner.actions[CLOSE] = lambda _, id: functools.partial(generators.close, id)
+    worker.at_exit.append(generators.close_all)

@@ -19,7 +19,7 @@ from gpupool._ray.caller.process import RemoteProcess
 from gpupool._ray.caller.reservation import Reservation
 from gpupool._ray.caller.session import Session
 from gpupool._serialize import encode
-from gpupool._serialize.layout import Sends
+from gpupool._serialize.layout import ByReference
 
 _SECONDS_TO_CLOSE = 5.0
 
@@ -29,7 +29,7 @@ def _count(nodes: list[dict[str, float]], resource: str) -> int:
 
 
 class RayBackend(Backend):
-    sends = Sends.SNAPSHOTS
+    by_reference = ByReference.READ_ONLY
 
     def __init__(self, address: str | None, devices: Any, options: Options) -> None:
         if devices is not None and (not isinstance(devices, str | torch.device) or str(devices) not in ("cuda", "cpu")):
@@ -78,8 +78,8 @@ class RayBackend(Backend):
         self._processes.add(process := RemoteProcess(self._hosts[rank], self.setups[rank], self._store, notify))
         return process
 
-    def pack(self, draft: encode.Pickled) -> encode.OutgoingPayload:
-        return self._store.pack(draft)
+    def pack(self, value: encode.Unpacked) -> encode.OutgoingPayload:
+        return self._store.pack(value)
 
     def rendezvous(self, until: contextlib.ExitStack) -> tuple[str, int]:
         """On the one address that Ray uses. Left to itself, a `TCPStore` listens on all."""

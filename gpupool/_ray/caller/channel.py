@@ -9,7 +9,8 @@ from typing import Any
 from gpupool._os.ipc import Wakeup
 from gpupool._os.memory import Segment
 from gpupool._protocol.channel import BaseChannel
-from gpupool._protocol.messages import BlockId, Done, Failed, Forget, Release, Setup, Stop, Traced
+from gpupool._protocol.messages import Done, Failed, Forget, Release, Setup, Stop, Traced
+from gpupool._protocol.payloads import BlockId
 from gpupool._protocol.wire_format import Message, restore
 from gpupool._ray import wire
 from gpupool._ray.caller.object_store import Store

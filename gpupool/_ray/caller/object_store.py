@@ -10,11 +10,11 @@ import ray
 
 from gpupool._ids import new_id
 from gpupool._os.memory import Segment
-from gpupool._protocol.messages import BlockId
+from gpupool._protocol.payloads import BlockId
 from gpupool._ray.caller.session import Session
 from gpupool._ray.wire import RemoteBuffer
 from gpupool._serialize import encode
-from gpupool._serialize.layout import Sends, Span
+from gpupool._serialize.layout import ByReference, Span
 from gpupool._shm.arena import Arena, Block
 from gpupool._shm.lending import Bytes, bytes_at
 
@@ -62,8 +62,8 @@ class Store(Arena):
     def require(self, nbytes: int) -> None:
         """Ray spills to disk what does not fit."""
 
-    def pack(self, draft: encode.Pickled) -> encode.OutgoingPayload:
-        packed = encode.pack(draft, self, write=self._write, sends=Sends.SNAPSHOTS)
+    def pack(self, value: encode.Unpacked) -> encode.OutgoingPayload:
+        packed = encode.pack(value, self, write=self._write, by_reference=ByReference.READ_ONLY)
         for segment in packed.segments:
             # Now, so that a store with no room fails this call, and not the pool.
             with self._sharing:

@@ -54,7 +54,7 @@ class Host:
             environment=self._launcher.environment,
             threads=self._threads,
             max_pinned=self._max_pinned,
-            library=(self._desk.address, self._desk.key),
+            module_server=(self._desk.address, self._desk.key),
         )
         relay = self._relays[key] = Relay(self._launcher, setup, self._node[:16], ray.get)
         self._desk.by_rank[setup.rank] = relay.questions

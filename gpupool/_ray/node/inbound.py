@@ -5,7 +5,8 @@ from typing import Any
 
 from gpupool._os.memory import Segment
 from gpupool._protocol.channel import Channel
-from gpupool._protocol.messages import BlockId, Buffer, Payload, Run, is_block
+from gpupool._protocol.messages import Run
+from gpupool._protocol.payloads import BlockId, Buffer, InBlock, InShared, Payload
 from gpupool._ray import wire
 from gpupool._ray.node import shared_cache
 from gpupool._ray.wire import RemoteBuffer
@@ -71,15 +72,20 @@ class Inbound:
     def local(self, payload: Payload) -> Payload:
         """With this machine's places for the caller's."""
         buffers: list[Buffer] = []
-        for place, nbytes, on_device in payload[2]:
-            if not isinstance(place, bytes):
-                held = self.held[place[0] if is_block(place) else place[1]]
+        for buffer in payload.buffers:
+            if isinstance(buffer, InBlock | InShared):
+                held = self.held[buffer.block[0] if isinstance(buffer, InBlock) else buffer.segment]
                 if isinstance(held, Exception):
                     return wire.failure(held)
-                self._channel.attach(held.segment if isinstance(held, Block) else held)
-                place = held.id if isinstance(held, Block) else (str(place[0]), held.id, place[-1])
-            buffers.append((place, nbytes, on_device))
-        return payload[0], payload[1], tuple(buffers)
+                if isinstance(held, Block):
+                    self._channel.attach(held.segment)
+                    buffer = InBlock(buffer.nbytes, buffer.on_device, held.id)
+                else:
+                    assert isinstance(buffer, InShared)
+                    self._channel.attach(held)
+                    buffer = buffer._replace(segment=held.id)
+            buffers.append(buffer)
+        return payload._replace(buffers=tuple(buffers))
 
     def lend(self, borrowed: list[BlockId]) -> None:
         wanted = set(borrowed)

@@ -5,7 +5,8 @@ import pickle
 from collections.abc import Callable
 
 from gpupool._protocol.downloads import PendingDownloads
-from gpupool._protocol.messages import Attach, BlockId, Done, Failed, Forget
+from gpupool._protocol.messages import Attach, Done, Failed, Forget
+from gpupool._protocol.payloads import BlockId
 from gpupool._protocol.status_page import StatusPage
 from gpupool._protocol.wire_format import Message, flatten
 from gpupool._ray import wire

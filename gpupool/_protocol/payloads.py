@@ -1,0 +1,114 @@
+"""A payload: one value as it travels, be it a task's arguments, its result, or a definition.
+
+The bytes of tensors and arrays are never in a pickle. They lie in buffers, and a spec says how each tensor or array
+lies in its buffer. Views that overlap have one buffer between them.
+
+    Payload(encoding, data, specs, buffers)
+                              |       '--- Inline | InBlock | InShared | InFile
+                              '--- Spec(buffer, offset, shape, strides, ...)
+"""
+
+from typing import Any, NamedTuple
+
+# The encodings, by what `data` is.
+PLAIN = 0  # The value itself: a number, a string, bytes or None, or a tuple of those.
+TENSORS = 1  # The value with TENSOR in the place of each tensor: that alone, or a tuple of it and plain values.
+PICKLE = 2  # A pickle of the value, which refers to each tensor and array by the index of its spec.
+
+TENSOR = ...
+
+# A block of shared memory: its segment's id, and its offset there.
+BlockId = tuple[int, int]
+
+
+class Spec(NamedTuple):
+    """How one tensor or array lies in its buffer. Offset and strides count a tensor's elements, or an array's bytes."""
+
+    buffer: int
+    offset: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: str = ""
+    is_conj: bool = False
+    is_neg: bool = False
+
+
+# The kinds of buffer, by where its bytes are. With `on_device`, a worker puts them on its device.
+
+
+class Inline(NamedTuple):
+    """In the message itself, which is quickest for a few."""
+
+    nbytes: int
+    on_device: bool
+    data: bytes
+
+
+class InBlock(NamedTuple):
+    """In a block of shared memory that the sender has filled, and lends."""
+
+    nbytes: int
+    on_device: bool
+    block: BlockId
+
+
+class InShared(NamedTuple):
+    """In the memory that `share` made. Nothing was copied."""
+
+    nbytes: int
+    on_device: bool
+    segment: int
+    offset: int
+    is_writable: bool
+    # Whether it is read-only and all of a tensor as it was shared, which a worker may then keep on its device.
+    is_whole: bool
+
+
+class InFile(NamedTuple):
+    """In the file of a read-only `numpy.memmap`. Nothing was copied."""
+
+    nbytes: int
+    on_device: bool
+    path: str
+    # Its device and inode, to tell it from another file at that path.
+    identity: tuple[int, int]
+    offset: int
+
+
+Buffer = Inline | InBlock | InShared | InFile
+
+
+class Payload(NamedTuple):
+    encoding: int
+    data: Any
+    specs: tuple[Spec, ...] = ()
+    buffers: tuple[Buffer, ...] = ()
+
+
+# Makes a named tuple from all its fields, at a third of the cost of calling its class.
+make = tuple.__new__
+
+_KINDS = Inline, InBlock, InShared, InFile
+_KIND_NUMBERS = {kind: number for number, kind in enumerate(_KINDS)}
+
+
+def plain(value: object) -> Payload:
+    return make(Payload, (PLAIN, value, (), ()))
+
+
+def flatten(payload: Payload) -> tuple[Any, ...]:
+    """As plain tuples, for a message that is sent for every task."""
+    encoding, data, specs, buffers = payload
+    if not buffers:
+        return encoding, data, (), ()
+    numbered = [(_KIND_NUMBERS[type(buffer)], tuple(buffer)) for buffer in buffers]
+    return encoding, data, [*map(tuple, specs)], numbered
+
+
+def restore(flat: tuple[Any, ...]) -> Payload:
+    encoding, data, flat_specs, numbered = flat
+    if not numbered:
+        return make(Payload, flat)
+    specs = tuple([make(Spec, spec) for spec in flat_specs])
+    buffers = tuple([make(_KINDS[number], fields) for number, fields in numbered])
+    return make(Payload, (encoding, data, specs, buffers))

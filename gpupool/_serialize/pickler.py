@@ -1,0 +1,98 @@
+"""Pickling any value, with its tensors and arrays left out of the pickle and listed beside it."""
+
+import functools
+import io
+import types
+from collections.abc import Container
+from typing import Any
+
+import cloudpickle
+import numpy as np
+import torch
+
+from gpupool._errors import TransferError, summarise
+from gpupool._protocol.payloads import PICKLE
+from gpupool._serialize import class_tokens, decode, exception_reducer, other_reducers, torch_reducers
+from gpupool._serialize.layout import Leaf, holds_only_bytes
+
+_CachedFunction = type(functools.cache(len))
+
+
+class PickledValue(cloudpickle.Pickler):  # type: ignore[misc]
+    """One value, pickled. Its tensors and arrays are only listed: their bytes have not been read."""
+
+    encoding = PICKLE
+
+    def __init__(self, value: object, what: str, moving: Container[int] = ()) -> None:
+        """`what` names the value in errors. `moving` holds the `id` of each tensor bound for the device."""
+        self.leaves: list[Leaf] = []
+        self.moving = moving
+        self._last: object = value
+        file = io.BytesIO()
+        super().__init__(file, 5)
+        try:
+            self.dump(value)
+        except (KeyboardInterrupt, MemoryError):
+            raise
+        except BaseException as error:
+            raise TransferError(
+                f"cannot pickle {what}, because of {_describe(self._last)} in it ({summarise(error)}). "
+                "Create such an object in the process that uses it, or send plain data in its place."
+            ) from error
+        self.data = file.getvalue()
+
+    def add_leaf(self, leaf: Leaf) -> int:
+        self.leaves.append(leaf)
+        return len(self.leaves) - 1
+
+    def reducer_override(self, obj: Any) -> Any:
+        self._last = obj
+        kind = type(obj)
+        if kind is types.FunctionType:
+            if obj in _REBUILDERS:
+                return NotImplemented
+            if other_reducers.is_dispatcher(obj) and not self.has_name(obj):
+                return other_reducers.dispatcher, (dict(obj.registry),)
+            return self.reduce_function(obj)
+        if issubclass(kind, torch.Tensor):
+            return torch_reducers.reduce_tensor(obj, self.add_leaf, id(obj) in self.moving)
+        if kind is np.ndarray or kind is np.memmap:
+            if not holds_only_bytes(obj):
+                return np.asarray(obj).__reduce__()
+            return decode.array, (self.add_leaf(obj), obj.dtype, kind is np.memmap)
+        if issubclass(kind, type):
+            return self.reduce_class(obj)
+        if issubclass(kind, np.ndarray) and kind.__reduce_ex__ is np.ndarray.__reduce_ex__:
+            return obj.__reduce__()  # protocol 5 would keep a read-only array read-only
+        if issubclass(kind, torch.nn.Module):
+            return torch_reducers.reduce_module(obj)
+        if issubclass(kind, BaseException):
+            return exception_reducer.reduce_exception(obj)
+        if kind is _CachedFunction and not self.has_name(obj):
+            return other_reducers.cached_function, (obj.__wrapped__, obj.cache_parameters())
+        if id(obj) in other_reducers.SINGLETONS:
+            return other_reducers.reduce_singleton(obj)
+        reducer = other_reducers.REDUCERS.get(kind)
+        return reducer(obj) if reducer else self.reduce_other(obj)
+
+    def reduce_function(self, function: types.FunctionType) -> Any:
+        return super().reducer_override(function)
+
+    def reduce_class(self, cls: type) -> Any:
+        token = class_tokens.received.get(cls)
+        return (decode.known_class, (token,)) if token else super().reducer_override(cls)
+
+    def reduce_other(self, obj: Any) -> Any:
+        return NotImplemented
+
+    def has_name(self, obj: Any) -> bool:
+        """Whether the other side can import `obj` by its name."""
+        return obj.__module__ != "__main__" and "<locals>" not in obj.__qualname__
+
+
+def _describe(obj: object) -> str:
+    kind = type(obj)
+    return f"an object of type {kind.__module__}.{kind.__qualname__}".replace("builtins.", "")
+
+
+_REBUILDERS = frozenset({torch_reducers.dress, decode.tensor, decode.array, decode.known_class})
