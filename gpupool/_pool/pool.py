@@ -12,7 +12,6 @@ from typing import Any
 from gpupool import _ipython as ipython
 from gpupool._code import per_worker
 from gpupool._code.caller.encoder import Encoder
-from gpupool._code.caller.globals_cache import Scope
 from gpupool._launch.backend import Backend
 from gpupool._options import Options
 from gpupool._os import forks, machine, platform
@@ -42,7 +41,7 @@ class Pool:
         if options.initializer is not None:
             try:
                 origin = self.encoder.origin(options.initializer)
-                initializer = self.encoder.single(origin, options.initializer, options.initargs, {}, Scope())
+                initializer = self.encoder.initializer(origin, options.initializer, options.initargs)
             except BaseException:
                 self.backend.close()
                 raise

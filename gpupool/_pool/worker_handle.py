@@ -15,19 +15,9 @@ from gpupool._pool.counters import Counters
 from gpupool._pool.results import ResultReader
 from gpupool._pool.task import OpenStream, Task
 from gpupool._pool.trace_buffer import TraceBuffer
+from gpupool._protocol.code import ModuleFact
 from gpupool._protocol.downloads import PendingDownloads
-from gpupool._protocol.messages import (
-    Attach,
-    ContextLost,
-    Done,
-    Forget,
-    Initialize,
-    ModuleFact,
-    Release,
-    Run,
-    Setup,
-    StartFailed,
-)
+from gpupool._protocol.messages import Attach, ContextLost, Done, Forget, Initialize, Release, Run, Setup, StartFailed
 from gpupool._protocol.wire_format import Message
 from gpupool._serialize.encode import OutgoingPayload
 from gpupool._serialize.layout import LARGE
@@ -86,7 +76,7 @@ class WorkerHandle:
 
     def begin(self, setup: Setup, initializer: tuple[Call, OutgoingPayload] | None) -> None:
         self.channel.put(setup)
-        self._first_variables = initializer[0].origin.variables if initializer else None
+        self._first_variables = initializer[0].origin.context_variables if initializer else None
         run = initializer and self._run(0, initializer[0], [initializer[1]], in_place=False)
         self.channel.put(Initialize(run))
 
@@ -118,21 +108,31 @@ class WorkerHandle:
     ) -> Run:
         """Send whatever the worker needs first, and return the message for the task itself."""
         channel = self.channel
-        expected: tuple[ModuleFact, ...] = ()
+        module_facts: tuple[ModuleFact, ...] = ()
         if call.id != self._last_call:
-            self._last_call, expected = call.id, call.expected
-            for part in call.parts:
-                if channel.introduce(part):
-                    for segment in part.packed.segments:
+            self._last_call, module_facts = call.id, call.module_facts
+            for definition in call.definitions:
+                if channel.introduce(definition):
+                    for segment in definition.outgoing.segments:
                         channel.attach(segment)
-                    channel.put(part.message)
+                    channel.put(definition.message)
         payloads = []
         for item in items:
             payloads.append(item.payload)
             for segment in item.segments:
                 channel.attach(segment)
         context = call.origin.context
-        fields = ticket, context, call.part_ids, call.deleted, call.function, in_place, expected, action, payloads
+        fields = (
+            ticket,
+            context,
+            call.definition_ids,
+            call.deleted_globals,
+            call.function,
+            in_place,
+            module_facts,
+            action,
+            payloads,
+        )
         return tuple.__new__(Run, fields)  # a third of the cost of `Run(...)`
 
     def flush(self) -> bool:
@@ -183,7 +183,7 @@ class WorkerHandle:
     def variables_of(self, ticket: int) -> contextvars.Context:
         """The context variables of the call that a worker's output comes from."""
         task = self.tasks.get(ticket)
-        variables = task.call.origin.variables if task else None if ticket else self._first_variables
+        variables = task.call.origin.context_variables if task else None if ticket else self._first_variables
         return contextvars.Context() if variables is None else variables
 
     def finish(self, done: Done) -> Task:

@@ -14,22 +14,8 @@ from gpupool._serialize import decode
 
 # The open progress bars, each with a context in which they are off the screen.
 bars: "weakref.WeakKeyDictionary[object, Callable[[], Any]]" = weakref.WeakKeyDictionary()
-_PROBE_LEVEL = -0x6770
-_levels: dict[str, int] = {}
 # By file, as each module has one, so that the "default" filter shows a warning once for all workers.
 _registries: dict[str, dict[Any, Any]] = {}
-
-
-def log_levels() -> dict[str, int]:
-    """The level of each logger that has one."""
-    global _levels
-    # Any `setLevel` empties the root's cache, and looking at every logger would cost more than a small task.
-    if _PROBE_LEVEL not in getattr(logging.root, "_cache", ()):
-        logging.root.isEnabledFor(_PROBE_LEVEL)
-        loggers = [logging.root, *list(logging.root.manager.loggerDict.values())]
-        _levels = {one.name: one.level for one in loggers if isinstance(one, logging.Logger)}
-        _levels = {name: level for name, level in _levels.items() if level or name == "root"}
-    return _levels
 
 
 def show(message: Printed | Warned | Logged) -> None:

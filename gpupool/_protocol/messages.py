@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 from gpupool._protocol import payloads
+from gpupool._protocol.code import Binding, GlobalName, ModuleFact
 from gpupool._protocol.payloads import BlockId, Payload, make
 from gpupool._protocol.wire_format import Flat, message
 
@@ -17,27 +18,6 @@ Usage = tuple[float, float, int | None]
 # The rows that a worker has in a timeline.
 LANES = "upload", "compute", "download"
 UPLOAD, COMPUTE, DOWNLOAD = range(3)
-# The globals of a function that travels by value: the module's name, a number, and its package.
-NamespaceId = tuple[str, int, str | None]
-GlobalName = tuple[NamespaceId, str]
-# A global in a part: its name; its stamp; whether it shares a tensor with the rest of the part, and so must be
-# overwritten; and whether the value stays for later calls.
-Binding = tuple[GlobalName, int, bool, bool]
-# A module, a name in it, whether the last field is a digest of a function's code, and what the caller has there.
-ModuleFact = tuple[str, str, bool, Any]
-# One of the caller's own modules: its file (none for a bare folder), its source, and a package's folders.
-Module = tuple[str | None, bytes, list[str] | None]
-
-
-class CallerContext(NamedTuple):
-    """The caller's state at a call. It seldom changes, so a `Run` carries it already pickled."""
-
-    path: list[str]
-    folder: str
-    modes: tuple[Any, ...]
-    # For each module that the caller has reloaded, a number that tells the order of the reloads.
-    generations: dict[str, int]
-    log_levels: dict[str, int]
 
 
 # Either way.
@@ -107,9 +87,13 @@ class Define(NamedTuple):
 
     id: int
     payload: Payload
-    names: tuple[Binding, ...]
-    token: str | None
+    # The globals that its values are assigned to, in order.
+    bindings: tuple[Binding, ...]
+    # For a class: what both processes know it by.
+    class_token: str | None
+    # Whether a task's function comes first among its values, before those of the bindings.
     is_function: bool
+    # Whether several tasks call that one function object, as a map's do.
     is_shared_by_tasks: bool
 
 
@@ -119,14 +103,15 @@ class Run(NamedTuple):
 
     ticket: int
     context: bytes
-    parts: tuple[int, ...]
-    deleted: tuple[GlobalName, ...]
+    # The ids of the definitions that it needs, in the order to install them.
+    definitions: tuple[int, ...]
+    deleted_globals: tuple[GlobalName, ...]
     # The definition that holds the function. Then each item is a tuple of arguments. Without one, an item is a whole
     # call: a pickle of (function, args, kwargs), or in the other encodings (a pickle of the function, *args).
     function: int | None
     # Whether the task may write to its arguments where they lie: not if it may have to run again.
     in_place: bool
-    expected: tuple[ModuleFact, ...]
+    module_facts: tuple[ModuleFact, ...]
     # OPEN, ADVANCE or CLOSE and a stream's id, or JOIN, a store's path or address, and a backend.
     action: tuple[Any, ...] | None
     items: list[Payload]

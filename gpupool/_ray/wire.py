@@ -9,7 +9,7 @@ from gpupool._protocol.messages import Outcome
 from gpupool._protocol.payloads import PICKLE, BlockId, InBlock, Payload
 
 # Raise it with any change to these types or to the messages, so that another version on a node is an error.
-PROTOCOL = 2
+PROTOCOL = 3
 
 # A module that a worker wants: a number for the answer, its name, and its package's folders.
 Question = tuple[int, str, list[str] | None]

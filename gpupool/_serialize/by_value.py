@@ -14,7 +14,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from gpupool._protocol.messages import GlobalName, NamespaceId
+from gpupool._protocol.code import GlobalName, NamespaceId
 from gpupool._serialize import class_tokens
 
 # A space's number, where it is not the `id` of the caller's dict.

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 from gpupool._code import per_worker
-from gpupool._code.worker.definitions import Namespace
+from gpupool._code.worker.definitions import DefinitionStore
 from gpupool._device.device import Device
 from gpupool._device.transfers import Transfers
 from gpupool._errors import summarise
@@ -65,13 +65,13 @@ class Worker:
         self._output = OutputCapture(self.outbox, interrupts)
         per_worker.listeners.append(lambda key: self._output.send(Clear(key)))
         self.transfers = Transfers(device, self.outbox.put, ByReference.NONE if is_remote else ByReference.OWN)
-        self.namespace = Namespace(self.transfers.fetch, device.torch_device)
+        self.definitions = DefinitionStore(self.transfers.fetch, device.torch_device)
         self._inbox = Inbox(channel, self.transfers)
-        self.runner = Runner(self.transfers, self.namespace, interrupts, self._inbox, self.outbox, is_remote)
+        self.runner = Runner(self.transfers, self.definitions, interrupts, self._inbox, self.outbox, is_remote)
 
         # By type, for the messages that wait until no task is running.
         self.handlers: dict[type, Callable[[Any], object]] = {
-            Define: self.namespace.define,
+            Define: self.definitions.define,
             Forget: self._forget,
             Initialize: self._initialize,
             Clear: lambda message: per_worker.drop(message.key),
@@ -185,7 +185,7 @@ class Worker:
             self.handlers[type(message)](message)
 
     def _forget(self, message: Forget) -> None:
-        self.namespace.forget(message.id)
+        self.definitions.forget(message.id)
         self.transfers.inputs.forget(message.id)
 
     def _initialize(self, message: Initialize) -> None:

@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 
-from gpupool._code.worker.definitions import Namespace, Versions
-from gpupool._code.worker.reloads import Imports, differences
+from gpupool._code.worker.definitions import DefinitionStore, WriteDetector
+from gpupool._code.worker.module_drift import find_drift
+from gpupool._code.worker.reloads import Reloader
 from gpupool._code.worker.task_context import TaskContext
 from gpupool._device.transfers import Transfers
 from gpupool._errors import GPUPoolError, is_out_of_memory
@@ -42,19 +43,19 @@ class Runner:
     def __init__(
         self,
         transfers: Transfers,
-        namespace: Namespace,
+        definitions: DefinitionStore,
         interrupts: Interrupts,
         inbox: Inbox,
         outbox: Outbox,
         is_remote: bool,
     ) -> None:
         self._transfers = transfers
-        self._namespace = namespace
+        self._definitions = definitions
         self._interrupts = interrupts
         self._inbox = inbox
         self._outbox = outbox
         self._pid = forks.pid
-        self.context = TaskContext(Imports(on_lost=namespace.unbind), is_remote)
+        self.context = TaskContext(Reloader(on_lost=definitions.unbind), is_remote)
         self.timer = TaskTimer(transfers.device, outbox)
         self.completion = Completion(transfers, inbox, self.timer, interrupts, self.context)
 
@@ -66,7 +67,7 @@ class Runner:
         # Counts the calls of `load`. While it stands still, the last call's context and globals are in place.
         self.loads = 0
         # The running item's arguments that are shared as read-only.
-        self._read_only: Versions | None = None
+        self._read_only: WriteDetector | None = None
 
     def initialize(self, run: Run) -> BaseException | None:
         """Run the initializer, and keep what it has set."""
@@ -105,7 +106,7 @@ class Runner:
             after_task(run, outcomes)
         self.current = None
         seconds, usage = self.timer.end(run.ticket, is_last=not self._inbox.runs)
-        if self._namespace.notices_write(run):
+        if self._definitions.wrote_to_map_function(run):
             self._outbox.put(Notice(run.ticket, f"write {run.function}", _WRITE_WARNING))
         is_downloading = download is not None
         return make(Done, (run.ticket, seconds, usage, borrowed, is_downloading, completion.out_of_memory, outcomes))
@@ -121,7 +122,7 @@ class Runner:
                 if item.buffers:
                     if item.encoding == TENSORS:
                         value, read_only = self._transfers.load_tensors(item, borrowed)
-                        self._read_only = Versions(read_only) if read_only else None
+                        self._read_only = WriteDetector(read_only) if read_only else None
                         del read_only
                     else:
                         memory = self._transfers.fetch(item, borrowed)
@@ -170,30 +171,30 @@ class Runner:
         self.loads += 1
         try:
             self.context.enter(run.context)
-            function = self._namespace.prepare(run)
+            function = self._definitions.prepare(run)
             if item.encoding == PICKLE:
                 loaded = LoadedTensors()
-                value = self._namespace.load(item, memory, loaded)
-                self._read_only = Versions(loaded.read_only) if loaded.read_only else None
+                value = self._definitions.load(item, memory, loaded)
+                self._read_only = WriteDetector(loaded.read_only) if loaded.read_only else None
             elif run.function is None:
-                function = self._namespace.load(make(Payload, (PICKLE, value[0], (), ())), [], None)
+                function = self._definitions.load(make(Payload, (PICKLE, value[0], (), ())), [], None)
                 value = function, value[1:], {}
         except BaseException as error:
             if isinstance(error, Interrupt | MemoryError) or is_out_of_memory(error):
                 raise
             raise tracebacks.cannot_load(error) from error
-        if run.expected:
-            for key, text in differences(run.expected):
+        if run.module_facts:
+            for key, text in find_drift(run.module_facts):
                 self._outbox.put(Notice(run.ticket, key, text))
         if run.function is None:
             return value  # type: ignore[no-any-return]
         if type(value) is not OwnFunction:
             return function, value, {}
         for name, lent in value.globals.items():
-            self._namespace.variables.bind(name, lent, stamp=None)
+            self._definitions.variables.bind(name, lent, version=None)
         return value.function, value.args, {}
 
     def _wrote_to_read_only(self, run: Run) -> bool:
         arguments = self._read_only
         self._read_only = None
-        return self._namespace.wrote_to_snapshot(run) or (arguments is not None and arguments.have_changed())
+        return self._definitions.wrote_to_read_only(run) or (arguments is not None and arguments.saw_write())

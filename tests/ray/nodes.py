@@ -94,7 +94,7 @@ def hosts():
     found = []
     for process in psutil.Process().children(recursive=True):
         with contextlib.suppress(psutil.NoSuchProcess):
-            if "".join(process.cmdline()).startswith("ray::Host"):
+            if "".join(process.cmdline()).startswith("ray::DeviceActor"):
                 found.append(process)
     return found
 

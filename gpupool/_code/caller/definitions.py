@@ -4,7 +4,8 @@ from gpupool._code.caller import reloads
 from gpupool._code.caller.pickler import PickledCall
 from gpupool._ids import new_id
 from gpupool._os.memory import same_bytes
-from gpupool._protocol.messages import Binding, Define, GlobalName
+from gpupool._protocol.code import Binding, GlobalName
+from gpupool._protocol.messages import Define
 from gpupool._protocol.payloads import InBlock, Inline
 from gpupool._serialize.encode import Packer
 from gpupool._serialize.layout import lay_out
@@ -30,20 +31,20 @@ class Definition:
     ) -> None:
         self.id = new_id()
         if alone is not None:
-            names = ((alone, self.id, False, True),)
-        self.packed = packer.pack(draft)
-        self.message = Define(self.id, self.packed.payload, names, token, is_function, is_shared_by_tasks)
+            names = (Binding(alone, self.id, False, True),)
+        self.outgoing = packer.pack(draft)
+        self.message = Define(self.id, self.outgoing.payload, names, token, is_function, is_shared_by_tasks)
         self._generations = _generations(draft)
 
     def holds(self, draft: PickledCall, packer: Packer) -> bool:
         """Whether `draft` would give this same snapshot, byte for byte. Version counters miss too many writes."""
-        payload = self.packed.payload
+        payload = self.outgoing.payload
         if draft.data != payload.data or _generations(draft) != self._generations:
             return False
         specs, spans = lay_out(draft.leaves, draft.moving, packer.by_reference)
         if specs != payload.specs or len(spans) != len(payload.buffers):
             return False
-        blocks = iter(self.packed.blocks)
+        blocks = iter(self.outgoing.blocks)
         for span, buffer in zip(spans, payload.buffers, strict=True):
             if span.nbytes != buffer.nbytes or span.on_device != buffer.on_device:
                 return False

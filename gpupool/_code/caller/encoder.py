@@ -30,29 +30,29 @@ _NO_CALL = encode.pack_plain((pickle.dumps(None),))
 class Origin:
     """What the user called, and the state of the calling thread at that moment."""
 
-    __slots__ = ("context", "estimate", "name", "variables")
+    __slots__ = ("context", "context_variables", "estimate", "name")
 
     def __init__(self, name: str, estimate: DurationEstimate) -> None:
         self.name, self.estimate = name, estimate
         self.context = task_context.capture()
         # A notebook finds the cell to print in through a context variable.
-        self.variables = contextvars.copy_context()
+        self.context_variables = contextvars.copy_context()
 
 
 class Call:
     """What all the tasks of one `submit` or `map` have in common."""
 
-    __slots__ = ("deleted", "expected", "function", "id", "origin", "part_ids", "parts")
+    __slots__ = ("definition_ids", "definitions", "deleted_globals", "function", "id", "module_facts", "origin")
 
     def __init__(self, origin: Origin, scope: Scope | None, function: Definition | None) -> None:
         self.id, self.origin = new_id(), origin
         self.function = function.id if function else None
-        self.parts = (*(scope.parts if scope else ()), *([function] if function else ()))
-        self.part_ids = tuple([part.id for part in self.parts])
-        self.deleted = tuple(scope.deleted) if scope else ()
-        self.expected = tuple(scope.expected) if scope else ()
+        self.definitions = (*(scope.parts if scope else ()), *([function] if function else ()))
+        self.definition_ids = tuple([part.id for part in self.definitions])
+        self.deleted_globals = tuple(scope.deleted) if scope else ()
+        self.module_facts = tuple(scope.expected) if scope else ()
 
-    def nothing(self) -> OutgoingPayload:
+    def empty_item(self) -> OutgoingPayload:
         """An item with no arguments, for a task that only needs this call's globals and modes."""
         return _NO_CALL if self.function is None else _NO_ARGUMENTS
 
@@ -102,6 +102,11 @@ class Encoder:
                 "a module or Parameter that share_memory() was called on is copied like any other, so the caller "
                 "will not see a task's writes. For weights that all can write, use share(..., writable=True)."
             )
+
+    def initializer(
+        self, origin: Origin, function: Callable[..., Any], args: tuple[Any, ...]
+    ) -> tuple[Call, OutgoingPayload]:
+        return self.single(origin, function, args, {}, Scope())
 
     def single(
         self, origin: Origin, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], scope: Scope
@@ -155,7 +160,7 @@ class Encoder:
         expected = ModuleFacts()
         expected.add_named(function)
         call = Call(origin, None, None)
-        call.expected = tuple(expected.values)
+        call.module_facts = tuple(expected.values)
         return call, item, functools.partial(reloads.watch.check_files, expected.modules)
 
     def submission(

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from gpupool._code.caller.definitions import Definition
 from gpupool._code.caller.pickler import ClassByValue, Marks, PickledCall
 from gpupool._code.caller.slow_globals import timed_draft
-from gpupool._protocol.messages import Binding, GlobalName, ModuleFact
+from gpupool._protocol.code import Binding, GlobalName, ModuleFact
 from gpupool._serialize import class_tokens
 from gpupool._serialize.encode import ATOMS, Packer
 
@@ -114,7 +114,7 @@ class GlobalsCache:
                 group = sorted((found[index] for index in members if index < len(found)), key=lambda one: one.name[1])
                 if len(group) < len(members):
                     for one in group:
-                        scope.joined[one.name, one.part.id, firm, one.name in scope.assigned] = one.value
+                        scope.joined[Binding(one.name, one.part.id, firm, one.name in scope.assigned)] = one.value
                 elif len(group) > 1:
                     data.append(self._group_part(group, firm))
                 else:
@@ -182,7 +182,7 @@ class GlobalsCache:
         return part
 
     def _group_part(self, group: list[Reading], firm: bool) -> Definition:
-        key = tuple((one.name, one.part.id, firm, True) for one in group)
+        key = tuple(Binding(one.name, one.part.id, firm, True) for one in group)
         if key not in self._groups:
             self._groups[key] = Definition(
                 PickledCall(tuple(one.value for one in group), "the globals"), self._packer, key

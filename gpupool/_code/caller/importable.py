@@ -7,7 +7,7 @@ import types
 from typing import Any
 
 from gpupool._code.introspect import by_its_name, is_library
-from gpupool._protocol.messages import NamespaceId
+from gpupool._protocol.code import NamespaceId
 from gpupool._serialize.by_value import LIBRARY, MAIN
 
 # The specs of modules that have been found on the import path.
@@ -53,10 +53,10 @@ def space_of(namespace: dict[str, Any]) -> NamespaceId:
     module = sys.modules.get(name)
     if module is not None and getattr(module, "__dict__", None) is namespace:
         if name == "__main__":
-            return name, MAIN, package
+            return NamespaceId(name, MAIN, package)
         if is_library(module):
-            return name, LIBRARY, None
-    return name, id(namespace), package
+            return NamespaceId(name, LIBRARY, None)
+    return NamespaceId(name, id(namespace), package)
 
 
 def describe(function: Any) -> str:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from gpupool._code import introspect
 from gpupool._code.caller import importable, reloads
 from gpupool._code.fingerprint import digest
-from gpupool._protocol.messages import ModuleFact
+from gpupool._protocol.code import ModuleFact
 from gpupool._serialize.encode import is_plain
 
 _LONGEST_STRING = 1000

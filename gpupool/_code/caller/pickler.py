@@ -25,7 +25,7 @@ from gpupool._code.caller.module_drift import ModuleFacts
 from gpupool._code.introspect import cell_contents, is_library, names_in
 from gpupool._code.per_worker import Loader
 from gpupool._ids import new_id
-from gpupool._protocol.messages import GlobalName
+from gpupool._protocol.code import GlobalName
 from gpupool._serialize import by_value, class_tokens, decode
 from gpupool._serialize.encode import is_plain
 from gpupool._serialize.layout import Leaf
@@ -153,9 +153,9 @@ class PickledCall(PickledValue):
         values = [contents[0] for cell in function.__closure__ or () if (contents := cell_contents(cell))]
         if space[1] != by_value.LIBRARY:
             for name in names.globals:
-                self.globals[space, name] = namespace
+                self.globals[GlobalName(space, name)] = namespace
                 values.append(namespace.get(name))
-            self.assigned.update((space, name) for name in names.assigned)
+            self.assigned.update(GlobalName(space, name) for name in names.assigned)
             if any(type(value) is types.ModuleType and not is_library(value) for value in values):
                 self.expected.add_by_value(function)
         slots = {
@@ -166,7 +166,7 @@ class PickledCall(PickledValue):
         slots["__kwdefaults__"] = function.__kwdefaults__ and dict(function.__kwdefaults__)
         slots["__annotations__"] = dict(function.__annotations__)
         state = slots, dict(vars(function)), _submodules(values, names.everything)
-        arguments = *_marshal(function.__code__), space, function.__closure__, _identity(function)
+        arguments = *_marshal(function.__code__), tuple(space), function.__closure__, _identity(function)
         return by_value.blank_function, arguments, state, None, None, by_value.fill_function
 
     def reduce_other(self, obj: Any) -> Any:

@@ -1,5 +1,6 @@
 """The caller's state that each call carries."""
 
+import logging
 import os
 import pickle
 import sys
@@ -7,9 +8,22 @@ from typing import Any
 
 from gpupool._code import torch_modes
 from gpupool._code.caller import reloads
-from gpupool._pool import worker_output
 
+_PROBE_LEVEL = -0x6770
+_levels: dict[str, int] = {}
 _last: tuple[tuple[Any, ...], bytes] = ((), b"")
+
+
+def log_levels() -> dict[str, int]:
+    """The level of each logger that has one."""
+    global _levels
+    # Any `setLevel` empties the root's cache, and looking at every logger would cost more than a small task.
+    if _PROBE_LEVEL not in getattr(logging.root, "_cache", ()):
+        logging.root.isEnabledFor(_PROBE_LEVEL)
+        loggers = [logging.root, *list(logging.root.manager.loggerDict.values())]
+        _levels = {one.name: one.level for one in loggers if isinstance(one, logging.Logger)}
+        _levels = {name: level for name, level in _levels.items() if level or name == "root"}
+    return _levels
 
 
 def capture() -> bytes:
@@ -21,7 +35,7 @@ def capture() -> bytes:
     except OSError:
         folder = "/"
     fields, data = _last
-    if fields != (now := (sys.path, folder, torch_modes.read(), reloads.watch.generations, worker_output.log_levels())):
+    if fields != (now := (sys.path, folder, torch_modes.read(), reloads.watch.generations, log_levels())):
         fields = (list(sys.path), *now[1:])
         data = pickle.dumps(fields)
         _last = fields, data

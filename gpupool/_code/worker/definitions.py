@@ -12,13 +12,13 @@ from gpupool._serialize import class_tokens, decode
 from gpupool._serialize.decode import LoadedTensors, Memory
 
 
-class Versions:
+class WriteDetector:
     """Notices the writes that torch's version counters do."""
 
     def __init__(self, tensors: list[torch.Tensor]) -> None:
         self._versions = [(tensor, tensor._version) for tensor in tensors]
 
-    def have_changed(self) -> bool:
+    def saw_write(self) -> bool:
         return any(tensor._version != old for tensor, old in self._versions)
 
 
@@ -27,16 +27,16 @@ class _Function:
 
     def __init__(self, values: tuple[Any, ...], tensors: list[torch.Tensor]) -> None:
         self.values = values
-        self._versions = Versions(tensors)
+        self._versions = WriteDetector(tensors)
         self._uses = 0
 
     def was_written(self) -> bool:
         """Looks after the 1st, 2nd, 4th, 8th... task, since a model has hundreds of tensors."""
         self._uses += 1
-        return self._uses.bit_count() == 1 and self._versions.have_changed()
+        return self._uses.bit_count() == 1 and self._versions.saw_write()
 
 
-class Namespace:
+class DefinitionStore:
     def __init__(self, fetch: Callable[[Payload], list[Memory]], device: torch.device) -> None:
         """`fetch` brings a payload's buffers to the host or to `device`."""
         self._fetch = fetch
@@ -47,7 +47,7 @@ class Namespace:
         self._classes: dict[str, int] = {}
         self.variables = Variables(on_overwrite=self._current.difference_update)
         self._functions: dict[int, _Function] = {}
-        self._snapshots: dict[int, Versions] = {}
+        self._snapshots: dict[int, WriteDetector] = {}
         self._wanted: tuple[int, ...] = ()
 
     def define(self, part: Define) -> None:
@@ -55,7 +55,7 @@ class Namespace:
 
     def forget(self, id: int) -> None:
         if part := self._defined.pop(id, None):
-            self.variables.release([one[0] for one in part.names], id)
+            self.variables.release([one[0] for one in part.bindings], id)
         self._unload(id)
 
     def _unload(self, id: int) -> None:
@@ -70,27 +70,27 @@ class Namespace:
 
     def prepare(self, run: Run) -> Any:
         """Give the task the globals of its own call. Returns its function, if that is a part."""
-        self._wanted = run.parts
-        for name in run.deleted:
+        self._wanted = run.definitions
+        for name in run.deleted_globals:
             self.variables.delete(name)
-        if not self._current.issuperset(run.parts):
-            for id in run.parts:
+        if not self._current.issuperset(run.definitions):
+            for id in run.definitions:
                 if id not in self._current:
                     self._install(self._defined[id])
         return None if run.function is None else self._functions[run.function].values[0]
 
-    def wrote_to_snapshot(self, run: Run) -> bool:
+    def wrote_to_read_only(self, run: Run) -> bool:
         """If so, the next task gets the snapshot afresh."""
         if not self._snapshots:
             return False
-        spoiled = [id for id in run.parts if id in self._snapshots and self._snapshots[id].have_changed()]
+        spoiled = [id for id in run.definitions if id in self._snapshots and self._snapshots[id].saw_write()]
         for id in spoiled:
             self._unload(id)
-            for one in self._defined[id].names:
+            for one in self._defined[id].bindings:
                 self.variables.clear(one[0])
         return bool(spoiled)
 
-    def notices_write(self, run: Run) -> bool:
+    def wrote_to_map_function(self, run: Run) -> bool:
         function = self._functions.get(run.function or 0)
         return function is not None and function.was_written()
 
@@ -99,19 +99,19 @@ class Namespace:
 
     def _install(self, part: Define) -> None:
         variables = self.variables
-        if part.token is not None:
-            self._current.discard(self._classes.pop(part.token, 0))
-        is_alone = len(part.names) == 1 and not part.is_function
-        if not (is_alone and variables.has(part.names[0])):
-            for one in filter(variables.must_go, part.names):
+        if part.class_token is not None:
+            self._current.discard(self._classes.pop(part.class_token, 0))
+        is_alone = len(part.bindings) == 1 and not part.is_function
+        if not (is_alone and variables.has(part.bindings[0])):
+            for one in filter(variables.must_go, part.bindings):
                 variables.clear(one[0])  # first, so that old and new need not both fit
             values = self._values(part)
-            for one, value in zip(part.names, values[part.is_function :] if part.names else (), strict=True):
+            for one, value in zip(part.bindings, values[part.is_function :] if part.bindings else (), strict=True):
                 variables.offer(one, value)
-        for one in part.names:
+        for one in part.bindings:
             variables.rely_on(one[0], part.id)
-        if part.token is not None:
-            self._classes[part.token] = part.id
+        if part.class_token is not None:
+            self._classes[part.class_token] = part.id
         self._current.add(part.id)
 
     def _values(self, part: Define) -> Any:
@@ -120,12 +120,12 @@ class Namespace:
         loaded = LoadedTensors()
         values = self.load(part.payload, self._fetch(part.payload), loaded)
         if loaded.read_only:
-            self._snapshots[part.id] = Versions(loaded.read_only)
+            self._snapshots[part.id] = WriteDetector(loaded.read_only)
         if part.is_function:
             self._functions[part.id] = _Function(values, loaded.copies if part.is_shared_by_tasks else [])
         return values
 
     def _find_class(self, token: str) -> type:
         if class_tokens.lookup(token) is None:
-            self._install(next(part for id in self._wanted if (part := self._defined[id]).token == token))
+            self._install(next(part for id in self._wanted if (part := self._defined[id]).class_token == token))
         return class_tokens.find(token)

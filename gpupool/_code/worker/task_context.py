@@ -13,8 +13,8 @@ from typing import Any
 import torch
 
 from gpupool._code import torch_modes
-from gpupool._code.worker.reloads import Imports
-from gpupool._protocol.messages import CallerContext
+from gpupool._code.worker.reloads import Reloader
+from gpupool._protocol.code import CallerContext
 
 # After that, the folder may have been replaced.
 _SECONDS_READY = 0.1
@@ -26,7 +26,7 @@ def _default_device() -> Any:
 
 
 class TaskContext:
-    def __init__(self, imports: Imports, is_remote: bool) -> None:
+    def __init__(self, imports: Reloader, is_remote: bool) -> None:
         self._imports = imports
         self._log_levels: dict[str, int] = {}
         self._data, self._ready_until = b"", 0.0

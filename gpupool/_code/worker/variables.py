@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from gpupool._code.fingerprint import digest
-from gpupool._protocol.messages import Binding, GlobalName
+from gpupool._protocol.code import Binding, GlobalName
 from gpupool._serialize.by_value import globals_of
 
 
@@ -43,10 +43,10 @@ class Variables:
         else:
             self.bind(name, value, stamp if lasts else None)
 
-    def bind(self, name: GlobalName, value: Any, stamp: int | None) -> None:
+    def bind(self, name: GlobalName, value: Any, version: int | None) -> None:
         self.clear(name)
         globals_of(name[0])[name[1]] = value
-        self._stamps[name] = stamp
+        self._stamps[name] = version
 
     def rely_on(self, name: GlobalName, part: int) -> None:
         self._parts.setdefault(name, set()).add(part)

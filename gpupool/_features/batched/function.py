@@ -32,7 +32,7 @@ class BatchedFunction:
         """`use(function)`: between tasks, or on behalf of the task that is running."""
         task = self._runner.current
         value, error = self._between_tasks(use) if task is None else self._within_task(task, use)
-        if self._worker.namespace.wrote_to_snapshot(self._run):
+        if self._worker.definitions.wrote_to_read_only(self._run):
             self._unload()
             return None, error or GPUPoolError(WRITE_TO_SNAPSHOT)
         return value, error
@@ -56,7 +56,7 @@ class BatchedFunction:
         finally:
             self._unload()
         self._worker.transfers.device.synchronize()
-        self._worker.namespace.prepare(task)
+        self._worker.definitions.prepare(task)
         return result
 
     def _load_and_use(self, use: Callable[[Any], Any], start_clock: Callable[[], None]) -> Result:

@@ -53,7 +53,7 @@ class _Producer:
 
     def _send(self, action: str, index: int | None) -> None:
         assert self._call is not None
-        task = Task(self._call, [self._call.nothing()], self, retries=0, index=index)
+        task = Task(self._call, [self._call.empty_item()], self, retries=0, index=index)
         task.action, task.rank = (action, self._id), self._rank
         self._dispatcher.add_at_once(task)
         self._steps.add(task)

@@ -6,7 +6,7 @@ from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 
 from gpupool._code import introspect
-from gpupool._protocol.messages import Module
+from gpupool._protocol.code import ModuleSource
 
 
 def _spec_of(name: str, folders: list[str] | None) -> ModuleSpec | None:
@@ -23,16 +23,16 @@ def _spec_of(name: str, folders: list[str] | None) -> ModuleSpec | None:
     return next(filter(None, finders), None)
 
 
-def find(name: str, folders: list[str] | None) -> Module | None:
+def find(name: str, folders: list[str] | None) -> ModuleSource | None:
     """None for what is installed or compiled, which each node must have for itself."""
     try:
         if (spec := _spec_of(name, folders)) is None:
             return None
         inner = None if spec.submodule_search_locations is None else list(spec.submodule_search_locations)
         if spec.origin is None:
-            return (None, b"", inner) if inner and not any(map(introspect.is_installed, inner)) else None
+            return ModuleSource(None, b"", inner) if inner and not any(map(introspect.is_installed, inner)) else None
         if introspect.is_installed(spec.origin) or not spec.origin.endswith(".py"):
             return None
-        return spec.origin, Path(spec.origin).read_bytes(), inner
+        return ModuleSource(spec.origin, Path(spec.origin).read_bytes(), inner)
     except Exception:  # a finder may raise anything, and the worker will say that the module is missing
         return None

@@ -8,7 +8,7 @@ import ray
 
 from gpupool._ray import wire
 from gpupool._ray.caller.session import Session
-from gpupool._ray.node.actor import Host
+from gpupool._ray.node.actor import DeviceActor
 
 # For each worker, one thread waits for news. The others fetch arguments side by side, and carry requests.
 _THREADS_PER_WORKER = 8
@@ -39,7 +39,7 @@ class Reservation:
     def _create(self) -> Any:
         options: dict[str, Any] = {"num_gpus": 1, "num_cpus": 0} if self._resource == "GPU" else {"num_cpus": 1}
         options |= {"scheduling_strategy": "SPREAD", "max_concurrency": self._threads, "max_restarts": 0}
-        return ray.remote(Host).options(**options).remote(*self._arguments)
+        return ray.remote(DeviceActor).options(**options).remote(*self._arguments)
 
     def give_up(self, actor: Any = None) -> None:
         """End `actor`, or whichever there is, and with it its workers."""

@@ -34,7 +34,7 @@ def _environment(has_gpu: bool) -> dict[str, str]:
     return environment
 
 
-class Host:
+class DeviceActor:
     def __init__(self, protocol: int, has_gpu: bool, workers: int, per_node: int) -> None:
         """`workers` are its own. Without a GPU, a node has about `per_node` in all."""
         if protocol != wire.PROTOCOL:

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from multiprocessing import AuthenticationError
 from multiprocessing.connection import Connection, Listener, answer_challenge, deliver_challenge
 
-from gpupool._protocol.messages import Module
+from gpupool._protocol.code import ModuleSource
 from gpupool._ray.wire import Question
 
 
@@ -20,11 +20,11 @@ class Questions:
     def __init__(self, wake: Callable[[], None]) -> None:
         self._wake, self._lock, self._serial = wake, threading.Lock(), itertools.count().__next__
         self._unsent: list[Question] = []
-        self._answers: dict[int, concurrent.futures.Future[Module | None]] = {}
+        self._answers: dict[int, concurrent.futures.Future[ModuleSource | None]] = {}
         self._is_closed = False
 
-    def ask(self, name: str, folders: list[str] | None) -> Module | None:
-        answer: concurrent.futures.Future[Module | None] = concurrent.futures.Future()
+    def ask(self, name: str, folders: list[str] | None) -> ModuleSource | None:
+        answer: concurrent.futures.Future[ModuleSource | None] = concurrent.futures.Future()
         with self._lock:
             if self._is_closed:
                 return None
@@ -38,7 +38,7 @@ class Questions:
             unsent, self._unsent = self._unsent, []
         return unsent
 
-    def answer(self, number: int, module: Module | None) -> None:
+    def answer(self, number: int, module: ModuleSource | None) -> None:
         if waiting := self._answers.pop(number, None):
             waiting.set_result(module)
 

@@ -10,7 +10,8 @@ import time
 from gpupool._launch.launcher import Launcher
 from gpupool._os.ipc import READ, WRITE, Selector, Wakeup
 from gpupool._os.ipc.busy_wait import select_precisely
-from gpupool._protocol.messages import Define, Done, Forget, Initialize, Module, Release, Run, Setup, TakenBack
+from gpupool._protocol.code import ModuleSource
+from gpupool._protocol.messages import Define, Done, Forget, Initialize, Release, Run, Setup, TakenBack
 from gpupool._protocol.wire_format import restore
 from gpupool._ray.node.inbound import Fetch, Inbound, Unloaded
 from gpupool._ray.node.module_server import Questions
@@ -110,7 +111,7 @@ class Relay:
             if not self._is_closed:
                 self._process.kill() if kill else self._process.terminate()
 
-    def answer(self, number: int, module: Module | None) -> None:
+    def answer(self, number: int, module: ModuleSource | None) -> None:
         self.questions.answer(number, module)
 
     # To the caller.

@@ -9,7 +9,7 @@ import types
 from collections.abc import Sequence
 from multiprocessing.connection import Client
 
-from gpupool._protocol.messages import Module
+from gpupool._protocol.code import ModuleSource
 
 
 class _Loader(importlib.abc.SourceLoader):
@@ -51,7 +51,7 @@ class RemoteImporter(importlib.abc.MetaPathFinder):
         # A connection for each question, so that a task's threads and forks can ask too.
         with Client(self._address, authkey=self._key) as connection:
             connection.send((self._rank, fullname, path and list(path)))
-            found: Module | None = connection.recv()
+            found: ModuleSource | None = connection.recv()
         if found is None:
             return None
         file, source, folders = found
