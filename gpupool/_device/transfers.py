@@ -166,7 +166,7 @@ class Transfers:
             return (
                 type(value) is torch.Tensor
                 and value.nbytes >= least
-                and torch_reducers.is_bare(value)
+                and torch_reducers.is_simple(value)
                 and value.is_cpu == self.device.is_host
                 and (value.is_contiguous() or value.is_contiguous(memory_format=torch.channels_last))
             )

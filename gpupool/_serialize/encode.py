@@ -16,7 +16,7 @@ from gpupool._protocol.payloads import PICKLE, TENSOR, TENSORS, Buffer, InBlock,
 from gpupool._serialize import small_tensor
 from gpupool._serialize.layout import LARGE, ByReference, Span, lay_out
 from gpupool._serialize.pickler import PickledValue
-from gpupool._serialize.torch_reducers import is_bare
+from gpupool._serialize.torch_reducers import is_simple
 from gpupool._shm import parallel_copy
 from gpupool._shm.arena import Arena, Block
 
@@ -49,13 +49,13 @@ def as_tensors(value: object, on_device: bool) -> TensorsValue | None:
     """None for a value that needs a pickle."""
     try:
         if type(value) is not tuple:
-            return TensorsValue(TENSOR, [value], on_device) if is_bare(value) else None
+            return TensorsValue(TENSOR, [value], on_device) if is_simple(value) else None
         members: list[Any] = []
         tensors = []
         for member in value:
             if type(member) in ATOMS:
                 members.append(member)
-            elif is_bare(member):
+            elif is_simple(member):
                 members.append(TENSOR)
                 tensors.append(member)
             else:

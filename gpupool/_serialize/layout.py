@@ -32,12 +32,12 @@ DTYPE_NAMES = {value: str(value)[6:] for value in vars(torch).values() if isinst
 DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
 
 
-WRITE_TO_SNAPSHOT = (
+WRITE_TO_READ_ONLY = (
     "a tensor from share(...) has been written to, and a snapshot is read-only. To update it, share again; "
     "to write to it, use a .clone() or share(..., writable=True); a shared model may need .eval() first"
 )
 
-_LIVE_IS_LOCAL = (
+_WRITABLE_IS_LOCAL = (
     "share(..., writable=True) is live memory of one machine, and cannot cross a cluster. Use GPUPoolExecutor for it, "
     "or send a snapshot with share(...) and return what changes."
 )
@@ -90,13 +90,13 @@ class Span:
             return
         is_writable = segment.sharing == WRITABLE
         if is_writable and policy in (ByReference.READ_ONLY, ByReference.NONE):
-            raise GPUPoolError(_LIVE_IS_LOCAL)
+            raise GPUPoolError(_WRITABLE_IS_LOCAL)
         if policy is ByReference.NONE:
             return
         if is_writable:
             self.on_device = not is_array
         elif not is_array and any(map(_was_written, leaves)):
-            raise GPUPoolError(WRITE_TO_SNAPSHOT)
+            raise GPUPoolError(WRITE_TO_READ_ONLY)
         is_whole = not is_writable and (offset, self.nbytes) in segment.value_ranges
         self.reference = InShared(self.nbytes, self.on_device, segment.id, offset, is_writable, is_whole)
         self.segment = segment

@@ -95,4 +95,4 @@ def _describe(obj: object) -> str:
     return f"an object of type {kind.__module__}.{kind.__qualname__}".replace("builtins.", "")
 
 
-_REBUILDERS = frozenset({torch_reducers.dress, decode.tensor, decode.array, decode.known_class})
+_REBUILDERS = frozenset({torch_reducers.with_class, decode.tensor, decode.array, decode.known_class})

@@ -47,7 +47,7 @@ def is_ordinary(tensor: torch.Tensor) -> bool:
     return kind.__torch_dispatch__ is torch.Tensor.__torch_dispatch__ and kind.__reduce_ex__ in _PLAIN_REDUCERS
 
 
-def is_bare(value: Any) -> bool:
+def is_simple(value: Any) -> bool:
     """Whether it is a strided tensor with no subclass, gradient or attribute."""
     return (
         type(value) is torch.Tensor
@@ -58,7 +58,7 @@ def is_bare(value: Any) -> bool:
 
 
 def reduce_tensor(tensor: torch.Tensor, add_leaf: Callable[[torch.Tensor], int], moving: bool) -> Reduction:
-    if is_bare(tensor):
+    if is_simple(tensor):
         return decode.tensor, (add_leaf(tensor),)
     kind = type(tensor)
     if not is_ordinary(tensor):
@@ -78,7 +78,7 @@ def reduce_tensor(tensor: torch.Tensor, add_leaf: Callable[[torch.Tensor], int],
         is_leaf = tensor.is_leaf
         hooks = [*(tensor._backward_hooks or {}).values()] if is_leaf else []
         state = tensor.grad if is_leaf else None, hooks, torch._utils._get_obj_state(tensor)  # type: ignore[no-untyped-call]
-        return dress, (data, kind, is_leaf and tensor.requires_grad), state, None, None, _set_state
+        return with_class, (data, kind, is_leaf and tensor.requires_grad), state, None, None, _set_state
 
 
 class _Reduced:
@@ -139,7 +139,7 @@ def _move(tensor: torch.Tensor, moving: bool) -> torch.Tensor:
     return moved.requires_grad_(tensor.requires_grad)
 
 
-def dress(data: torch.Tensor, kind: type[torch.Tensor], requires_grad: bool) -> torch.Tensor:
+def with_class(data: torch.Tensor, kind: type[torch.Tensor], requires_grad: bool) -> torch.Tensor:
     if kind is torch.Tensor:
         return data.requires_grad_(requires_grad)
     return torch.Tensor._make_subclass(kind, data, requires_grad)

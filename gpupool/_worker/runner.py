@@ -18,7 +18,7 @@ from gpupool._protocol.messages import UPLOAD, Done, Notice, Outcome, Run
 from gpupool._protocol.payloads import PICKLE, TENSORS, BlockId, Payload, make
 from gpupool._serialize.by_value import OwnFunction
 from gpupool._serialize.decode import LoadedTensors, Memory
-from gpupool._serialize.layout import LARGE, WRITE_TO_SNAPSHOT
+from gpupool._serialize.layout import LARGE, WRITE_TO_READ_ONLY
 from gpupool._worker import tracebacks
 from gpupool._worker.completion import Completion
 from gpupool._worker.inbox import Inbox
@@ -74,7 +74,7 @@ class Runner:
         _, error = self._run_item(run, 0, None)
         self.context.keep()
         if self._wrote_to_read_only(run) and error is None:
-            error = GPUPoolError(WRITE_TO_SNAPSHOT)
+            error = GPUPoolError(WRITE_TO_READ_ONLY)
         self.completion.wait_for_kernels(error)
         self._interrupts.listen()
         return error
@@ -93,7 +93,7 @@ class Runner:
             value, error = self._run_item(run, index, borrowed if run.in_place else None)
             self.context.leave()
             if self._wrote_to_read_only(run) and error is None:
-                error = GPUPoolError(WRITE_TO_SNAPSHOT)
+                error = GPUPoolError(WRITE_TO_READ_ONLY)
             outcomes.append(completion.complete(run, index, value, error))
             value = error = None
             if completion.out_of_memory:

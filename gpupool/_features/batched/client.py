@@ -15,11 +15,12 @@ from typing import Any, NamedTuple
 from gpupool._errors import GPUPoolError, RemoteTraceback, TransferError, WorkerCrashedError, summarise_with_origin
 from gpupool._features.batched import collate
 from gpupool._features.batched.handshake import Handshake
+from gpupool._features.batched.messages import Answer, Goodbye, Request, Trying, Welcome
 from gpupool._os.interruptible import Future
 from gpupool._os.ipc import READ, WRITE, Selector, Wakeup, connect, watch_owner
 from gpupool._os.ipc.busy_wait import busy_wait
 from gpupool._protocol.channel import Channel
-from gpupool._protocol.messages import Answer, Attach, Forget, Goodbye, Release, Request, Trying, Welcome
+from gpupool._protocol.messages import Attach, Forget, Release
 from gpupool._protocol.status_page import StatusPage
 from gpupool._protocol.wire_format import Message
 from gpupool._shm.arena import Arena

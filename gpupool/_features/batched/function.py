@@ -8,7 +8,7 @@ import torch
 from gpupool._errors import GPUPoolError
 from gpupool._protocol import payloads
 from gpupool._protocol.messages import Run
-from gpupool._serialize.layout import WRITE_TO_SNAPSHOT
+from gpupool._serialize.layout import WRITE_TO_READ_ONLY
 from gpupool._worker.interrupts import Interrupt
 from gpupool._worker.loop import Worker
 
@@ -34,7 +34,7 @@ class BatchedFunction:
         value, error = self._between_tasks(use) if task is None else self._within_task(task, use)
         if self._worker.definitions.wrote_to_read_only(self._run):
             self._unload()
-            return None, error or GPUPoolError(WRITE_TO_SNAPSHOT)
+            return None, error or GPUPoolError(WRITE_TO_READ_ONLY)
         return value, error
 
     def _between_tasks(self, use: Callable[[Any], Any]) -> Result:

@@ -92,7 +92,7 @@ def share(obj: _T, writable: bool) -> _T:
         copies = _copy_in(leaves, WRITABLE if writable else READ_ONLY) if leaves else []
         for leaf, shared in zip(leaves, copies, strict=True):
             if isinstance(leaf, torch.Tensor) and isinstance(shared, torch.Tensor):
-                shared = torch_reducers.dress(shared, type(leaf), leaf.is_leaf and leaf.requires_grad)
+                shared = torch_reducers.with_class(shared, type(leaf), leaf.is_leaf and leaf.requires_grad)
             memo[id(leaf)] = shared
     for leaf in leaves:
         if isinstance(leaf, torch.Tensor):

@@ -14,9 +14,9 @@ import torch
 
 from gpupool import WorkerCrashedError
 from gpupool._features.batched.handshake import SIZE
+from gpupool._features.batched.messages import Request
 from gpupool._os.ipc import Connection
 from gpupool._protocol.channel import Channel
-from gpupool._protocol.messages import Request
 from tests.support import leaks
 from tests.support.faults import KILL, KILLED, OnUnpickle, die, fail_at_first, freeze
 from tests.support.forms import WINDOWS
