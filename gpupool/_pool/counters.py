@@ -7,7 +7,7 @@ from gpupool._protocol.messages import Done
 
 @dataclasses.dataclass
 class Counters:
-    """One rank's."""
+    """One rank's totals, over all its workers. `WorkerStats` says what each means."""
 
     tasks: int = 0
     failures: int = 0
@@ -26,12 +26,15 @@ class Counters:
         if gpu_memory is not None:
             self.gpu_memory = gpu_memory
         # A rank that failed inside a process group has sent its outcome before.
-        is_failure = not done.outcomes
+        if not done.outcomes:
+            self.failures += 1
         for _, traceback in done.outcomes:
-            is_failure |= traceback is not None
-        self.failures += is_failure
+            if traceback is not None:
+                self.failures += 1
+                break
 
-    def record_loss(self, counted: bool) -> None:
-        """`counted`: the task had been reported done."""
-        self.tasks += not counted
+    def record_loss(self, was_done: bool) -> None:
+        """A task was lost with its worker. If it had been reported done, it has been counted already."""
+        if not was_done:
+            self.tasks += 1
         self.failures += 1

@@ -15,7 +15,6 @@ from gpupool._errors import (
 )
 from gpupool._launch.process import ExitStatus
 from gpupool._pool.task import Task
-from gpupool._protocol.messages import ContextLost
 
 _FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 
@@ -47,9 +46,9 @@ def _set_cause(error: GPUPoolError, traceback: str) -> None:
         error.__cause__ = RemoteTraceback(f"\n{traceback.rstrip()}")
 
 
-def crashed(task: Task, device: str, exit_status: ExitStatus, stack: str, leaving: bool) -> WorkerCrashedError:
+def crashed(task: Task, device: str, exit_status: ExitStatus, stack: str, was_downloading: bool) -> WorkerCrashedError:
     name = task.call.origin.name
-    when = f"while the result of {name} was leaving the GPU" if leaving else f"while running {name}"
+    when = f"while the result of {name} was leaving the GPU" if was_downloading else f"while running {name}"
     error = WorkerCrashedError(
         f"The worker on {device} {exit_status.description} {when}. {exit_status.advice}{_details(task, stack)}",
         function=name,
@@ -60,14 +59,14 @@ def crashed(task: Task, device: str, exit_status: ExitStatus, stack: str, leavin
     return error
 
 
-def poisoned(task: Task, device: str, report: ContextLost) -> WorkerCrashedError:
+def context_lost(task: Task, device: str, summary: str, traceback: str) -> WorkerCrashedError:
     name = task.call.origin.name
     return WorkerCrashedError(
-        f"{name} ruined the CUDA context of the worker on {device}, which has been replaced: {report.summary}. "
-        f"To find the line at fault, run with CUDA_LAUNCH_BLOCKING=1.{_details(task, report.traceback)}",
+        f"{name} ruined the CUDA context of the worker on {device}, which has been replaced: {summary}. "
+        f"To find the line at fault, run with CUDA_LAUNCH_BLOCKING=1.{_details(task, traceback)}",
         function=name,
         device=device,
-        stack=report.traceback,
+        stack=traceback,
     )
 
 
@@ -108,6 +107,15 @@ def out_of_service(rank: int, device: str, reason: str, traceback: str) -> GPUPo
     error = GPUPoolError(f"run_all needs every worker, and rank {rank}, on {device}, is out of service: {reason}")
     _set_cause(error, traceback)
     return error
+
+
+def backing_off(rank: int, device: str) -> str:
+    """The text of a warning."""
+    return (
+        f"tasks keep running out of memory on {device} (worker {rank}), which another program may have filled. "
+        "It backs off, and is given one task now and then, so that it does not fail the whole queue. "
+        "Pass retries= to have such tasks run elsewhere."
+    )
 
 
 def terminated(task: Task, device: str) -> BrokenPoolError:

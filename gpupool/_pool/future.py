@@ -5,15 +5,13 @@ import threading
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Future, _base
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from gpupool import _ipython as ipython
 from gpupool._os import forks, interruptible, platform
 from gpupool._pool import error_messages
+from gpupool._pool.supervisor import Supervisor
 from gpupool._pool.task import Results, Task
-
-if TYPE_CHECKING:
-    from gpupool._pool.supervisor import Supervisor
 
 _T = TypeVar("_T")
 
@@ -32,11 +30,14 @@ class _Waiters(list[Any]):
 
 
 class TaskFuture(interruptible.Future[_T]):
-    """It can be cancelled until its task really starts, however far ahead that was sent."""
+    """A future that can be cancelled until its task really starts, however far ahead that was sent.
+
+    It is its task's `ResultReceiver`.
+    """
 
     _done_callbacks: list[Callable[["Future[_T]"], object]]
 
-    def __init__(self, supervisor: "Supervisor") -> None:
+    def __init__(self, supervisor: Supervisor) -> None:
         super().__init__()
         self._supervisor = supervisor
         # Dropped at the end, and with it the arguments' memory.
@@ -66,7 +67,7 @@ class TaskFuture(interruptible.Future[_T]):
         return self.cancelled()
 
     def _withdraw(self) -> None:
-        if (task := self.task) is not None and not self._supervisor.stopper.withdraw(task):
+        if (task := self.task) is not None and not self._supervisor.dispatcher.withdraw(task):
             self._when_free(self._mark_running)
 
     def _mark_running(self) -> None:
@@ -74,16 +75,16 @@ class TaskFuture(interruptible.Future[_T]):
             if self._state == _base.PENDING:
                 self._state = _base.RUNNING
 
-    def _when_free(self, change: Callable[[], None]) -> None:
+    def _when_free(self, change: Callable[..., None], *args: Any) -> None:
         """Ctrl-C inside `concurrent.futures.wait` can leave a future's lock held, and that may not stop the pool."""
         stragglers = self._supervisor.stragglers
         if self._condition.acquire(timeout=stragglers.patience()):
             try:
-                change()
+                change(*args)
             finally:
                 self._condition.release()
         else:
-            stragglers.add(self._condition, change)
+            stragglers.add(self._condition, functools.partial(change, *args))
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
         if self._supervisor.pid != forks.pid and not self.done():
@@ -96,7 +97,8 @@ class TaskFuture(interruptible.Future[_T]):
 
     def settle(self, task: Task, results: Results) -> None:
         self.task = None
-        self._when_free(functools.partial(self._complete, task.call.origin.name, *results[0]))
+        ((value, error),) = results
+        self._when_free(self._complete, task.call.origin.name, value, error)
 
     def _complete(self, function: str, value: Any, error: BaseException | None) -> None:
         if self.done():  # the user has completed it
@@ -115,6 +117,9 @@ class TaskFuture(interruptible.Future[_T]):
     def withdrawn(self, task: Task) -> None:
         self.task = None
         self._when_free(self._mark_cancelled)
+
+    def retried(self) -> None:
+        pass
 
     def _mark_cancelled(self) -> None:
         with self._condition:

@@ -15,9 +15,11 @@ from gpupool._code.caller.encoder import Encoder
 from gpupool._launch.backend import Backend
 from gpupool._options import Options
 from gpupool._os import forks, machine, platform
+from gpupool._pool.dispatcher import everything
 from gpupool._pool.future import TaskFuture
-from gpupool._pool.supervisor import Plan, Supervisor
+from gpupool._pool.supervisor import Supervisor, WorkerSettings
 from gpupool._pool.task import ResultReceiver, Task, TaskSource
+from gpupool._pool.trace_buffer import TraceBuffer
 from gpupool._protocol.messages import Clear
 from gpupool._warnings import warn
 
@@ -26,11 +28,9 @@ INTERRUPT_GRACE = 2.0
 _CLOSING_GRACE = 0.5
 
 
-def _everything(receiver: ResultReceiver) -> bool:
-    return True
-
-
 class Pool:
+    """What the executor and the features hand their work to. Any thread may call it; it posts to the supervisor."""
+
     def __init__(self, options: Options, make_backend: Callable[[], Backend], executor: object) -> None:
         if _exiting:
             raise RuntimeError("cannot start a pool after interpreter shutdown")
@@ -45,14 +45,19 @@ class Pool:
             except BaseException:
                 self.backend.close()
                 raise
-        plan = Plan(initializer, options.max_tasks_per_child, options.task_timeout)
+        self.trace_buffer = TraceBuffer()
+        settings = WorkerSettings(initializer, options.max_tasks_per_child, options.task_timeout, self.trace_buffer)
         # Orders each `post` before or after the closing of the pool.
         self._lock = threading.RLock()
         self.closed = False
-        self._queued_bytes, self._bytes_worth_a_warning = 0, machine.total_memory() / 4
-        self.supervisor = Supervisor(plan, self.backend, self.encoder)
-        self._dispatcher, self._mailbox = self.supervisor.dispatcher, self.supervisor.mailbox
-        self.executor, self.cell = weakref.ref(executor), ipython.cell
+        self._queued_bytes = 0
+        self._bytes_worth_a_warning = machine.total_memory() / 4
+        self.supervisor = Supervisor(settings, self.backend, self.encoder)
+        self._dispatcher = self.supervisor.dispatcher
+        self._mailbox = self.supervisor.mailbox
+        self.executor = weakref.ref(executor)
+        # The notebook cell that made it.
+        self.cell = ipython.cell
         ipython.hook()
         _live.add(self)
         self.supervisor.callbacks.at_end = functools.partial(_live.discard, self)
@@ -66,12 +71,13 @@ class Pool:
         if self._dispatcher.broken:
             raise self._dispatcher.broken_error()
         if self.closed:
-            raise RuntimeError(f"cannot schedule new futures after {'interpreter ' * _exiting}shutdown")
+            what = "interpreter shutdown" if _exiting else "shutdown"
+            raise RuntimeError(f"cannot schedule new futures after {what}")
 
     def submit(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> TaskFuture[Any]:
         self.check_open()
         future: TaskFuture[Any] = TaskFuture(self.supervisor)
-        began = self.supervisor.trace_buffer.is_on and time.perf_counter()
+        began = self.trace_buffer.is_on and time.perf_counter()
         origin = self.encoder.origin(function)
         try:
             call, item, warn = self.encoder.submission(origin, function, args, kwargs)
@@ -80,14 +86,15 @@ class Pool:
         else:
             warn()
             if began:
-                self.supervisor.trace_buffer.add_own("copy arguments", began)
+                self.trace_buffer.add_own("copy arguments", began)
             task = future.task = Task(call, [item], future, self.retries)
             self.post(task)
         return future
 
     def post(self, work: Task | TaskSource) -> None:
         if isinstance(work, Task) and work.rank is None:
-            work.queued_bytes = sum([item.nbytes for item in work.items])
+            for item in work.items:
+                work.queued_bytes += item.nbytes
             self._count_queued(work.queued_bytes)
         with self._lock:
             if self.closed:
@@ -113,29 +120,30 @@ class Pool:
     def cancel(
         self, chosen: Callable[[ResultReceiver], bool], grace: float | None, timeout: float | None = None
     ) -> None:
-        self._mailbox.ask(functools.partial(self.supervisor.stopper.cancel, chosen, grace), timeout)
+        """See `Dispatcher.cancel`. It waits for that to be done, for at most `timeout`."""
+        self._mailbox.ask(functools.partial(self._dispatcher.cancel, chosen, grace), timeout)
 
     def interrupt(self) -> None:
         self.check_owner()
-        self.cancel(_everything, INTERRUPT_GRACE)
+        self.cancel(everything, INTERRUPT_GRACE)
 
     def close(self) -> None:
         """Finish the work, then end the workers. It does not wait, and a finalizer may call it."""
         if self.supervisor.pid == forks.pid:
             with self._lock:
                 self.closed = True
-                self._mailbox.post(functools.partial(setattr, self._dispatcher, "closing", True))
+                self._mailbox.post(self.supervisor.begin_shutdown)
 
     def abort(self) -> None:
         """Close, and stop the work."""
         self.supervisor.exit_grace = _CLOSING_GRACE
         self.close()
-        self.cancel(_everything, _CLOSING_GRACE)
+        self.cancel(everything, _CLOSING_GRACE)
 
     def terminate(self, kill: bool) -> None:
         self.check_owner()
         self.close()
-        self._mailbox.ask(functools.partial(self.supervisor.stopper.terminate, kill))
+        self._mailbox.ask(functools.partial(self._dispatcher.terminate, kill))
 
     def shutdown(self, wait: bool, cancel_futures: bool) -> None:
         if self.supervisor.pid != forks.pid:
@@ -143,7 +151,7 @@ class Pool:
         try:
             self.close()
             if cancel_futures:
-                self.cancel(_everything, None)
+                self.cancel(everything, None)
             if wait:
                 self._join()
         except KeyboardInterrupt:
@@ -152,7 +160,8 @@ class Pool:
             raise
 
     def _join(self) -> None:
-        supervisor, thread = self.supervisor, threading.current_thread()
+        supervisor = self.supervisor
+        thread = threading.current_thread()
         if thread is not self._mailbox.owner:
             supervisor.ended.wait()
             if thread is not supervisor.callbacks.thread:
@@ -160,6 +169,7 @@ class Pool:
                 supervisor.unread.report()
 
 
+# Pools whose threads have not ended.
 _live: set[Pool] = set()
 _exiting = False
 
@@ -171,8 +181,9 @@ def _clear_everywhere(key: bytes) -> None:
 
 def _after_cell(cell: int, interrupted: bool) -> None:
     pools = list(_live)
-    for pool in pools if interrupted else ():
-        pool.cancel(lambda receiver: receiver.cell == cell, INTERRUPT_GRACE)
+    if interrupted:
+        for pool in pools:
+            pool.cancel(lambda receiver: receiver.cell == cell, INTERRUPT_GRACE)
     if any(pool.cell == cell for pool in pools) and any(pool.cell < cell for pool in pools):
         # The cell may have been run before. An error's traceback, or its output, may still hold the pool it made then.
         gc.collect()

@@ -1,14 +1,16 @@
 """The pool's one I/O loop. It waits for results, deaths, deadlines and other threads together.
 
-caller's threads --mailbox--> supervisor --> dispatcher <--> scheduler
-       ^                        |    ^
+caller's threads --mailbox--> supervisor --> dispatcher <--------> scheduler
+       ^                        |    ^  +--> lifecycle driver <--> each rank's lifecycle
        +--futures and maps------+    +--one channel each--> workers
+
+A feature that has to follow the workers, or the end of the pool, gives the supervisor its `Hooks`.
 """
 
 import threading
 import time
 import traceback
-from typing import TYPE_CHECKING, NamedTuple, NoReturn
+from typing import NamedTuple, NoReturn
 
 from gpupool._code.caller.encoder import Call, Encoder
 from gpupool._errors import summarise
@@ -16,37 +18,36 @@ from gpupool._launch.backend import Backend
 from gpupool._os import forks, interruptible
 from gpupool._os.ipc import READ, WRITE, Selector
 from gpupool._os.ipc.busy_wait import busy_wait, select_precisely
-from gpupool._pool import deaths, worker_output
+from gpupool._pool import worker_output
 from gpupool._pool.counters import Counters
-from gpupool._pool.dispatcher import EXIT_GRACE, Dispatcher
-from gpupool._pool.mailbox import Callbacks, Mailbox, Stragglers
-from gpupool._pool.stopper import Stopper
+from gpupool._pool.dispatcher import Dispatcher
+from gpupool._pool.helper_threads import Callbacks, Stragglers
+from gpupool._pool.history import HistoryLog
+from gpupool._pool.lifecycle_driver import LifecycleDriver
+from gpupool._pool.mailbox import Mailbox
 from gpupool._pool.trace_buffer import TraceBuffer
 from gpupool._pool.worker_handle import WorkerHandle
 from gpupool._protocol.messages import (
     Clear,
     ContextLost,
     Done,
-    EndService,
     Failed,
     Logged,
     NoRoom,
     Notice,
     Printed,
     Ready,
+    StartFailed,
     TakenBack,
-    Trace,
-    Traced,
     Warned,
 )
 from gpupool._protocol.wire_format import Message
-from gpupool._scheduler.model import State
+from gpupool._scheduler import events as ev
+from gpupool._scheduler.lifecycle import EXIT_GRACE, NEVER
+from gpupool._scheduler.model import OUT
 from gpupool._scheduler.scheduler import Scheduler
 from gpupool._serialize.encode import OutgoingPayload
 from gpupool._warnings import UnreadFailures, warn_without_raising
-
-if TYPE_CHECKING:
-    from gpupool._features.batched.caller import Service
 
 # Waking us costs a worker more than a small task does, so a stream of small results is read in batches.
 _NAP_SECONDS = 0.001
@@ -54,38 +55,80 @@ _NAP_SECONDS = 0.001
 _IMMINENT = 0.0003
 
 
-class Plan(NamedTuple):
+class WorkerSettings(NamedTuple):
+    """What a pool gives each of its workers, or holds it to."""
+
     initializer: tuple[Call, OutgoingPayload] | None
     max_tasks_per_child: int | None
     task_timeout: float | None
+    # Where the reading of its results is timed.
+    trace_buffer: TraceBuffer
+
+
+class Hooks:
+    """How a feature follows a pool: it overrides some of these, and calls `Supervisor.add_hooks`.
+
+    They run on the supervisor's thread, so none may block, raise, or run the user's code.
+    """
+
+    # Whether it brings workers work that does not pass through the scheduler. They are then kept alive and timed.
+    has_clients = False
+
+    def on_worker_start(self, worker: WorkerHandle) -> None:
+        """A worker has been launched, or was there when the hooks were added. It may not be ready yet."""
+
+    def on_out_of_service(self, rank: int) -> None:
+        """This rank will never have a worker again. That too may be from before the hooks were added."""
+
+    def on_message(self, worker: WorkerHandle, message: Message) -> None:
+        """A worker has sent something that may be a feature's: not a result, output, or news of its life."""
+
+    def on_shutdown(self) -> None:
+        """The pool takes no more work, and is finishing what it has. It may be called again."""
+
+    def on_close(self) -> None:
+        """The work is over, and the workers are about to be dismissed, or are gone. The hooks have been removed."""
 
 
 class Supervisor:
-    """It owns the workers and the encoder's memory, and has no reference to the executor."""
+    """The thread that does all of a pool's I/O. It owns the workers and the encoder's memory.
 
-    def __init__(self, plan: Plan, backend: Backend, encoder: Encoder) -> None:
-        self._setups, self._devices, self._initializer = backend.setups, backend.devices, plan.initializer
-        self._backend, self._encoder = backend, encoder
+    Other threads reach it through `mailbox`. It has no reference to the executor, which can therefore be collected.
+    """
+
+    def __init__(self, settings: WorkerSettings, backend: Backend, encoder: Encoder) -> None:
+        self._settings = settings
+        self._backend = backend
+        self._encoder = encoder
         self.pid = forks.pid
-        self.links: dict[int, WorkerHandle] = {}
-        self.mailbox, self.callbacks, self.unread = Mailbox(), Callbacks(), UnreadFailures()
-        self.scheduler = Scheduler(backend.devices, plan.max_tasks_per_child)
-        self.dispatcher = Dispatcher(self.scheduler, self, plan.task_timeout)
-        self.stopper = Stopper(self.dispatcher)
+        # By rank. A rank that has no process is missing.
+        self.workers: dict[int, WorkerHandle] = {}
         self.counters = [Counters() for _ in backend.setups]
-        self.trace_buffer, self.tracing = TraceBuffer(), False
+        self.mailbox = Mailbox()
+        self.callbacks = Callbacks()
         self.stragglers = Stragglers()
+        self.unread = UnreadFailures()
+        self.scheduler = Scheduler(backend.devices, settings.max_tasks_per_child)
+        self.dispatcher = Dispatcher(self.scheduler, self.workers)
+        self.driver = LifecycleDriver(
+            self.dispatcher, settings.task_timeout, HistoryLog(self.callbacks), self._launch, self._on_out_of_service
+        )
+        self.dispatcher.lifecycles = self.driver
         self.ended = interruptible.Event()
+        # The seconds that workers get to exit, and those that they were last dismissed with.
         self.exit_grace = EXIT_GRACE
-        self._dismissed: float | None = None
+        self._dismissed_with: float | None = None
         self._selector = Selector()
-        self._services: dict[bytes, Service] = {}
+        # Replaced and never changed, so that a hook may remove itself.
+        self._hooks: tuple[Hooks, ...] = ()
+        # The keys of the workers' warnings that have been shown.
         self._noticed: set[str] = set()
+        # Workers whose channels are full, and are watched for room.
         self._writing: set[WorkerHandle] = set()
-        self.mailbox.owner = threading.Thread(target=self._main, name="gpupool-supervisor", daemon=True)
-        self.callbacks.feeder = self.mailbox.owner
+        thread = threading.Thread(target=self._main, name="gpupool-supervisor", daemon=True)
+        self.mailbox.owner = self.callbacks.producer = thread
         self.callbacks.thread.start()
-        self.mailbox.owner.start()
+        thread.start()
 
     def refuse_fork(self) -> NoReturn:
         raise RuntimeError(
@@ -93,11 +136,38 @@ class Supervisor:
             "(a DataLoader's worker, say). Use it from the process that made it, or make a new pool here."
         )
 
+    # For features. Only on the supervisor's thread.
+
+    def add_hooks(self, hooks: Hooks) -> None:
+        self._set_hooks((*self._hooks, hooks))
+        for slot in self.scheduler.slots:
+            if slot.rank in self.workers:
+                hooks.on_worker_start(self.workers[slot.rank])
+            elif slot.state is OUT:
+                hooks.on_out_of_service(slot.rank)
+
+    def remove_hooks(self, hooks: Hooks) -> bool:
+        """Returns whether they were there."""
+        were_there = hooks in self._hooks
+        self._set_hooks(tuple(other for other in self._hooks if other is not hooks))
+        return were_there
+
+    def _set_hooks(self, all_hooks: tuple[Hooks, ...]) -> None:
+        self._hooks = all_hooks
+        self.scheduler.has_clients = any(hooks.has_clients for hooks in all_hooks)
+
+    def broadcast(self, message: Message, but: WorkerHandle | None = None) -> None:
+        for worker in self.workers.values():
+            if worker is not but:
+                worker.channel.put(message)
+
+    # The loop.
+
     def _main(self) -> None:
         try:
             self._selector.watch(self.mailbox.wakeup, (None, None))
-            for rank in range(len(self._setups)):
-                self.launch(rank)
+            for slot in self.scheduler.slots:
+                self._launch(slot.rank)
             while self._turn():
                 pass
         except BaseException as error:
@@ -105,179 +175,186 @@ class Supervisor:
         finally:
             self._end()
 
+    def _turn(self) -> bool:
+        """Returns whether the pool goes on."""
+        dispatcher = self.dispatcher
+        self.mailbox.run_posted()
+        busy = dispatcher.dispatch()
+        if (dispatcher.closing or dispatcher.broken) and dispatcher.is_idle():
+            if not self.workers:
+                return False
+            self._dismiss_all()
+        if self.scheduler.has_clients or dispatcher.closing:
+            self._watch_unscheduled_work()
+        self.mailbox.asleep = True  # from here on, whoever leaves work for us also wakes us
+        deadline = self._backend.tidy() or NEVER
+        downloading = []
+        for worker in self.workers.values():
+            self._flush(worker)
+            if worker.lifecycle.deadline < deadline:
+                deadline = worker.lifecycle.deadline
+            if worker.downloads.waiting:
+                downloading.append(worker)
+        timeout = 0 if busy or self.mailbox else deadline - time.perf_counter()
+        for worker in downloading:
+            timeout = min(timeout, worker.downloads.pause())
+        if timeout > _NAP_SECONDS and dispatcher.is_well_ahead():
+            time.sleep(_NAP_SECONDS)
+        is_imminent = timeout > _IMMINENT and dispatcher.awaits_one_within(_IMMINENT)
+        ready = busy_wait(self._selector.select, 2 * _IMMINENT) if is_imminent else None
+        ready = ready or select_precisely(self._selector.select, timeout)
+        self.mailbox.asleep = False
+        for (handler, worker), mask in ready:
+            if worker is None:
+                self.mailbox.wakeup.clear()
+            elif mask & READ and self.workers.get(worker.rank) is worker:
+                handler(worker)
+        for worker in downloading:
+            dispatcher.check_downloads(worker)
+        if (now := time.perf_counter()) >= deadline:
+            for worker in self.workers.values():
+                self.driver.on_deadline(worker, now)
+        return True
+
+    def _watch_unscheduled_work(self) -> None:
+        """Set the deadlines that no task's sending sets: for clients' work, and for streams that delay shutdown."""
+        for worker in self.workers.values():
+            if self.scheduler.has_clients and worker.lifecycle.needs_time_check:
+                self.driver.report(worker, ev.MayBeWorking())
+            if self.dispatcher.closing and worker.open_streams:
+                self.driver.report(worker, ev.ShutdownWaits())
+
+    def _flush(self, worker: WorkerHandle) -> None:
+        has_unsent = worker.flush()
+        if has_unsent == (worker in self._writing) or not worker.connected:
+            return
+        if has_unsent:
+            self._writing.add(worker)
+        else:
+            self._writing.remove(worker)
+        mask = READ | WRITE if has_unsent else READ
+        self._selector.watch(worker.process.messages, (self._on_channel, worker), mask)
+
+    # Ending.
+
+    def begin_shutdown(self) -> None:
+        self.dispatcher.closing = True
+        for hooks in self._hooks:
+            hooks.on_shutdown()
+
+    def _dismiss_all(self) -> None:
+        """Again if the user has since lost patience."""
+        if self._dismissed_with != self.exit_grace:
+            self._close_hooks()
+            self._dismissed_with = self.exit_grace
+            for worker in self.workers.values():
+                self.driver.report(worker, ev.Dismiss(self.exit_grace))
+
+    def _close_hooks(self) -> None:
+        for hooks in self._hooks:
+            self.remove_hooks(hooks)
+            hooks.on_close()
+
     def _end(self) -> None:
         try:
-            while self.links:
-                link = self.links.popitem()[1]
-                link.process.kill()
-                link.close()
+            while self.workers:
+                _, worker = self.workers.popitem()
+                worker.process.kill()
+                worker.close()
             self.mailbox.close()
-            self.mailbox.deliver()
-            for key in list(self._services):
-                self.end_service(key)
+            self.mailbox.run_posted()
+            self._close_hooks()
             self._selector.close()
-            self._initializer = None
+            self._settings = self._settings._replace(initializer=None)  # its arguments hold shared memory
             self._encoder.close()
             self._backend.close()
         finally:
             self.callbacks.put(None)
             self.ended.set()
 
-    def _turn(self) -> bool:
-        self.mailbox.deliver()
-        busy = self.dispatcher.dispatch()
-        if (self.dispatcher.closing or self.dispatcher.broken) and self.dispatcher.is_idle():
-            if not self.links:
-                return False
-            self._dismiss_all()
-        self.stopper.watch_batches()
-        if self.dispatcher.closing:
-            self.stopper.watch_streams()
-            for service in self._services.values():
-                service.close_to_others()
-        self.mailbox.asleep = True  # from here on, whoever leaves work for us also rings
-        deadline = self._backend.tidy() or float("inf")
-        downloading = []
-        for link in self.links.values():
-            self._flush(link)
-            deadline = min(deadline, link.next_deadline())
-            if link.downloads.waiting:
-                downloading.append(link)
-        timeout = 0 if busy or self.mailbox else deadline - time.perf_counter()
-        if downloading:
-            timeout = min(timeout, *(link.downloads.pause() for link in downloading))
-        if timeout > _NAP_SECONDS and self.dispatcher.is_well_ahead():
-            time.sleep(_NAP_SECONDS)
-        is_imminent = timeout > _IMMINENT and self.dispatcher.awaits_one_within(_IMMINENT)
-        events = busy_wait(self._selector.select, 2 * _IMMINENT) if is_imminent else None
-        events = events or select_precisely(self._selector.select, timeout)
-        self.mailbox.asleep = False
-        for (handler, link), mask in events:
-            if link is None:
-                self.mailbox.wakeup.clear()
-            elif mask & READ and self.links.get(link.rank) is link:
-                handler(link)
-        for link in downloading:
-            self.dispatcher.check_downloads(link)
-        if (now := time.perf_counter()) >= deadline:
-            for link in self.links.values():
-                self.stopper.watch(link, now)
-        return True
+    # Workers.
 
-    def _dismiss_all(self) -> None:
-        """Again if the user has since lost patience."""
-        if self._dismissed != self.exit_grace:
-            for key in list(self._services):
-                self.end_service(key)
-            self._dismissed = self.exit_grace
-            for link in self.links.values():
-                self.dispatcher.dismiss(link, self.exit_grace)
-
-    def _flush(self, link: WorkerHandle) -> None:
-        if link.flush() != (link in self._writing) and link.connected:
-            self._writing ^= {link}
-            events = READ | WRITE if link in self._writing else READ
-            self._selector.watch(link.process.messages, (self._on_channel, link), events)
-
-    def launch(self, rank: int) -> None:
+    def _launch(self, rank: int) -> None:
         try:
             process = self._backend.launch(rank, self.mailbox.wake)
         except (OSError, MemoryError) as error:
-            self.dispatcher.on_launch_failure(rank, f"no worker can be started: {summarise(error)}")
+            self.driver.on_launch_failure(rank, f"no worker can be started: {summarise(error)}")
             return
-        link = self.links[rank] = WorkerHandle(
-            process, rank, self._devices[rank], self.mailbox.wakeup.wake_from_c, self.counters[rank], self.trace_buffer
+        worker = self.workers[rank] = WorkerHandle(
+            process,
+            self.driver.lifecycles[rank],
+            self.mailbox.wakeup.wake_from_c,
+            self.counters[rank],
+            self._settings.trace_buffer,
         )
-        link.begin(self._setups[rank], self._initializer)
-        if self.tracing:
-            link.channel.put(Trace(True))
-        for service in self._services.values():
-            service.introduce_to(link)
-        self._selector.watch(process.messages, (self._on_channel, link))
-        self._selector.watch(process.sentinel, (self._on_news, link))
+        self.driver.report(worker, ev.Launched())
+        worker.begin(self._backend.setups[rank], self._settings.initializer)
+        for hooks in self._hooks:
+            hooks.on_worker_start(worker)
+        self._selector.watch(process.messages, (self._on_channel, worker))
+        self._selector.watch(process.sentinel, (self._on_sentinel, worker))
 
-    def start_service(self, service: "Service") -> None:
-        if self.dispatcher.closing or self.dispatcher.broken:
-            service.end()
-            return
-        self._services[service.key] = service
-        self.scheduler.has_clients = True
-        for slot in self.scheduler.slots:
-            if slot.rank in self.links:
-                service.introduce_to(self.links[slot.rank])
-            elif slot.state is State.OUT:
-                service.withdraw_from(slot.rank)
+    def _on_out_of_service(self, rank: int) -> None:
+        for hooks in self._hooks:
+            hooks.on_out_of_service(rank)
 
-    def end_service(self, key: bytes) -> None:
-        if service := self._services.pop(key, None):
-            self.broadcast(EndService(key))
-            self.scheduler.has_clients = bool(self._services)
-            service.end()
-
-    def give_up(self, rank: int) -> None:
-        for service in self._services.values():
-            service.withdraw_from(rank)
-
-    def _on_channel(self, link: WorkerHandle) -> None:
+    def _on_channel(self, worker: WorkerHandle) -> None:
         try:
-            messages = link.channel.receive(wait=False)
+            messages = worker.channel.receive(wait=False)
         except EOFError:
-            link.connected = False
-            self._selector.ignore(link.process.messages)
-            self.dispatcher.on_disconnect(link)
+            worker.connected = False
+            self._selector.ignore(worker.process.messages)
+            self.driver.report(worker, ev.Disconnected())
             return
         for message in messages:
             if type(message) is Done:
-                self.dispatcher.on_done(link, message)
+                self.dispatcher.on_done(worker, message)
             else:
-                self._on_other(link, message)
+                self._on_other(worker, message)
 
-    def _on_other(self, link: WorkerHandle, message: Message) -> None:
+    def _on_other(self, worker: WorkerHandle, message: Message) -> None:
         match message:
             case Ready():
-                self.dispatcher.on_ready(link)
+                self.driver.report(worker, ev.Ready(worker.process.pid))
+            case StartFailed(summary, remote_traceback):
+                self.driver.report(worker, ev.StartFailed(summary, remote_traceback))
+            case ContextLost(summary, remote_traceback):
+                self.driver.report(worker, ev.ContextLost(summary, remote_traceback))
             case Failed():
-                self.dispatcher.on_failed(link, message)
+                self.dispatcher.on_failed(worker, message)
             case Printed() | Warned() | Logged():
-                link.variables_of(message.ticket).run(worker_output.show, message)
+                worker.variables_of(message.ticket).run(worker_output.show, message)
             case Notice(ticket, key, text):
                 if key not in self._noticed:
                     self._noticed.add(key)
-                    link.variables_of(ticket).run(warn_without_raising, text)
-            case Traced():
-                task = link.tasks.get(message.ticket)
-                self.trace_buffer.add(link.rank, task.call.origin.name if task else "task", message)
+                    worker.variables_of(ticket).run(warn_without_raising, text)
             case TakenBack(tickets):
-                if tasks := link.take(tickets):
-                    self.scheduler.recalled(link.rank, tasks)
+                if tasks := worker.remove(tickets):
+                    self.scheduler.taken_back(worker.rank, tasks)
             case NoRoom(text):
-                self.scheduler.absent(link.rank)
+                self.driver.report(worker, ev.WaitingForRoom())
                 warn_without_raising(text)
             case Clear():
-                self.broadcast(message, but=link)
+                self.broadcast(message, but=worker)
             case _:
-                link.keep_books(message)
-                if type(message) is ContextLost:
-                    self.dispatcher.on_disconnect(link)
+                worker.on_memory_message(message)
+                for hooks in self._hooks:
+                    hooks.on_message(worker, message)
 
-    def broadcast(self, message: Message, but: WorkerHandle | None = None) -> None:
-        for link in self.links.values():
-            if link is not but:
-                link.channel.put(message)
-
-    def _on_news(self, link: WorkerHandle) -> None:
-        process = link.process
+    def _on_sentinel(self, worker: WorkerHandle) -> None:
+        """There is news of the process. If it has ended, all that it wrote is read before anything is blamed."""
+        process = worker.process
         self._selector.ignore(process.sentinel)
         if not process.has_ended():
-            self._selector.watch(process.sentinel, (self._on_news, link))
+            self._selector.watch(process.sentinel, (self._on_sentinel, worker))
             return
-        while link.connected and link.channel.wait(0):
-            self._on_channel(link)
-        self.dispatcher.check_downloads(link)
+        while worker.connected and worker.channel.wait(0):
+            self._on_channel(worker)
+        self.dispatcher.check_downloads(worker)
         self._selector.ignore(process.messages)
-        self._writing.discard(link)
-        del self.links[link.rank]
+        self._writing.discard(worker)
+        del self.workers[worker.rank]
         try:
-            deaths.on_death(self.dispatcher, self.stopper, link)
+            self.driver.on_death(worker)
         finally:
-            link.close()
+            worker.close()

@@ -1,11 +1,11 @@
-"""A task in the caller, from its snapshot to its end."""
+"""A task in the caller, from the copy of its arguments to its end, and the protocols of those who make and await it."""
 
 import enum
 from typing import Any, Protocol
 
 from gpupool._code.caller.encoder import Call
 from gpupool._protocol.status_page import StatusPage
-from gpupool._scheduler.model import Job
+from gpupool._scheduler.model import Schedulable
 from gpupool._serialize.encode import OutgoingPayload
 
 # An item's value and None, or None and its error.
@@ -14,37 +14,55 @@ Results = list[Result]
 
 
 class Stage(enum.Enum):
+    """A task goes from QUEUED to SCHEDULED, and from either to ENDED or CANCELLED."""
+
     QUEUED = "posted to the supervisor, and not yet with the scheduler"
     SCHEDULED = "waiting in the scheduler, or with a worker"
-    ENDED = "its sink has been told; a worker may still be stopping it"
+    ENDED = "its receiver has been told; a worker may still be stopping it"
     CANCELLED = "withdrawn before it ever started"
 
 
+# These are quicker to look up than an enum's attributes, and every task passes through them.
+QUEUED = Stage.QUEUED
+SCHEDULED = Stage.SCHEDULED
+ENDED = Stage.ENDED
+CANCELLED = Stage.CANCELLED
+
+
 class ResultReceiver(Protocol):
-    """Where a task's end is reported, once: a future, or a map."""
+    """Where a task's end is reported, once: a future, a map, a stream or a `run_all`."""
 
     # The notebook cell that made it, or that last waited for it.
     cell: int
 
-    def settle(self, task: "Task", results: Results) -> None: ...
+    def settle(self, task: "Task", results: Results) -> None:
+        """The task has ended, with a result for each of its items."""
 
-    def withdrawn(self, task: "Task") -> None: ...
+    def withdrawn(self, task: "Task") -> None:
+        """The task was cancelled before it started."""
+
+    def retried(self) -> None:
+        """One of its tasks has failed, and will run again."""
 
 
-class Task(Job):
-    """Its arguments' memory is reserved for as long as anything refers to it."""
+class Task(Schedulable):
+    """A function and the items to call it on, which one worker runs in one go.
+
+    Its arguments' memory is reserved for as long as anything refers to it.
+    """
 
     __slots__ = (
         "action",
         "attempts",
         "call",
         "index",
+        "is_expendable",
         "is_over",
         "items",
         "queued_bytes",
         "receiver",
+        "sent_to",
         "stage",
-        "whereabouts",
     )
 
     def __init__(
@@ -52,28 +70,48 @@ class Task(Job):
     ) -> None:
         """`index` is its place in its map."""
         nbytes = items[0].weight if len(items) == 1 else sum(item.weight for item in items)
-        Job.__init__(self, call.origin.estimate, nbytes, retries)
-        self.call, self.items, self.receiver, self.index = call, items, receiver, index
-        self.stage, self.is_over = Stage.QUEUED, False
+        Schedulable.__init__(self, call.origin.estimate, nbytes, retries)
+        self.call = call
+        self.items = items
+        self.receiver = receiver
+        self.index = index
+        self.stage = QUEUED
+        self.is_over = False
+        # Nobody will read its result once the pool is closing, so shutdown stops it instead of waiting for long.
+        self.is_expendable = False
+        # What the worker does instead of only calling the function. Its meaning is a feature's.
         self.action: tuple[Any, ...] | None = None
-        # What its snapshot added to the count of queued bytes.
+        # What the copy of its arguments added to the count of queued bytes.
         self.queued_bytes = 0
         # Runs that have failed and been retried.
         self.attempts = 0
-        # While it is with a worker: that worker's board, and its ticket there.
-        self.whereabouts: tuple[StatusPage, int] | None = None
+        # While it is with a worker: that worker's status page, and its ticket there.
+        self.sent_to: tuple[StatusPage, int] | None = None
 
     def is_being_copied(self) -> bool:
         return any(item.copying is not None and not item.copying.is_done() for item in self.items)
 
     def is_running(self) -> bool:
         """Any thread may ask."""
-        whereabouts = self.whereabouts
-        return self.attempts > 0 or (whereabouts is not None and whereabouts[0].started == whereabouts[1])
+        sent_to = self.sent_to
+        if self.attempts:
+            return True
+        if sent_to is None:
+            return False
+        status_page, ticket = sent_to
+        return status_page.started == ticket
+
+    def was_sent_to(self, status_page: StatusPage) -> bool:
+        """Whether it is with the worker that has this page."""
+        if self.sent_to is None:
+            return False
+        its_page, _ = self.sent_to
+        return its_page is status_page
 
     def end(self, results: Results) -> None:
         if not self.is_over:
-            self.stage, self.is_over = Stage.ENDED, True
+            self.stage = ENDED
+            self.is_over = True
             self.receiver.settle(self, results)
 
     def fail(self, error: BaseException) -> None:
@@ -81,18 +119,23 @@ class Task(Job):
 
     def cancel(self) -> None:
         if not self.is_over:
-            self.stage, self.is_over, self.items = Stage.CANCELLED, True, []
+            self.stage = CANCELLED
+            self.is_over = True
+            self.items = []
             self.receiver.withdrawn(self)
 
 
 class OpenStream(ResultReceiver, Protocol):
-    """Something that lives in one worker process between tasks: an open stream."""
+    """A receiver with something that lives in one worker between its tasks. That worker is not retired meanwhile."""
 
-    def moved_in(self, rank: int) -> None: ...
+    def opened_on(self, rank: int) -> None:
+        """The task that opens it has returned. `Dispatcher.close_stream` frees the worker again."""
 
-    def stop(self, reason: BaseException) -> None: ...
+    def stop(self, reason: BaseException) -> None:
+        """Make no more items, and close."""
 
-    def evict(self, reason: BaseException) -> None: ...
+    def lose_worker(self, reason: BaseException) -> None:
+        """End at once, since there is no worker to close it in."""
 
 
 class TaskSource(Protocol):
@@ -105,7 +148,7 @@ class TaskSource(Protocol):
     def receiver(self) -> ResultReceiver: ...
 
     def take(self) -> Task | None:
-        """None if this task's items could not be pickled, which the sink has then been told."""
+        """None if this task's items could not be pickled, which the receiver has then been told."""
 
     def fail(self, error: BaseException) -> None: ...
 

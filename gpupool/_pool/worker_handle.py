@@ -3,8 +3,6 @@
 import collections
 import contextlib
 import contextvars
-import math
-import time
 from collections.abc import Callable
 from typing import Any
 
@@ -17,67 +15,92 @@ from gpupool._pool.task import OpenStream, Task
 from gpupool._pool.trace_buffer import TraceBuffer
 from gpupool._protocol.code import ModuleFact
 from gpupool._protocol.downloads import PendingDownloads
-from gpupool._protocol.messages import Attach, ContextLost, Done, Forget, Initialize, Release, Run, Setup, StartFailed
+from gpupool._protocol.messages import (
+    Attach,
+    Done,
+    Forget,
+    Initialize,
+    Release,
+    Run,
+    Setup,
+)
 from gpupool._protocol.wire_format import Message
+from gpupool._scheduler.events import Activity
+from gpupool._scheduler.lifecycle import Lifecycle
 from gpupool._serialize.encode import OutgoingPayload
 from gpupool._serialize.layout import LARGE
 from gpupool._shm.lending import Borrower, Lender
 
 
 class WorkerHandle:
-    """Only the supervisor's thread uses it."""
+    """The caller's end of one worker process. Only the supervisor's thread changes it."""
 
     def __init__(
         self,
         process: Process,
-        rank: int,
-        device: str,
+        lifecycle: Lifecycle,
         wake: Callable[[object], object],
         counters: Counters,
         trace_buffer: TraceBuffer,
     ) -> None:
+        # These two are the rank's, and outlive the process.
+        self.lifecycle = lifecycle
         self.counters = counters
         counters.launches += 1
-        self.process, self.rank, self.device = process, rank, device
+        self.rank = lifecycle.slot.rank
+        self.device = lifecycle.slot.device
+        self.process = process
         self.channel = process.channel
         # Sent and not reported done, by ticket.
         self.tasks: dict[int, Task] = {}
         # Reported done, with results that are still downloading. None stands for a task that wants none.
         self.downloads: PendingDownloads[tuple[Task | None, Done]] = PendingDownloads(process.status_page)
         # Open streams, and the names of their functions.
-        self.residents: dict[OpenStream, str] = {}
-        self.last_words: StartFailed | ContextLost | None = None
-        # The ticket that has been told to stop, and whether for its time limit.
-        self.stopping = 0
-        self.overdue = False
-        self.kill_at: float | None = None
-        self.check_at: float | None = None
-        self.rest_until: float | None = None
-        self.step_due: float | None = None
+        self.open_streams: dict[OpenStream, str] = {}
         self.connected = True
+        # Blocks of shared memory: the worker's that hold results, and ours that hold arguments.
         self._results = Borrower(wake)
-        self.arrivals = ResultReader(self._results, rank, device, trace_buffer)
+        self.reader = ResultReader(self._results, self.rank, self.device, trace_buffer)
         self._lender = Lender()
         self._ticket = 0
+        # Tickets of tasks that are in the channel, to be issued before it is next written.
         self._unissued: list[int] = []
-        # Tickets from the first whose arguments are still being copied.
-        self._held_up: collections.deque[int] = collections.deque()
+        # Tickets that wait their turn, from the first whose arguments are still being copied.
+        self._being_copied: collections.deque[int] = collections.deque()
         self._last_call = 0
+        # The context variables of the initializer's call.
         self._first_variables: contextvars.Context | None = None
 
-    def next_deadline(self) -> float:
-        deadlines = self.kill_at, self.check_at, self.rest_until, self.step_due
-        return min(filter(None, deadlines)) if any(deadlines) else math.inf
+    # Questions.
 
-    def kill_after(self, grace: float) -> None:
-        self.kill_at = min(self.kill_at or float("inf"), time.perf_counter() + grace)
+    def activity(self) -> Activity:
+        page = self.process.status_page
+        # In this order, `since` is never older than the task or the batch.
+        ticket = page.started
+        is_in_batch = page.batches % 2 == 1
+        since = page.since
+        task = self.tasks.get(ticket)
+        if task is None:
+            return Activity(0, since, is_in_batch, is_expendable=False)
+        return Activity(ticket, since, is_in_batch, task.is_expendable)
+
+    def last_ticket(self) -> int:
+        """Of the tasks that it holds, or 0. After `take_back`, only this one can still be running."""
+        return next(reversed(self.tasks), 0)
+
+    def downloading_tasks(self) -> dict[int, Task]:
+        """By ticket, those that are done and wait for their results."""
+        return {done.ticket: task for task, done in self.downloads.waiting if task is not None}
 
     # Sending.
 
     def begin(self, setup: Setup, initializer: tuple[Call, OutgoingPayload] | None) -> None:
         self.channel.put(setup)
-        self._first_variables = initializer[0].origin.context_variables if initializer else None
-        run = initializer and self._run(0, initializer[0], [initializer[1]], in_place=False)
+        run = None
+        if initializer is not None:
+            call, item = initializer
+            self._first_variables = call.origin.context_variables
+            run = self._run(0, call, [item], in_place=False)
         self.channel.put(Initialize(run))
 
     def describe(self, call: Call) -> Run:
@@ -87,9 +110,9 @@ class WorkerHandle:
     def send(self, task: Task) -> None:
         self._ticket += 1
         self.tasks[self._ticket] = task
-        task.whereabouts = self.process.status_page, self._ticket
-        if self._held_up or (task.nbytes >= LARGE and task.is_being_copied()):
-            self._held_up.append(self._ticket)
+        task.sent_to = self.process.status_page, self._ticket
+        if self._being_copied or (task.nbytes >= LARGE and task.is_being_copied()):
+            self._being_copied.append(self._ticket)
         else:
             self._put(self._ticket, task)
 
@@ -110,7 +133,8 @@ class WorkerHandle:
         channel = self.channel
         module_facts: tuple[ModuleFact, ...] = ()
         if call.id != self._last_call:
-            self._last_call, module_facts = call.id, call.module_facts
+            self._last_call = call.id
+            module_facts = call.module_facts
             for definition in call.definitions:
                 if channel.introduce(definition):
                     for segment in definition.outgoing.segments:
@@ -137,13 +161,13 @@ class WorkerHandle:
 
     def flush(self) -> bool:
         """Returns whether anything is left to write."""
-        while self._held_up and not (task := self.tasks[self._held_up[0]]).is_being_copied():
-            self._put(self._held_up.popleft(), task)
+        while self._being_copied and not (task := self.tasks[self._being_copied[0]]).is_being_copied():
+            self._put(self._being_copied.popleft(), task)
         if self._unissued:
             self.process.issue(self._unissued)
             self._unissued = []
         # A busy worker can wait for small blocks until it is written to anyway.
-        if self._results.ended and (self.arrivals.are_large or self.channel.has_unsent or not self.tasks):
+        if self._results.ended and (self.reader.are_large or self.channel.has_unsent or not self.tasks):
             for release in self._results.releases():
                 self.channel.put(release)
         if not (self.connected and self.channel.has_unsent):
@@ -152,22 +176,22 @@ class WorkerHandle:
             self.channel.flush(wait=False)
         return self.channel.has_unsent
 
-    def recall(self, patience: float) -> list[Task]:
+    def take_back(self, patience: float) -> list[Task]:
         """Take back every task that the worker has not claimed. See `Process.take_back`."""
-        unclaimed = [*self.process.take_back(patience), *self._unissued, *self._held_up]
-        self._unissued, self._held_up = [], collections.deque()
-        return self.take(unclaimed)
+        unclaimed = [*self.process.take_back(patience), *self._unissued, *self._being_copied]
+        self._unissued = []
+        self._being_copied.clear()
+        return self.remove(unclaimed)
 
-    def take(self, tickets: list[int]) -> list[Task]:
+    def remove(self, tickets: list[int]) -> list[Task]:
         tasks = [self.tasks.pop(ticket) for ticket in tickets if ticket in self.tasks]
         for task in tasks:
-            task.whereabouts = None
+            task.sent_to = None
         return tasks
 
     # Receiving.
 
-    def keep_books(self, message: Message | Segment) -> None:
-        """The messages that concern only memory, and those that a worker sends before it ends."""
+    def on_memory_message(self, message: Message | Segment) -> None:
         match message:
             case Release():
                 self._lender.take_back(message)
@@ -177,13 +201,14 @@ class WorkerHandle:
                 self._results.adopt([message])
             case Forget(id):
                 self._results.forget(id)
-            case StartFailed() | ContextLost():
-                self.last_words = message
 
     def variables_of(self, ticket: int) -> contextvars.Context:
         """The context variables of the call that a worker's output comes from."""
-        task = self.tasks.get(ticket)
-        variables = task.call.origin.context_variables if task else None if ticket else self._first_variables
+        variables = None
+        if task := self.tasks.get(ticket):
+            variables = task.call.origin.context_variables
+        elif ticket == 0:
+            variables = self._first_variables
         return contextvars.Context() if variables is None else variables
 
     def finish(self, done: Done) -> Task:
@@ -197,5 +222,7 @@ class WorkerHandle:
         self.connected = False
         self.process.close()
         self._results.close()
-        self.tasks, self._lender, self.residents = {}, Lender(), {}
+        self.tasks = {}
+        self.open_streams = {}
+        self._lender = Lender()
         self.downloads.waiting.clear()

@@ -20,8 +20,8 @@ _registries: dict[str, dict[Any, Any]] = {}
 
 def show(message: Printed | Warned | Logged) -> None:
     """A broken stream or handler loses its line, and nothing else."""
-    step_aside = next(iter(list(bars.values())), contextlib.nullcontext)
-    with contextlib.suppress(Exception), step_aside():
+    hide_bars = next(iter(list(bars.values())), contextlib.nullcontext)
+    with contextlib.suppress(Exception), hide_bars():
         if isinstance(message, Printed):
             _print(sys.stderr if message.is_error else sys.stdout, message.text)
             if bars:

@@ -1,1 +1,5 @@
-"""Decisions without I/O: no threads, clocks, sockets or torch."""
+"""Decisions without I/O: no threads, clocks, sockets or torch.
+
+`scheduler` decides which task goes to which worker. `lifecycle` decides when a worker is stopped, killed or replaced,
+and which task pays for that. Each takes events and returns instructions, which `gpupool._pool` carries out.
+"""

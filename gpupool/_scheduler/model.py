@@ -9,6 +9,8 @@ HEAVY = 64
 CAPACITY = 4 * HEAVY
 _SECONDS_PER_UNIT = 50e-6
 _BYTES_PER_UNIT = 32 << 10
+# Tasks in a row that run out of memory on a worker, before it backs off.
+OOMS_UNTIL_BACK_OFF = 2
 
 
 class DurationEstimate:
@@ -24,22 +26,26 @@ class DurationEstimate:
         self.seconds = seconds if seconds > half else half
 
 
-class Job:
-    """The scheduler's view of a task."""
+class Schedulable:
+    """The scheduler's view of a task: what it weighs, and where it may run."""
 
-    __slots__ = ("avoid", "avoid_rank", "estimate", "nbytes", "order", "rank", "resides", "retries")
+    __slots__ = ("avoid_device", "avoid_rank", "estimate", "nbytes", "opens_stream", "order", "rank", "retries")
 
     def __init__(self, estimate: DurationEstimate, nbytes: int, retries: int) -> None:
-        self.estimate, self.nbytes, self.retries = estimate, nbytes, retries
+        self.estimate = estimate
+        self.nbytes = nbytes
+        # How many are left.
+        self.retries = retries
+        # Its place in line, which it keeps when it is taken back or retried.
         self.order = 0
         # The device that it last failed on.
-        self.avoid: str | None = None
+        self.avoid_device: str | None = None
         # The rank where it last ran out of memory.
         self.avoid_rank: int | None = None
         # The one rank that may run it.
         self.rank: int | None = None
-        # It leaves something in its worker, which may not be retired until the scheduler hears `left`.
-        self.resides = False
+        # It leaves a stream open in its worker, which may not be retired until `Scheduler.stream_closed`.
+        self.opens_stream = False
 
     def weight(self) -> int:
         if self.estimate.seconds is None:
@@ -49,6 +55,8 @@ class Job:
 
 
 class State(enum.Enum):
+    """Where a rank's worker is in its life. `lifecycle.TRANSITIONS` has the moves between them."""
+
     STARTING = "starting"
     READY = "ready"
     # It takes no more tasks, and will be replaced when it has ended.
@@ -58,71 +66,71 @@ class State(enum.Enum):
     OUT = "out of service"
 
 
-TRANSITIONS = {
-    State.STARTING: {State.READY, State.STARTING, State.OUT},
-    State.READY: {State.ENDING, State.STARTING, State.DORMANT, State.OUT},
-    State.ENDING: {State.STARTING, State.DORMANT, State.OUT},
-    State.DORMANT: {State.STARTING},
-    State.OUT: set(),
-}
+# These are quicker to look up than an enum's attributes, and the scheduler does so for every task.
+STARTING = State.STARTING
+READY = State.READY
+ENDING = State.ENDING
+DORMANT = State.DORMANT
+OUT = State.OUT
 
 
-class Slot:
+class WorkerSlot:
     """A rank, and whichever worker holds it now."""
 
     def __init__(self, rank: int, device: str) -> None:
-        self.rank, self.device = rank, device
-        self.state = State.STARTING
-        # Tasks sent and not finished, in order, with their weights.
-        self.queue: dict[Job, int] = {}
+        self.rank = rank
+        self.device = device
+
+        # The rank's `Lifecycle` assigns these, and the scheduler reads them.
+        self.state = STARTING
+        # Its worker is waiting for room in a cluster, which may never come.
+        self.is_absent = False
+        # Tasks in a row that ran out of memory here, and whether it is being left alone for that.
+        self.oom_streak = 0
+        self.is_backing_off = False
+
+        # The scheduler assigns the rest.
+        # Tasks sent and not finished, in order, with their weights, and the sum of those.
+        self.queue: dict[Schedulable, int] = {}
         self.load = 0
         # How many at the head of the queue are known to have started, and cannot be taken back.
         self.claimed = 0
-        # By this worker.
+        # Tasks that this worker has finished, and streams that are open in it.
         self.finished = 0
-        self.residents = 0
-        # Tasks in a row that ran out of memory here, and whether it is being left alone for that.
-        self.exhaustions = 0
-        self.resting = False
-        # Its worker is waiting for room in a cluster, which may never come.
-        self.is_absent = False
+        self.open_streams = 0
         # It is on a task so long that nothing should wait behind it.
         self.stalled = False
         # The scheduler's count of finished weight when this worker last moved on.
         self.progress = 0
-        self.last_dealt = 0
-        # Deaths in a row: while starting, and without having begun any task.
-        self.failed_starts = 0
-        self.idle_deaths = 0
+        # When it was last given a task, by the scheduler's serial numbers. Equal loads take turns by this.
+        self.last_assigned = 0
 
-    def become(self, state: State) -> None:
-        assert state in TRANSITIONS[self.state], (self.state, state)
-        self.state = state
+    def is_healthy(self) -> bool:
+        """Whether a task may be kept waiting for this rank, rather than run where it has failed before."""
+        return self.state is not OUT and self.oom_streak < OOMS_UNTIL_BACK_OFF and not self.is_absent
 
 
 class Send(NamedTuple):
     rank: int
-    job: Job
+    task: Schedulable
 
 
 class TakeBack(NamedTuple):
-    """Take back what the worker has not started, and answer with `recalled`."""
+    """Take back what the worker has not started, and answer with `taken_back`."""
 
     rank: int
 
 
-class Launch(NamedTuple):
+class Wake(NamedTuple):
+    """There is work, so tell this dormant rank's lifecycle that it is needed."""
+
     rank: int
 
 
 class Retire(NamedTuple):
-    rank: int
-
-
-class GiveUp(NamedTuple):
-    """The rank is out of service."""
+    """The worker has run its `max_tasks_per_child`, so tell its lifecycle to dismiss it."""
 
     rank: int
 
 
-Instruction = Send | TakeBack | Launch | Retire | GiveUp
+Instruction = Send | TakeBack | Wake | Retire

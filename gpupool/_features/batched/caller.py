@@ -1,4 +1,4 @@
-"""`batched`, in the process that owns the pool: it opens the doors and tells the workers, and carries no request."""
+"""`batched`, in the process that owns the pool: it makes listeners and tells the workers, and carries no request."""
 
 import functools
 import secrets
@@ -11,40 +11,62 @@ from gpupool._features.batched.client import Directory
 from gpupool._features.batched.predictor import Predictor
 from gpupool._os.ipc import Listener
 from gpupool._pool.pool import Pool
+from gpupool._pool.supervisor import Hooks, Supervisor
 from gpupool._pool.worker_handle import WorkerHandle
 from gpupool._protocol.channel import Channel
-from gpupool._protocol.messages import Serve
+from gpupool._protocol.messages import EndService, Serve
 
 
-class Service:
-    """The supervisor's, once it has been handed over."""
+class Service(Hooks):
+    """One batched function, which every worker of the pool serves. Once it is made, only the supervisor uses it."""
 
-    def __init__(self, call: Call, workers: int, max_size: int, timeout: float, to_device: bool) -> None:
+    has_clients = True
+
+    def __init__(self, supervisor: Supervisor, call: Call, max_size: int, timeout: float, to_device: bool) -> None:
         self.key = secrets.token_bytes(handshake.SIZE)
-        self._call, self._settings = call, (max_size, timeout, to_device)
-        self.doors = {rank: Listener() for rank in range(workers)}
+        self._supervisor = supervisor
+        self._call = call
+        self._settings = max_size, timeout, to_device
+        # Where clients connect to each rank. They outlive its workers, so a replacement has the same address.
+        self.listeners = {slot.rank: Listener() for slot in supervisor.scheduler.slots}
+        # Nobody accepts here. Clients outside the pool keep a connection waiting, to learn when it closes.
         self.owner: Listener | None = Listener()
 
-    def introduce_to(self, link: WorkerHandle) -> None:
-        door = self.doors[link.rank]
-        run = link.describe(self._call)
-        message = Serve(-1, door.address, self.key, self._call.origin.name, *self._settings, run)
-        assert isinstance(link.channel, Channel)
-        link.channel.put_with_descriptor(message, door)
+    def start(self) -> None:
+        dispatcher = self._supervisor.dispatcher
+        if dispatcher.closing or dispatcher.broken:
+            self.release()
+        else:
+            self._supervisor.add_hooks(self)
 
-    def withdraw_from(self, rank: int) -> None:
-        if door := self.doors.pop(rank, None):
-            door.shut()
+    def stop(self) -> None:
+        if self._supervisor.remove_hooks(self):
+            self.on_close()
 
-    def close_to_others(self) -> None:
-        """The pool's own tasks, which shutdown waits for, may go on calling."""
+    def on_worker_start(self, worker: WorkerHandle) -> None:
+        listener = self.listeners[worker.rank]
+        run = worker.describe(self._call)
+        message = Serve(-1, listener.address, self.key, self._call.origin.name, *self._settings, run)
+        assert isinstance(worker.channel, Channel)
+        worker.channel.put_with_descriptor(message, listener)
+
+    def on_out_of_service(self, rank: int) -> None:
+        if listener := self.listeners.pop(rank, None):
+            listener.shut()
+
+    def on_shutdown(self) -> None:
+        """Refuse other clients. The pool's own tasks, which shutdown waits for, may go on calling."""
         self.owner = None
 
-    def end(self) -> None:
+    def on_close(self) -> None:
+        self._supervisor.broadcast(EndService(self.key))
+        self.release()
+
+    def release(self) -> None:
         predictor.closers.pop(self.key, None)
-        for rank in list(self.doors):
-            self.withdraw_from(rank)
-        self.close_to_others()
+        for rank in list(self.listeners):
+            self.on_out_of_service(rank)
+        self.owner = None
         del self._call
 
 
@@ -54,15 +76,13 @@ def batched(executor: object, pool: Pool, function: Callable[..., Any], max_size
     encoder.warn()
     supervisor = pool.supervisor
     devices = tuple(slot.device for slot in supervisor.scheduler.slots)
-    service = Service(encoder.call, len(devices), max_size, timeout, pool.encoder.to_device)
-    addresses = tuple(door.address for door in service.doors.values())
+    service = Service(supervisor, encoder.call, max_size, timeout, pool.encoder.to_device)
+    addresses = tuple(listener.address for listener in service.listeners.values())
     assert service.owner is not None
     directory = Directory(
         encoder.call.origin.name, service.key, addresses, devices, service.owner.address, pool.retries, max_size
     )
-    predictor.closers[service.key] = functools.partial(
-        supervisor.mailbox.ask, functools.partial(supervisor.end_service, service.key)
-    )
-    if not supervisor.mailbox.post(functools.partial(supervisor.start_service, service)):
-        service.end()
+    predictor.closers[service.key] = functools.partial(supervisor.mailbox.ask, service.stop)
+    if not supervisor.mailbox.post(service.start):
+        service.release()
     return Predictor(directory, executor)

@@ -19,7 +19,7 @@ from gpupool._errors import CheckpointError, TransferError, summarise, summarise
 from gpupool._features.map.checkpoint_file import CheckpointFile, Key
 from gpupool._features.map.items import Arguments
 from gpupool._os import forks
-from gpupool._pool.mailbox import Callbacks
+from gpupool._pool.helper_threads import Callbacks
 from gpupool._pool.task import Results
 from gpupool._serialize.encode import is_plain
 from gpupool._stored_names import stored_module
@@ -152,7 +152,7 @@ class Checkpoint:
     def store(self, index: int, results: Results, then: Callable[[Results | BaseException], None]) -> None:
         """Write a task's new results, and call `then` with the results, or with the error that kept them out."""
         keys = self._keys.pop(index, {})
-        if keys and threading.current_thread() is self._writer.feeder and not self._is_made_by_writer:
+        if keys and threading.current_thread() is self._writer.producer and not self._is_made_by_writer:
             self._writer.put(functools.partial(self._write, keys, results, then))
         else:
             self._write(keys, results, then)

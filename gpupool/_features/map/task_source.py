@@ -30,7 +30,7 @@ class MapTasks:
         self.made = 0
         self.total = None if items.count is None else -(-items.count // chunksize)
         self._retries = pool.retries
-        self._trace_buffer = pool.supervisor.trace_buffer
+        self._trace_buffer = pool.trace_buffer
         self._wake = pool.supervisor.mailbox.wake
         self._chunks: Iterator[Iterable[Arguments]] = items.chunks(chunksize)
         # If the function cannot be pickled, this is the error, which every item then gets. None once all are made.

@@ -23,17 +23,24 @@ _SECONDS_FOR_THE_CAUSE = 5.0
 
 
 class _Ranks:
+    """Receives the result of each rank's task, for the thread that waits in `gather`."""
+
     def __init__(self) -> None:
         self.cell = ipython.cell
         self.reports: queue.SimpleQueue[tuple[int, Any, BaseException | None]] = queue.SimpleQueue()
 
     def settle(self, task: Task, results: Results) -> None:
-        self.reports.put((task.rank or 0, *results[0]))
+        ((value, error),) = results
+        self.reports.put((task.rank or 0, value, error))
 
     def withdrawn(self, task: Task) -> None:
         self.reports.put((task.rank or 0, None, CancelledError()))
 
+    def retried(self) -> None:
+        pass
+
     def gather(self, count: int, in_group: bool) -> list[Any]:
+        """The values by rank, or the first error that is not just the echo of another rank's failure."""
         values: list[Any] = [None] * count
         echo: BaseException | None = None
         deadline = 0.0
@@ -47,7 +54,8 @@ class _Ranks:
                 if error is not None and not (in_group and _is_echo(error)):
                     raise error
                 if error is not None and echo is None:
-                    echo, deadline = error, time.perf_counter() + _SECONDS_FOR_THE_CAUSE
+                    echo = error
+                    deadline = time.perf_counter() + _SECONDS_FOR_THE_CAUSE
             if echo is not None:
                 raise echo
             return values
@@ -78,7 +86,8 @@ def run_all(pool: Pool, function: Callable[..., Any], args: tuple[Any, ...], pro
             backend = "nccl" if suits_nccl and torch.distributed.is_nccl_available() else "gloo"
             action = JOIN, pool.backend.rendezvous(stack), backend
         for rank, task in enumerate(tasks):
-            task.rank, task.action = rank, action
+            task.rank = rank
+            task.action = action
         try:
             pool.post_all(tasks)
             del tasks, task, item

@@ -33,7 +33,7 @@ class WorkerStats:
 
 
 class Stats(Sequence[WorkerStats]):
-    """A snapshot, by rank."""
+    """What `stats()` returns: each rank's totals at that moment. Printed, it is a table and a verdict."""
 
     def __init__(self, workers: Sequence[WorkerStats]) -> None:
         self._workers = tuple(workers)
@@ -50,13 +50,16 @@ class Stats(Sequence[WorkerStats]):
 
     @property
     def verdict(self) -> str:
-        tasks, failures = sum(one.tasks for one in self), sum(one.failures for one in self)
-        computing, copying = sum(one.computing for one in self), sum(one.copying for one in self)
+        """One sentence on what limits the job, and what to try."""
+        tasks = sum(one.tasks for one in self)
+        failures = sum(one.failures for one in self)
+        computing = sum(one.computing for one in self)
+        copying = sum(one.copying for one in self)
         starved = sum(one.starved for one in self)
         total = computing + copying + starved or 1.0
         if not tasks:
             return "No task has finished yet, so run some work and ask again."
-        if absent := [one for one in self if one.state in ("out of service", "resting")]:
+        if absent := [one for one in self if one.state in ("out of service", "is_backing_off")]:
             return (
                 f"Worker {absent[0].rank}, on {absent[0].device}, is {absent[0].state} and limits the job: "
                 "see its warning, and run `python -m gpupool`."
@@ -78,7 +81,7 @@ class Stats(Sequence[WorkerStats]):
                 f"Copying limits the job, at {copying / total:.0%} of the workers' time: share what many tasks use, "
                 "send smaller dtypes and return less, or try workers_per_device=2."
             )
-        if unused := sum(not one.tasks for one in self):
+        if unused := len([one for one in self if not one.tasks]):
             return f"Too few tasks limit the job, since {unused} of {len(self)} workers had none: cut the work finer."
         return (
             f"Computing limits the job, at {computing / total:.0%} of the workers' time: make the function faster "

@@ -1,49 +1,70 @@
-"""What each worker is doing. It only reads, so any thread may ask, and never waits."""
+"""What each worker is doing. It only reads, so any thread may ask, and never waits for the supervisor."""
 
 import dataclasses
 from typing import NamedTuple
 
 from gpupool._features.stats.stats import Stats, WorkerStats
+from gpupool._pool import history
 from gpupool._pool.pool import Pool
-from gpupool._scheduler.model import Slot, State
+from gpupool._scheduler.model import State, WorkerSlot
 from gpupool._table import Table
 
 
-class Activity(NamedTuple):
+class WorkerStatus(NamedTuple):
+    """A rank's state as users read it, its process, and the function that it is running."""
+
     state: str
     pid: int | None = None
     function: str = ""
 
 
-def activity(pool: Pool, slot: Slot) -> Activity:
-    link = pool.supervisor.links.get(slot.rank)
-    if link is None:
-        return Activity("ended" if pool.closed and slot.state is not State.OUT else slot.state.value)
-    if task := link.tasks.get(link.process.status_page.started):
-        return Activity("running", link.process.pid, task.call.origin.name)
+def worker_status(pool: Pool, slot: WorkerSlot) -> WorkerStatus:
+    worker = pool.supervisor.workers.get(slot.rank)
+    if worker is None:
+        return WorkerStatus("ended" if pool.closed and slot.state is not State.OUT else slot.state.value)
+    if task := worker.tasks.get(worker.process.status_page.started):
+        return WorkerStatus("running", worker.process.pid, task.call.origin.name)
     if slot.is_absent:
-        return Activity("waiting for room")
-    if slot.resting:
-        return Activity("resting", link.process.pid)
-    return Activity("idle" if slot.state is State.READY else slot.state.value, link.process.pid)
+        return WorkerStatus("waiting for room")
+    if slot.is_backing_off:
+        return WorkerStatus("is_backing_off", worker.process.pid)
+    return WorkerStatus("idle" if slot.state is State.READY else slot.state.value, worker.process.pid)
 
 
 def worker_table(name: str, pool: Pool) -> Table:
     slots = pool.supervisor.scheduler.slots
-    rows = [
-        (slot.rank, slot.device, state, pid or "", function)
-        for slot in slots
-        for state, pid, function in [activity(pool, slot)]
-    ]
-    condition = ", broken" if pool.supervisor.dispatcher.broken else ", shut down" if pool.closed else ""
-    title = f"{name}: {len(slots)} worker{'s' * (len(slots) > 1)}{condition}"
+    rows = []
+    for slot in slots:
+        status = worker_status(pool, slot)
+        rows.append((slot.rank, slot.device, status.state, status.pid or "", status.function))
+    title = f"{name}: 1 worker" if len(slots) == 1 else f"{name}: {len(slots)} workers"
+    if pool.supervisor.dispatcher.broken:
+        title += ", broken"
+    elif pool.closed:
+        title += ", shut down"
     return Table(title, ("rank", "device", "state", "pid", "function"), rows)
 
 
 def stats(pool: Pool) -> Stats:
+    """It also logs each worker's recent history, if the `gpupool` logger is at debug level."""
     workers = []
     for slot, counters in zip(pool.supervisor.scheduler.slots, pool.supervisor.counters, strict=True):
+        status = worker_status(pool, slot)
         totals = dataclasses.asdict(counters)
         restarts = max(0, totals.pop("launches") - 1)
-        workers.append(WorkerStats(slot.rank, slot.device, *activity(pool, slot)[:2], restarts=restarts, **totals))
+        workers.append(WorkerStats(slot.rank, slot.device, status.state, status.pid, restarts=restarts, **totals))
+        if history.is_wanted():
+            history.log_recent(pool.supervisor.driver.lifecycles[slot.rank], _in_detail(pool, slot, status))
     return Stats(workers)
+
+
+def _in_detail(pool: Pool, slot: WorkerSlot, status: WorkerStatus) -> str:
+    doing = f"{status.state} {status.function}".rstrip()
+    worker = pool.supervisor.workers.get(slot.rank)
+    if worker is None:
+        return doing
+    return (
+        f"{doing} (pid {status.pid}, last ticket started {worker.process.status_page.started}, "
+        f"unfinished tasks {len(worker.tasks)}, pending downloads {len(worker.downloads.waiting)}, "
+        f"open streams {len(worker.open_streams)})"
+    )

@@ -15,16 +15,19 @@ from gpupool._code.caller.encoder import Call
 from gpupool._ids import new_id
 from gpupool._os import interruptible
 from gpupool._pool.pool import INTERRUPT_GRACE, Pool
-from gpupool._pool.stopper import STEP_PATIENCE
 from gpupool._pool.task import Results, Task
 from gpupool._protocol.messages import ADVANCE, CLOSE, OPEN
+from gpupool._scheduler.lifecycle import EXPENDABLE_PATIENCE
 from gpupool._serialize.encode import OutgoingPayload
 
 _T = TypeVar("_T")
 
 
 class _Producer:
-    """The sink of a stream's tasks. All but its queue and its event belong to the supervisor's thread."""
+    """Makes a stream's tasks and receives their results: one to OPEN it, one to ADVANCE for each item, one to CLOSE.
+
+    It is the core's `OpenStream`. All but its queue and its event belong to the supervisor's thread.
+    """
 
     def __init__(self, pool: Pool, call: Call, item: OutgoingPayload, buffersize: int) -> None:
         self.cell = ipython.cell
@@ -32,15 +35,20 @@ class _Producer:
         self.reports: queue.SimpleQueue[tuple[int, Any, BaseException | None]] = queue.SimpleQueue()
         self.closed = interruptible.Event()
         self.closing_error: BaseException | None = None
-        self._dispatcher, self._buffersize, self._id = pool.supervisor.dispatcher, buffersize, new_id()
-        self._withdraw = pool.supervisor.stopper.withdraw
+        self._dispatcher = pool.supervisor.dispatcher
+        self._buffersize = buffersize
+        self._id = new_id()
         self._call: Call | None = call
+        # Where the generator is, while there is one.
         self._rank: int | None = None
+        # How many items have been asked for, and the tasks that have not ended.
         self._issued = 0
         self._steps: set[Task] = set()
+        # Why no more items are made.
         self._ending: BaseException | None = None
         self.opening: Task | None = Task(call, [item], self, retries=0)
-        self.opening.action, self.opening.resides = (OPEN, self._id), True
+        self.opening.action = OPEN, self._id
+        self.opening.opens_stream = True
         self._steps.add(self.opening)
 
     def request(self) -> None:
@@ -54,8 +62,10 @@ class _Producer:
     def _send(self, action: str, index: int | None) -> None:
         assert self._call is not None
         task = Task(self._call, [self._call.empty_item()], self, retries=0, index=index)
-        task.action, task.rank = (action, self._id), self._rank
-        self._dispatcher.add_at_once(task)
+        task.action = action, self._id
+        task.rank = self._rank
+        task.is_expendable = action == ADVANCE
+        self._dispatcher.add_urgent(task)
         self._steps.add(task)
 
     def settle(self, task: Task, results: Results) -> None:
@@ -71,17 +81,17 @@ class _Producer:
             if error is not None:
                 self.stop(error)
 
-    def moved_in(self, rank: int) -> None:
+    def opened_on(self, rank: int) -> None:
         """The opening task has returned. It may have been given up for stopped before that."""
         self._rank = rank
         if self.opening is None:
-            self._dispatcher.move_out(rank, self)
+            self._dispatcher.close_stream(rank, self)
             self._rank = None
 
     def _opened(self, error: BaseException | None) -> None:
         self.opening = None
         if self._rank is None:
-            self.evict(error or CancelledError())
+            self.lose_worker(error or CancelledError())
         elif self._ending is not None:
             self._send(CLOSE, None)
         elif error is not None:
@@ -94,7 +104,7 @@ class _Producer:
         self._steps.discard(task)
         if task is self.opening:
             self.opening = None
-            self.evict(self._ending or CancelledError())
+            self.lose_worker(self._ending or CancelledError())
         elif task.index is not None:
             self.reports.put((task.index, None, self._ending or CancelledError()))
             self.stop(CancelledError())
@@ -103,27 +113,30 @@ class _Producer:
         else:
             self._send(CLOSE, None)
 
+    def retried(self) -> None:
+        pass
+
     def stop(self, reason: BaseException) -> None:
         """Make no more items. The reader gets `reason` after those that have been made."""
         if self._ending is None:
             self._ending = reason
             self.reports.put((self._issued, None, reason))
             for step in list(self._steps):
-                self._withdraw(step)
+                self._dispatcher.withdraw(step)
             if self._rank is not None and not self.closed.is_set():
                 self._send(CLOSE, None)
 
-    def evict(self, reason: BaseException) -> None:
+    def lose_worker(self, reason: BaseException) -> None:
         """Its worker has died, or it never had one."""
         self._rank = None
         self.stop(reason)
         for step in list(self._steps):
-            self._withdraw(step)
+            self._dispatcher.withdraw(step)
         self._finish()
 
     def _finish(self) -> None:
         if self._rank is not None:
-            self._dispatcher.move_out(self._rank, self)
+            self._dispatcher.close_stream(self._rank, self)
         self._rank = self._call = None
         self.closed.set()
 
@@ -137,8 +150,10 @@ class Stream(Iterator[_T]):
         pool.check_open()
         call, item, warn = pool.encoder.submission(pool.encoder.origin(function), function, args, {})
         warn()
-        self._executor, self._pool = executor, pool
+        self._executor = executor
+        self._pool = pool
         self._producer = producer = _Producer(pool, call, item, buffersize)
+        # Reports that came before their turn, by index.
         self._early: dict[int, tuple[Any, BaseException | None]] = {}
         self._index = 0
         assert producer.opening is not None
@@ -159,7 +174,7 @@ class Stream(Iterator[_T]):
             self._index += 1
             self._pool.supervisor.mailbox.post(self._producer.request)
             return value  # type: ignore[no-any-return]
-        self._let_go()
+        self._release()
         try:
             raise StopIteration if isinstance(error, StopIteration) else error
         finally:
@@ -173,7 +188,7 @@ class Stream(Iterator[_T]):
             self._early.setdefault(index, (value, error))
         return self._early.pop(self._index)
 
-    def _let_go(self) -> None:
+    def _release(self) -> None:
         self._stop()
         self._executor = None
         self._early.clear()
@@ -191,11 +206,11 @@ class Stream(Iterator[_T]):
         self._pool.check_owner()
         producer = self._producer
         self._stop()
-        if not producer.closed.wait(STEP_PATIENCE):
+        if not producer.closed.wait(EXPENDABLE_PATIENCE):
             if producer.is_producing():
                 self._interrupt()
             producer.closed.wait()
-        self._let_go()
+        self._release()
         if producer.closing_error is not None:
             raise producer.closing_error
 

@@ -1,0 +1,475 @@
+"""A worker's life, as a state machine: time-outs, interrupts, OOM back-off, blame for a death, and restarts.
+
+    STARTING --> READY --> ENDING
+        |          |          |
+        +----------+----------+--dies--> STARTING again, DORMANT until there is work, or OUT of service
+
+`TRANSITIONS` is the whole of it, and the conditions and actions that it names stand above it. The driver reports each
+event with the time, and carries out the instructions in order. It also calls `due` when `deadline` has passed.
+"""
+
+import collections
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from gpupool._scheduler import events as ev
+from gpupool._scheduler.events import Event, Fault, Instruction
+from gpupool._scheduler.model import DORMANT, ENDING, OOMS_UNTIL_BACK_OFF, OUT, READY, STARTING, State, WorkerSlot
+
+# Seconds before a worker is killed: once it has been told to exit, and once its task is overdue.
+EXIT_GRACE = 5.0
+OVERDUE_GRACE = 0.5
+# Seconds that a running task gets to finish by itself, when nobody will read its result.
+EXPENDABLE_PATIENCE = 1.0
+LONGEST_BACK_OFF = 1024.0
+
+# Deaths in a row.
+MOST_FAILED_STARTS = 3
+IDLE_DEATHS_UNTIL_DORMANT = 3
+MOST_IDLE_DEATHS = 20
+
+HISTORY_LENGTH = 64
+NEVER = math.inf
+
+Instructions = list[Instruction]
+
+
+class Record(NamedTuple):
+    """One step of a worker's history."""
+
+    time: float
+    event: Event
+    before: State
+    after: State
+    instructions: Instructions
+
+
+class Lifecycle:
+    """The life of one rank's workers, one after another.
+
+    Nothing else assigns its fields, or its slot's `state`, `is_absent`, `oom_streak` and `is_backing_off`.
+    """
+
+    def __init__(self, slot: WorkerSlot, all_slots: Sequence[WorkerSlot], task_timeout: float | None) -> None:
+        self.slot = slot
+        self._other_slots = [other for other in all_slots if other is not slot]
+        self.timeout = task_timeout or NEVER
+        self.history: collections.deque[Record] = collections.deque(maxlen=HISTORY_LENGTH)
+        # The time of the event that is being handled.
+        self.now = 0.0
+        # Deaths in a row: while starting, and without having begun any work.
+        self.failed_starts = 0
+        self.idle_deaths = 0
+        self.forget_worker()
+        self._summarise()
+
+    def forget_worker(self) -> None:
+        """Reset all that belongs to one process."""
+        # The ticket that has been told to stop, or 0, and whether that was for its time limit.
+        self.stopping = 0
+        self.is_overdue = False
+        self.is_terminated = False
+        self.fatal_error: ev.StartFailed | ev.ContextLost | None = None
+        self.kill_at = NEVER
+        self.time_check_at = NEVER
+        self.shutdown_check_at = NEVER
+        self.back_off_until = NEVER
+
+    def _summarise(self) -> None:
+        """What the driver reads for every task, so that an ordinary one costs no event."""
+        self.deadline = min(self.kill_at, self.time_check_at, self.shutdown_check_at, self.back_off_until)
+        # Whether to report `MayBeWorking`.
+        self.needs_time_check = self.timeout != NEVER and self.time_check_at == NEVER
+        # Whether to ask `at_task_end` even about a task that had memory enough.
+        self.follows_tasks = bool(self.stopping or self.slot.oom_streak)
+
+    def handle(self, event: Event, now: float) -> Instructions:
+        self.now = now
+        before = self.slot.state
+        transition = self._find_transition(event)
+        instructions = transition.action(self, event)
+        self.slot.state = transition.moves[before]
+        self._summarise()
+        if instructions or not isinstance(event, _ROUTINE):
+            self.history.append(Record(now, event, before, self.slot.state, instructions))
+        return instructions
+
+    def _find_transition(self, event: Event) -> "Transition":
+        for row in _BY_EVENT[type(event)]:
+            if self.slot.state in row.moves and row.condition(self, event):
+                return row
+        raise AssertionError(f"{event} cannot happen to a worker that is {self.slot.state.value}")
+
+    def due(self, now: float, activity: ev.Activity) -> list[Event]:
+        """The events to report for the deadlines that have passed."""
+        deadlines: list[tuple[float, Event]] = [
+            (self.kill_at, ev.GraceOver()),
+            (self.shutdown_check_at, ev.ShutdownCheck(activity)),
+            (self.back_off_until, ev.BackOffOver()),
+            (self.time_check_at, ev.TimeCheck(activity)),
+        ]
+        return [event for deadline, event in deadlines if deadline <= now]
+
+    def at_task_end(self, ticket: int, out_of_memory: bool) -> list[Event]:
+        """The events to report for a task that is done."""
+        events: list[Event] = []
+        if out_of_memory:
+            events.append(ev.OutOfMemory(ticket))
+        elif self.slot.oom_streak:
+            events.append(ev.HadMemory())
+        if ticket == self.stopping:
+            events.append(ev.Stopped(ticket))
+        return events
+
+    def has_healthy_peer(self) -> bool:
+        return any(slot.is_healthy() for slot in self._other_slots)
+
+    def kill_after(self, grace: float) -> None:
+        """An earlier deadline stands."""
+        self.kill_at = min(self.kill_at, self.now + grace)
+
+
+def _always(life: Lifecycle, event: Event) -> bool:
+    return True
+
+
+def _nothing(life: Lifecycle, event: Event) -> Instructions:
+    return []
+
+
+# Starting.
+
+
+def _was_told_to_end(life: Lifecycle, event: ev.Ready) -> bool:
+    return life.kill_at != NEVER
+
+
+def _mark_started(life: Lifecycle, event: ev.Ready) -> Instructions:
+    life.failed_starts = 0
+    life.slot.is_absent = False
+    return []
+
+
+def _mark_absent(life: Lifecycle, event: ev.WaitingForRoom) -> Instructions:
+    life.slot.is_absent = True
+    return []
+
+
+def _keep_fatal_error(life: Lifecycle, event: ev.StartFailed) -> Instructions:
+    life.fatal_error = event
+    return []
+
+
+def _launch(life: Lifecycle, event: ev.Needed) -> Instructions:
+    return [ev.Launch()]
+
+
+def _give_up(life: Lifecycle, event: ev.LaunchFailed) -> Instructions:
+    return [ev.GiveUp()]
+
+
+# Time limits. Tasks and batches start without the caller's knowledge, so the status page is read at the earliest
+# moment at which one could be overdue.
+
+
+def _has_time_left(life: Lifecycle, event: ev.TimeCheck) -> bool:
+    return life.now < event.activity.since + life.timeout
+
+
+def _batch_is_overdue(life: Lifecycle, event: ev.TimeCheck) -> bool:
+    return event.activity.is_in_batch and not _has_time_left(life, event)
+
+
+def _no_task_to_time(life: Lifecycle, event: ev.TimeCheck) -> bool:
+    return not event.activity.ticket or bool(life.stopping)
+
+
+def _start_watching(life: Lifecycle, event: ev.MayBeWorking) -> Instructions:
+    life.time_check_at = min(life.time_check_at, life.now + life.timeout)
+    return []
+
+
+def _kill_for_batch(life: Lifecycle, event: ev.TimeCheck) -> Instructions:
+    """A batch has no one task to stop, so its worker goes."""
+    life.time_check_at = NEVER
+    return [ev.Kill()]
+
+
+def _watch_if_busy(life: Lifecycle, event: ev.TimeCheck) -> Instructions:
+    life.time_check_at = life.now + life.timeout if life.slot.queue else NEVER
+    return []
+
+
+def _check_at_limit(life: Lifecycle, event: ev.TimeCheck) -> Instructions:
+    life.time_check_at = min(life.now, event.activity.since) + life.timeout
+    return []
+
+
+def _confirm_overrun(life: Lifecycle, event: ev.TimeCheck) -> Instructions:
+    """The task may have returned a moment ago, and the status page of a worker on another machine lags."""
+    life.time_check_at = life.now + life.timeout
+    return [ev.ConfirmOverrun(event.activity.ticket)]
+
+
+# Stopping a task.
+
+
+def _stop(life: Lifecycle, ticket: int, grace: float) -> Instructions:
+    life.kill_after(grace)
+    if life.stopping == ticket:
+        return [ev.SendNoMore()]
+    life.stopping = ticket
+    life.is_overdue = False
+    return [ev.SignalStop(ticket), ev.SendNoMore()]
+
+
+def _stop_overdue(life: Lifecycle, event: ev.Overran) -> Instructions:
+    """Its error waits until it has stopped or been killed, since only then is its stack there."""
+    instructions = _stop(life, event.ticket, OVERDUE_GRACE)
+    life.is_overdue = True
+    return instructions
+
+
+def _stop_and_fail(life: Lifecycle, event: ev.Interrupt) -> Instructions:
+    return [*_stop(life, event.ticket, event.grace), ev.FailAsInterrupted(event.ticket)]
+
+
+def _end_stop(life: Lifecycle, event: ev.Stopped) -> Instructions:
+    was_overdue = life.is_overdue
+    life.stopping = 0
+    life.is_overdue = False
+    return [ev.FailAsTimedOut(event.ticket) if was_overdue else ev.DiscardStack()]
+
+
+def _end_stop_and_spare(life: Lifecycle, event: ev.Stopped) -> Instructions:
+    life.kill_at = NEVER
+    return _end_stop(life, event)
+
+
+# OOM back-off. A GPU that somebody else has filled fails tasks faster than the others can finish them.
+
+
+def _is_backing_off(life: Lifecycle, event: Event) -> bool:
+    return life.slot.is_backing_off
+
+
+def _should_back_off(life: Lifecycle, event: ev.OutOfMemory) -> bool:
+    return life.slot.oom_streak + 1 >= OOMS_UNTIL_BACK_OFF and life.has_healthy_peer()
+
+
+def _retry(life: Lifecycle, event: ev.OutOfMemory) -> Instructions:
+    if event.ticket == life.stopping:  # `Stopped` follows, and decides
+        return []
+    return [ev.RetryIfAllowed(event.ticket)]
+
+
+def _count_and_retry(life: Lifecycle, event: ev.OutOfMemory) -> Instructions:
+    life.slot.oom_streak += 1
+    return _retry(life, event)
+
+
+def _back_off_and_retry(life: Lifecycle, event: ev.OutOfMemory) -> Instructions:
+    retry = _count_and_retry(life, event)
+    doublings = life.slot.oom_streak - OOMS_UNTIL_BACK_OFF
+    seconds = float(min(LONGEST_BACK_OFF, 2**doublings))
+    life.slot.is_backing_off = True
+    life.back_off_until = life.now + seconds
+    return [ev.BackOff(seconds, is_first=doublings == 0), *retry]
+
+
+def _end_oom_streak(life: Lifecycle, event: ev.HadMemory) -> Instructions:
+    life.slot.oom_streak = 0
+    return []
+
+
+def _end_back_off(life: Lifecycle, event: ev.BackOffOver) -> Instructions:
+    life.slot.is_backing_off = False
+    life.back_off_until = NEVER
+    return []
+
+
+# Ending.
+
+
+def _runs_expendable(life: Lifecycle, event: ev.ShutdownCheck) -> bool:
+    return event.activity.is_expendable
+
+
+def _plan_shutdown_check(life: Lifecycle, event: ev.ShutdownWaits) -> Instructions:
+    life.shutdown_check_at = min(life.shutdown_check_at, life.now + EXPENDABLE_PATIENCE)
+    return []
+
+
+def _stop_expendable(life: Lifecycle, event: ev.ShutdownCheck) -> Instructions:
+    life.shutdown_check_at = NEVER
+    return [ev.InterruptCall(event.activity.ticket, OVERDUE_GRACE)]
+
+
+def _let_it_run(life: Lifecycle, event: ev.ShutdownCheck) -> Instructions:
+    life.shutdown_check_at = NEVER
+    return []
+
+
+def _ask_to_exit(life: Lifecycle, event: ev.Dismiss) -> Instructions:
+    life.kill_after(event.grace)
+    return [ev.AskToExit()]
+
+
+def _terminate(life: Lifecycle, event: ev.Terminate) -> Instructions:
+    life.is_terminated = True
+    life.kill_after(EXIT_GRACE)
+    return [ev.Kill() if event.kill else ev.SendSigterm()]
+
+
+def _kill(life: Lifecycle, event: ev.Disconnected) -> Instructions:
+    return [ev.Kill()]
+
+
+def _kill_for_error(life: Lifecycle, event: ev.ContextLost) -> Instructions:
+    life.fatal_error = event
+    return [ev.Kill()]
+
+
+def _kill_for_delay(life: Lifecycle, event: ev.GraceOver) -> Instructions:
+    life.kill_at = NEVER
+    return [ev.Kill()]
+
+
+# Death. It costs the tasks that had started, and nothing that was only sent to the worker.
+
+
+def _started(event: ev.Died) -> list[int]:
+    return [ticket for ticket in event.unfinished if ticket <= event.last_started]
+
+
+def _raised_at_start(life: Lifecycle, event: ev.Died) -> bool:
+    return isinstance(life.fatal_error, ev.StartFailed)
+
+
+def _is_last_start(life: Lifecycle, event: ev.Died) -> bool:
+    return life.failed_starts + 1 >= MOST_FAILED_STARTS
+
+
+def _had_worked(life: Lifecycle, event: ev.Died) -> bool:
+    return bool(_started(event) or event.served_clients or life.slot.finished)
+
+
+def _always_dies_idle(life: Lifecycle, event: ev.Died) -> bool:
+    return life.idle_deaths + 1 >= MOST_IDLE_DEATHS
+
+
+def _often_dies_idle(life: Lifecycle, event: ev.Died) -> bool:
+    return life.idle_deaths + 1 >= IDLE_DEATHS_UNTIL_DORMANT
+
+
+def _fault(life: Lifecycle, ticket: int, event: ev.Died) -> Fault:
+    if life.is_terminated:
+        return Fault.TERMINATED
+    if ticket in event.downloading:
+        return Fault.DOWNLOAD_LOST
+    if life.is_overdue and ticket == life.stopping:
+        return Fault.TIMED_OUT
+    if isinstance(life.fatal_error, ev.ContextLost):
+        return Fault.CONTEXT_LOST
+    return Fault.CRASHED
+
+
+def _blame(life: Lifecycle, event: ev.Died) -> Instructions:
+    if life.slot.state is STARTING:
+        life.failed_starts += 1
+    elif _had_worked(life, event):
+        life.idle_deaths = 0
+    else:
+        life.idle_deaths += 1
+    unstarted = tuple(ticket for ticket in event.unfinished if ticket > event.last_started)
+    instructions: Instructions = [ev.Requeue(unstarted)]
+    for ticket in [*event.downloading, *_started(event)]:
+        instructions.append(ev.Blame(ticket, _fault(life, ticket, event)))
+    instructions.append(ev.FailStreams())
+    if life.is_terminated:
+        instructions.append(ev.CancelWaiting())
+    life.slot.is_backing_off = False  # the streak stays, since the next worker has the same GPU
+    life.forget_worker()
+    return instructions
+
+
+def _blame_and_restart(life: Lifecycle, event: ev.Died) -> Instructions:
+    return [*_blame(life, event), ev.Launch()]
+
+
+def _blame_and_give_up(life: Lifecycle, event: ev.Died) -> Instructions:
+    return [*_blame(life, event), ev.GiveUp()]
+
+
+class Transition(NamedTuple):
+    """A row of the table. The first that fits the event, the state and the condition is taken."""
+
+    event: type[Event]
+    condition: Callable[[Lifecycle, Any], bool]
+    # From each state in which the row applies, to the next.
+    moves: dict[State, State]
+    # It sees the state from before the move.
+    action: Callable[[Lifecycle, Any], Instructions]
+
+
+_STAY = {STARTING: STARTING, READY: READY, ENDING: ENDING}
+# One that is still starting stays so, and its death counts as a failed start.
+_TO_ENDING = {STARTING: STARTING, READY: ENDING, ENDING: ENDING}
+
+
+def _once_ready_to(state: State) -> dict[State, State]:
+    return {READY: state, ENDING: state}
+
+
+# fmt: off
+TRANSITIONS = [Transition(*row) for row in (
+    # Starting.
+    (ev.Needed,         _always,           {DORMANT: STARTING},       _launch),
+    (ev.Launched,       _always,           {STARTING: STARTING},      _nothing),
+    (ev.LaunchFailed,   _always,           {STARTING: OUT},           _give_up),
+    (ev.WaitingForRoom, _always,           _STAY,                     _mark_absent),
+    (ev.StartFailed,    _always,           _STAY,                     _keep_fatal_error),
+    (ev.Ready,          _was_told_to_end,  {STARTING: ENDING},        _mark_started),
+    (ev.Ready,          _always,           {STARTING: READY},         _mark_started),
+    # Time limits.
+    (ev.MayBeWorking,   _always,           _STAY,                     _start_watching),
+    (ev.TimeCheck,      _batch_is_overdue, _TO_ENDING,                _kill_for_batch),
+    (ev.TimeCheck,      _no_task_to_time,  _STAY,                     _watch_if_busy),
+    (ev.TimeCheck,      _has_time_left,    _STAY,                     _check_at_limit),
+    (ev.TimeCheck,      _always,           _STAY,                     _confirm_overrun),
+    # Stopping a task.
+    (ev.Overran,        _always,           _STAY,                     _stop_overdue),
+    (ev.Interrupt,      _always,           _STAY,                     _stop_and_fail),
+    (ev.Stopped,        _always,           {READY: READY},            _end_stop_and_spare),
+    (ev.Stopped,        _always,           {ENDING: ENDING},          _end_stop),
+    # OOM back-off.
+    (ev.OutOfMemory,    _is_backing_off,   _STAY,                     _retry),
+    (ev.OutOfMemory,    _should_back_off,  _STAY,                     _back_off_and_retry),
+    (ev.OutOfMemory,    _always,           _STAY,                     _count_and_retry),
+    (ev.HadMemory,      _is_backing_off,   _STAY,                     _nothing),
+    (ev.HadMemory,      _always,           _STAY,                     _end_oom_streak),
+    (ev.BackOffOver,    _always,           _STAY,                     _end_back_off),
+    # Ending.
+    (ev.ShutdownWaits,  _always,           _STAY,                     _plan_shutdown_check),
+    (ev.ShutdownCheck,  _runs_expendable,  _STAY,                     _stop_expendable),
+    (ev.ShutdownCheck,  _always,           _STAY,                     _let_it_run),
+    (ev.Dismiss,        _always,           _TO_ENDING,                _ask_to_exit),
+    (ev.Terminate,      _always,           _TO_ENDING,                _terminate),
+    (ev.Disconnected,   _always,           _TO_ENDING,                _kill),
+    (ev.ContextLost,    _always,           _TO_ENDING,                _kill_for_error),
+    (ev.GraceOver,      _always,           _TO_ENDING,                _kill_for_delay),
+    # Death and restarts.
+    (ev.Died,           _raised_at_start,  dict.fromkeys(_STAY, OUT), _blame_and_give_up),
+    (ev.Died,           _is_last_start,    {STARTING: OUT},           _blame_and_give_up),
+    (ev.Died,           _always,           {STARTING: STARTING},      _blame_and_restart),
+    (ev.Died,           _had_worked,       _once_ready_to(STARTING),  _blame_and_restart),
+    (ev.Died,           _always_dies_idle, _once_ready_to(OUT),       _blame_and_give_up),
+    (ev.Died,           _often_dies_idle,  _once_ready_to(DORMANT),   _blame),
+    (ev.Died,           _always,           _once_ready_to(STARTING),  _blame_and_restart),
+)]
+# fmt: on
+
+_BY_EVENT = {row.event: [other for other in TRANSITIONS if other.event is row.event] for row in TRANSITIONS}
+# These recur while all is well, and would push the rest out of the history. They are kept if they lead to something.
+_ROUTINE = ev.MayBeWorking, ev.TimeCheck, ev.ShutdownWaits, ev.ShutdownCheck

@@ -1,0 +1,581 @@
+"""The other driver of the scheduler and the lifecycles: pretend workers and a pretend clock.
+
+    Send -> unclaimed --claim--> claimed --start--> running --finish--> unreported --report--> ended
+
+As with real tickets, the caller hears of none of this before `report`, and can take back only the unclaimed.
+The simulator keeps books of its own, from the manual's promises, and checks every instruction against them.
+"""
+
+import collections
+import itertools
+import math
+
+from gpupool._scheduler import events as ev
+from gpupool._scheduler.events import Fault
+from gpupool._scheduler.lifecycle import HISTORY_LENGTH, Lifecycle
+from gpupool._scheduler.model import CAPACITY, HEAVY, DurationEstimate, Retire, Schedulable, Send, TakeBack, Wake
+from gpupool._scheduler.scheduler import Scheduler
+
+QUICK, SLOW = 1e-5, 1.0
+MOST_ROUNDS = 20
+# The manual's seconds, written out again so that a change to the code's does not pass unnoticed.
+INTERRUPT_GRACE, OVERDUE_GRACE, EXIT_GRACE, STEP_PATIENCE = 2.0, 0.5, 5.0, 1.0
+# How a task hangs, if it does.
+UNTIL_SIGNALLED, FOR_EVER = "it obeys an interrupt", "it ignores an interrupt"
+
+
+class Task(Schedulable):
+    def __init__(self, estimate, seconds, nbytes=0, retries=0, rank=None, opens_stream=False, hangs=None):
+        super().__init__(estimate, nbytes, retries)
+        self.seconds, self.rank, self.opens_stream, self.hangs = seconds, rank, opens_stream, hangs
+        self.number = self.ticket = self.starts = self.reruns = 0
+        self.allowance = retries
+        self.is_expendable = False
+        self.failed_on = self.short_of_memory_on = self.outcome = None
+
+
+class Worker:
+    def __init__(self, rank, device):
+        self.rank, self.device = rank, device
+        self.unclaimed, self.unreported, self.downloading = [], [], []
+        self.claimed = self.running = None
+        self.ready = self.ending = self.stalled = False
+        self.reported = self.streams = 0
+        self.tickets = itertools.count(1)
+        # Its status page.
+        self.started, self.since, self.is_in_batch, self.served = 0, math.inf, False, False
+        # The task that it has been told to stop, and the one that has been told so for its time limit.
+        self.signalled = self.overdue = None
+        # It has been told to exit; it will not do so by itself; it has been killed; its CUDA context is lost.
+        self.dismissed = self.lingers = self.killed = self.lost_context = False
+        # When it must be killed, and may be. While a stop is pending, the next task's time may be noticed late.
+        self.die_by = math.inf
+        self.unwatched_until = 0.0
+        self.back_off_until = None
+        self.shutdown_waits_since = None
+
+    def held(self):
+        """In the order sent."""
+        return [*self.unreported, *filter(None, [self.running, self.claimed]), *self.unclaimed]
+
+    def activity(self):
+        task = next((task for task in self.held() if task.ticket == self.started), None)
+        return ev.Activity(self.started if task else 0, self.since, self.is_in_batch, bool(task and task.is_expendable))
+
+
+class Simulator:
+    def __init__(self, devices, lifetime=None, timeout=None, has_clients=False):
+        self.scheduler = Scheduler(devices, lifetime)
+        self.scheduler.has_clients = has_clients
+        self.lifecycles = [Lifecycle(slot, self.scheduler.slots, timeout) for slot in self.scheduler.slots]
+        self.devices, self.lifetime, self.timeout = devices, lifetime or math.inf, timeout or math.inf
+        self.now = 0.0
+        self.workers = {}
+        self.out, self.absent = set(), set()
+        # Ranks on which no process can be started.
+        self.unlaunchable = set()
+        self.oom_streaks = collections.Counter()
+        # Tasks that the scheduler has not been given, for want of room.
+        self.queue = collections.deque()
+        self.unfinished = set()
+        self.submitted = 0
+        self.closing = self.terminated = False
+        for rank in range(len(devices)):
+            self._launch(rank)
+
+    # What the caller does.
+
+    def submit(self, task, at_once=False):
+        self.submitted += 1
+        task.number = self.submitted
+        self.unfinished.add(task)
+        if at_once:
+            self._add(task)
+        else:
+            self.queue.append(task)
+        return task
+
+    def cancel(self, task):
+        if task in self.queue:
+            self.queue.remove(task)
+        else:
+            for worker in self.workers.values():
+                if task in worker.unclaimed:
+                    self._take_back(worker)
+            if any(task in worker.held() + worker.downloading for worker in self.workers.values()):
+                return
+            self.scheduler.withdraw({task})
+        self._end(task, "cancelled")
+
+    def interrupt(self, worker, grace=INTERRUPT_GRACE):
+        self._take_back(worker)
+        if worker.held():
+            task = worker.held()[-1]
+            worker.die_by = min(worker.die_by, self.now + grace)
+            self._report(worker, ev.Interrupt(task.ticket, grace))
+            assert worker.signalled is task and worker.stalled and task.outcome == "interrupted"
+
+    def close_stream(self, worker):
+        worker.streams -= 1
+        self._carry_out(self.scheduler.stream_closed(worker.rank))
+
+    def dismiss(self, worker):
+        self._expect_exit(worker)
+        self._report(worker, ev.Dismiss(EXIT_GRACE))
+        assert worker.dismissed
+
+    def terminate(self, kill):
+        self.closing = self.terminated = True
+        for worker in self.workers.values():
+            self._take_back(worker)
+        self._cancel_waiting()
+        for worker in self.workers.values():
+            self._expect_exit(worker, within=0 if kill else EXIT_GRACE)
+            self._report(worker, ev.Terminate(kill))
+            assert worker.killed if kill else worker.dismissed
+
+    def wait(self, seconds):
+        """Let time pass. Like the supervisor, wake for each deadline."""
+        end = self.now + seconds
+        for _ in range(10_000):
+            self._set_deadlines()
+            deadline = self._next_deadline()
+            self.now = max(self.now, min(end, deadline))
+            for worker in self.workers.values():
+                self._on_deadline(worker)
+            if deadline >= end:
+                return
+        raise AssertionError("a deadline never moves on")
+
+    # What a worker does.
+
+    def find_no_room(self, worker):
+        self.absent.add(worker.rank)
+        self._report(worker, ev.WaitingForRoom())
+
+    def become_ready(self, worker):
+        worker.ready = True
+        self.absent.discard(worker.rank)
+        self._report(worker, ev.Ready(pid=None))
+
+    def claim(self, worker):
+        worker.claimed = worker.unclaimed.pop(0)
+
+    def start(self, worker):
+        task = worker.running = worker.claimed
+        worker.claimed = None
+        worker.started, worker.since = task.ticket, self.now
+        task.starts += 1
+        assert task.starts == 1 + task.reruns, "a task started twice"
+
+    def finish(self, worker):
+        worker.unreported.append(worker.running)
+        worker.running, worker.since = None, math.inf
+
+    def start_batch(self, worker):
+        self._set_deadlines()
+        worker.is_in_batch = worker.served = True
+        worker.since = self.now
+
+    def finish_batch(self, worker):
+        worker.is_in_batch, worker.since = False, math.inf
+
+    def report(self, worker, out_of_memory=False, is_downloading=False):
+        task = worker.unreported.pop(0)
+        worker.reported, worker.stalled = worker.reported + 1, False
+        worker.streams += task.opens_stream
+        self._carry_out(self.scheduler.finished(worker.rank, task, task.seconds))
+        reruns, was_overdue = task.reruns, task is worker.overdue
+        may_retry = out_of_memory and task.outcome is None and self._may_retry(task)
+        back_off = self._count_oom(worker, out_of_memory)
+        lifecycle, instructions = self.lifecycles[worker.rank], []
+        if out_of_memory or lifecycle.follows_tasks:
+            for event in lifecycle.at_task_end(task.ticket, out_of_memory):
+                instructions += self._report(worker, event, task)
+        assert [one.seconds for one in instructions if isinstance(one, ev.BackOff)] == back_off
+        if task is worker.signalled:
+            assert task.outcome or task.reruns > reruns, "a stopped task's result is used"
+            assert was_overdue == any(isinstance(one, ev.FailAsTimedOut) for one in instructions)
+            worker.signalled = worker.overdue = None
+            worker.unwatched_until = self.now + self.timeout
+            if not worker.ending:
+                worker.die_by = math.inf
+        else:
+            assert task.reruns == reruns + may_retry
+        if task.outcome is None and task.reruns == reruns:
+            if is_downloading and not out_of_memory:
+                worker.downloading.append(task)
+            else:
+                self._end(task, "failed" if out_of_memory else "done")
+
+    def finish_download(self, worker):
+        self._end(worker.downloading.pop(0), "done")
+
+    def disconnect(self, worker):
+        self._expect_exit(worker, within=0)
+        self._report(worker, ev.Disconnected())
+        assert worker.killed
+
+    def lose_context(self, worker):
+        worker.lost_context = True
+        self._expect_exit(worker, within=0)
+        self._report(worker, ev.ContextLost("an assert", ""))
+        assert worker.killed
+
+    def die(self, worker, final=False):
+        while worker.unreported:
+            self.report(worker)
+        if final:
+            self._report(worker, ev.StartFailed("it raised", ""))
+            worker.lost_context = False
+        del self.workers[worker.rank]
+        tasks = {task.ticket: task for task in worker.downloading + worker.held()}
+        held, downloading = (tuple(task.ticket for task in some) for some in (worker.held(), worker.downloading))
+        event = ev.Died("died", held, worker.started, downloading, worker.served)
+        blamed = {}
+        for instruction in self.lifecycles[worker.rank].handle(event, self.now):
+            match instruction:
+                case ev.Requeue(tickets):
+                    self.scheduler.worker_died(worker.rank, [tasks[ticket] for ticket in tickets])
+                case ev.Blame(ticket, fault):
+                    blamed[tasks[ticket]] = fault
+                    self._fail_or_retry(worker, tasks[ticket], fault)
+                case ev.FailStreams():
+                    worker.streams = 0
+                case ev.CancelWaiting():
+                    assert self.terminated
+                    self._cancel_waiting()
+                case _:
+                    self._carry_out_for_rank(worker.rank, instruction)
+        assert blamed == self._cost_of_death(worker), "the wrong task is blamed, or with the wrong error"
+        assert not worker.streams and (worker.rank in self.out or not final)
+
+    def next_step(self, worker):
+        """What a worker does next by itself, if anything."""
+        if worker.killed or (worker.dismissed and worker.ready and not worker.lingers):
+            return self.die
+        if not worker.ready:
+            return self.become_ready
+        if worker.is_in_batch:
+            return self.finish_batch
+        if task := worker.running:
+            is_stuck = task.hangs is FOR_EVER or (task.hangs is UNTIL_SIGNALLED and worker.signalled is not task)
+            return None if is_stuck else self.finish
+        if worker.claimed:
+            return self.start
+        return self.claim if worker.unclaimed else None
+
+    def work(self, worker):
+        """Go through all that the worker holds, with no planning meanwhile. Returns whether there was anything."""
+        moved = bool(worker.unreported or worker.downloading)
+        while self.workers.get(worker.rank) is worker and (step := self.next_step(worker)):
+            step(worker)
+            moved = True
+        if self.workers.get(worker.rank) is worker:
+            while worker.unreported:
+                self.report(worker)
+            while worker.downloading:
+                self.finish_download(worker)
+        return moved
+
+    def drain(self):
+        """With no more faults, until nothing moves. What hangs, and has no deadline, is interrupted."""
+        self.settle()
+        for _ in range(10_000):
+            if not [worker for worker in list(self.workers.values()) if self.work(worker)]:
+                stuck = [worker for worker in self.workers.values() if worker.running or worker.dismissed]
+                if not stuck:
+                    return
+                for worker in stuck:
+                    if self.timeout == math.inf and worker.die_by == math.inf and not self._ends_by_shutdown(worker):
+                        self.interrupt(worker)
+                assert self._next_deadline() < math.inf, "the pool hangs"
+                self.wait(self._next_deadline() - self.now)
+            self.settle()
+        raise AssertionError("the workers never come to rest")
+
+    # What the dispatcher does.
+
+    def settle(self):
+        self._plan()
+        if self.queue:
+            while self.queue and (self.scheduler.room() or self.scheduler.is_broken()):
+                self._add(self.queue.popleft())
+            if not self.queue:
+                self._plan()
+        self._set_deadlines()
+        self._check()
+
+    def _plan(self):
+        for _ in range(MOST_ROUNDS + len(self.devices)):
+            if not (instructions := self.scheduler.plan(more_to_come=bool(self.queue))):
+                return
+            self._carry_out(instructions)
+        raise AssertionError("planning goes on for ever")
+
+    def _add(self, task):
+        if self._is_hopeless(task):
+            self._end(task, "no worker")
+        else:
+            self._carry_out(self.scheduler.add(task))
+
+    def _carry_out(self, instructions):
+        for instruction in instructions:
+            rank, worker = instruction.rank, self.workers.get(instruction.rank)
+            match instruction:
+                case Send(_, task):
+                    assert self._takes_work(worker), "sent to a worker that takes nothing more"
+                    assert self._suits(worker, task), "sent to the wrong rank, or to the device that it failed on"
+                    task.ticket = next(worker.tickets)
+                    worker.unclaimed.append(task)
+                    if self.lifecycles[rank].needs_time_check:
+                        self._report(worker, ev.MayBeWorking())
+                case TakeBack():
+                    self._take_back(worker)
+                case Retire():
+                    assert self._is_spent(worker), "retired early"
+                    self.dismiss(worker)
+                case Wake():
+                    for answer in self.lifecycles[rank].handle(ev.Needed(), self.now):
+                        self._carry_out_for_rank(rank, answer)
+
+    def _take_back(self, worker):
+        tasks, worker.unclaimed = worker.unclaimed, []
+        worker.stalled &= bool(worker.held())
+        self.scheduler.taken_back(worker.rank, tasks)
+
+    def _cancel_waiting(self):
+        waiting = [*self.queue, *self.scheduler.waiting()]
+        self.queue.clear()
+        self.scheduler.withdraw(set(waiting))
+        for task in waiting:
+            self._end(task, "cancelled")
+
+    def _retry(self, worker, task):
+        if task.outcome == "interrupted" or self.terminated:
+            return False
+        again = self.scheduler.retry(worker.rank, task)
+        assert again == self._may_retry(task)
+        if again:
+            task.reruns, task.failed_on = task.reruns + 1, worker.device
+            task.short_of_memory_on = worker.rank if self.oom_streaks[worker.rank] else None
+        return again
+
+    def _fail_or_retry(self, worker, task, fault):
+        if not self._retry(worker, task):
+            self._end(task, "timed out" if fault is Fault.TIMED_OUT else "failed")
+
+    def _end(self, task, outcome):
+        if task.outcome == "interrupted":  # its user was told at once, and its worker may hold it for longer
+            return
+        assert task.outcome is None, "a task ended twice"
+        task.outcome = outcome
+        self.unfinished.remove(task)
+
+    # What the supervisor and the lifecycle driver do.
+
+    def _set_deadlines(self):
+        for worker in self.workers.values():
+            if self.scheduler.has_clients and self.lifecycles[worker.rank].needs_time_check:
+                self._report(worker, ev.MayBeWorking())
+            if self.closing and worker.streams:
+                self._report(worker, ev.ShutdownWaits())
+
+    def _next_deadline(self):
+        return min((self.lifecycles[rank].deadline for rank in self.workers), default=math.inf)
+
+    def _on_deadline(self, worker):
+        if worker.back_off_until is not None and self.now >= worker.back_off_until:
+            worker.back_off_until = None
+        lifecycle = self.lifecycles[worker.rank]
+        if lifecycle.deadline <= self.now:
+            for event in lifecycle.due(self.now, worker.activity()):
+                self._report(worker, event)
+        self._check_time(worker)
+
+    def _report(self, worker, event, ended=None):
+        instructions = self.lifecycles[worker.rank].handle(event, self.now)
+        for instruction in instructions:
+            ticket = getattr(instruction, "ticket", None)
+            task = ended or next((task for task in worker.held() if task.ticket == ticket), None)
+            self._carry_out_for_worker(worker, instruction, task)
+        return instructions
+
+    def _carry_out_for_worker(self, worker, instruction, task):
+        match instruction:
+            case ev.SignalStop():
+                assert worker.signalled is not task, "a second signal would break into the task's clean-up"
+                worker.signalled, worker.overdue = task, None
+            case ev.SendNoMore():
+                self.scheduler.stalled(worker.rank)
+                worker.stalled = True
+            case ev.ConfirmOverrun(ticket):
+                assert task is worker.running and self.now >= worker.since + self.timeout, "timed out early"
+                self._take_back(worker)
+                worker.die_by = min(worker.die_by, self.now + OVERDUE_GRACE)
+                self._report(worker, ev.Overran(ticket))
+                assert worker.signalled is task and worker.stalled
+                worker.overdue = task
+            case ev.InterruptCall(_, grace):
+                assert self.closing and task.is_expendable and grace == OVERDUE_GRACE
+                self.interrupt(worker, grace)
+            case ev.FailAsInterrupted():
+                self._end(task, "interrupted")
+            case ev.FailAsTimedOut():
+                self._fail_or_retry(worker, task, Fault.TIMED_OUT)
+            case ev.RetryIfAllowed():
+                assert task is not worker.signalled
+                self._retry(worker, task)
+            case ev.BackOff(_, is_first):
+                assert is_first == (self.oom_streaks[worker.rank] == 2)
+                self._take_back(worker)
+            case ev.AskToExit() | ev.SendSigterm():
+                assert worker.ending
+                worker.dismissed = True
+            case ev.Kill():
+                batch_is_overdue = worker.is_in_batch and self.now >= worker.since + self.timeout
+                assert self.now >= worker.die_by or batch_is_overdue, "killed for no reason, or before its time"
+                worker.killed = worker.ending = True
+            case _:
+                assert isinstance(instruction, ev.DiscardStack)
+
+    def _carry_out_for_rank(self, rank, instruction):
+        assert rank not in self.workers and rank not in self.out
+        if isinstance(instruction, ev.Launch):
+            if not (self.terminated or (self.closing and not self.unfinished and self.scheduler.is_idle())):
+                self._launch(rank)
+            return
+        assert isinstance(instruction, ev.GiveUp)
+        self.out.add(rank)
+        hopeless = set(filter(self._is_hopeless, self.scheduler.waiting()))
+        self.scheduler.withdraw(hopeless)
+        for task in hopeless:
+            self._end(task, "no worker")
+
+    def _launch(self, rank):
+        if rank in self.unlaunchable:
+            (instruction,) = self.lifecycles[rank].handle(ev.LaunchFailed(), self.now)
+            self._carry_out_for_rank(rank, instruction)
+        else:
+            self.workers[rank] = Worker(rank, self.devices[rank])
+            self._report(self.workers[rank], ev.Launched())
+
+    # The rules.
+
+    def _expect_exit(self, worker, within=EXIT_GRACE):
+        worker.ending = True
+        worker.die_by = min(worker.die_by, self.now + within)
+
+    def _count_oom(self, worker, out_of_memory):
+        """Returns the seconds of the back-off that must begin now, as a list of one or none."""
+        if worker.back_off_until is not None:
+            return []
+        streak = self.oom_streaks[worker.rank] = self.oom_streaks[worker.rank] + 1 if out_of_memory else 0
+        if streak < 2 or not self._healthy_ranks():
+            return []
+        seconds = min(1024, 2 ** (streak - 2))
+        worker.back_off_until = self.now + seconds
+        return [seconds]
+
+    def _cost_of_death(self, worker):
+        cost = dict.fromkeys(worker.downloading, Fault.DOWNLOAD_LOST)
+        if worker.running and worker.running is worker.overdue:
+            cost[worker.running] = Fault.TIMED_OUT
+        elif worker.running:
+            cost[worker.running] = Fault.CONTEXT_LOST if worker.lost_context else Fault.CRASHED
+        return dict.fromkeys(cost, Fault.TERMINATED) if self.terminated else cost
+
+    def _may_retry(self, task):
+        return task.reruns < task.allowance and not self.terminated
+
+    def _ends_by_shutdown(self, worker):
+        return self.closing and worker.streams and worker.running.is_expendable
+
+    def _healthy_ranks(self):
+        unwell = self.out | self.absent
+        return [rank for rank in range(len(self.devices)) if rank not in unwell and self.oom_streaks[rank] < 2]
+
+    def _is_hopeless(self, task):
+        return task.rank in self.out or len(self.out) == len(self.devices)
+
+    def _takes_work(self, worker):
+        has_time = worker.streams or worker.reported + len(worker.held()) < self.lifetime
+        return worker.ready and not (worker.ending or worker.stalled) and has_time
+
+    def _is_spared(self, worker):
+        """Whether it is given no task that another rank could run, for its want of memory."""
+        if self.oom_streaks[worker.rank] < 2:
+            return False
+        return bool(worker.held() or (worker.back_off_until is not None and self._healthy_ranks()))
+
+    def _is_spent(self, worker):
+        return worker.reported >= self.lifetime and not (worker.ending or worker.streams or worker.held())
+
+    def _suits(self, worker, task):
+        if task.rank is not None:
+            return task.rank == worker.rank
+        if self._is_spared(worker):
+            return False
+        if task.failed_on is None:
+            return True
+        healthy = self._healthy_ranks()
+        if any(self.devices[rank] != task.failed_on for rank in healthy):
+            return worker.device != task.failed_on
+        return worker.rank != task.short_of_memory_on or healthy in ([], [worker.rank])
+
+    def _check_time(self, worker):
+        assert worker.killed or self.now < worker.die_by, "a worker has outlived its grace"
+        if worker.is_in_batch and not worker.killed:  # it is looked at once in each time limit
+            assert self.now < worker.since + 2 * self.timeout, "a batch has run past its time limit unnoticed"
+        if worker.running and not worker.signalled:
+            limit = max(worker.since + self.timeout, worker.unwatched_until)
+            assert self.now < limit, "a task has run past its time limit unnoticed"
+        if worker.running and self._ends_by_shutdown(worker) and worker.signalled is not worker.running:
+            if worker.shutdown_waits_since is None:
+                worker.shutdown_waits_since = self.now
+            assert self.now < worker.shutdown_waits_since + STEP_PATIENCE, "shutdown waits for what nobody will read"
+        else:
+            worker.shutdown_waits_since = None
+
+    def _check(self):
+        waiting = self.scheduler.waiting()
+        scheduled, downloading, behind, idle = list(waiting), [], [], []
+        for slot in self.scheduler.slots:
+            worker = self.workers.get(slot.rank)
+            held = worker.held() if worker else []
+            assert list(slot.queue) == held
+            assert len(held) <= slot.load == sum(slot.queue.values()) < CAPACITY + HEAVY
+            assert slot.is_backing_off == (worker is not None and worker.back_off_until is not None)
+            assert len(self.lifecycles[slot.rank].history) <= HISTORY_LENGTH
+            if worker is None:
+                has_work = self.unfinished and not self.terminated
+                assert slot.rank in self.out or not has_work, "a rank has no worker, and there is work"
+                continue
+            assert not self._is_spent(worker), "a worker has outlived its time"
+            scheduled += held
+            downloading += worker.downloading
+            behind += held[max(1, len(held) - len(worker.unclaimed)) :]
+            if not held and self._takes_work(worker):
+                idle.append(worker)
+        places = [task for task in [*self.queue, *scheduled, *downloading] if task.outcome != "interrupted"]
+        assert len(places) == len(self.unfinished) and set(places) == self.unfinished, "a task is lost or doubled"
+        assert self.scheduler.is_idle() == (not scheduled)
+        for worker in idle:
+            assert self._is_spared(worker) or not self.queue, "a worker is idle, and has no room"
+            assert not any(self._suits(worker, task) for task in waiting), "a task waits for no reason"
+            if not self._is_spared(worker):
+                assert not any(self._suits(worker, task) for task in behind), "a task waits for no reason"
+
+
+def warm(count, **options):
+    sim = Simulator([f"cuda:{rank}" for rank in range(count)], **options)
+    sim.drain()
+    return sim
+
+
+def submit_many(sim, count, seconds, **options):
+    estimate = DurationEstimate()
+    estimate.record(seconds)
+    tasks = [sim.submit(Task(estimate, seconds, **options)) for _ in range(count)]
+    sim.settle()
+    return tasks
