@@ -15,6 +15,7 @@ PLAIN = 0  # The value itself: a number, a string, bytes or None, or a tuple of 
 TENSORS = 1  # The value with TENSOR in the place of each tensor: that alone, or a tuple of it and plain values.
 PICKLE = 2  # A pickle of the value, which refers to each tensor and array by the index of its spec.
 
+# It may also stand for a NumPy array of numbers: the spec's dtype tells which.
 TENSOR = ...
 
 # A block of shared memory: its segment's id, and its offset there.
@@ -28,6 +29,7 @@ class Spec(NamedTuple):
     offset: int
     shape: tuple[int, ...]
     strides: tuple[int, ...]
+    # A tensor's by its name, such as "float32". An array's by its code, such as "<f4".
     dtype: str = ""
     is_conj: bool = False
     is_neg: bool = False

@@ -68,7 +68,14 @@ def load(
             return pickle.loads(payload.data)
         finally:
             _current.reset(before)
-    tensors = iter([_tensor(spec, payload, memory, loaded) for spec in payload.specs])
+    tensors = iter(
+        [
+            _tensor(spec, payload, memory, loaded)
+            if spec.dtype in DTYPES
+            else _array(spec, payload, memory, spec.dtype)
+            for spec in payload.specs
+        ]
+    )
     if payload.data is TENSOR:
         return next(tensors)
     return tuple([next(tensors) if member is TENSOR else member for member in payload.data])
@@ -113,12 +120,17 @@ def array(index: int, dtype: np.dtype[Any], is_memmap: bool) -> Array:
     current = _current.get()
     spec = current.payload.specs[index]
     buffer = current.payload.buffers[spec.buffer]
-    is_read_only = type(buffer) is InShared and not buffer.is_writable
-    result = array_from(spec, current.memory, dtype, writable=not is_read_only)
+    result = _array(spec, current.payload, current.memory, dtype)
     if is_memmap and type(buffer) is InFile:
         result = result.view(np.memmap)
         vars(result).update(filename=buffer.path, offset=buffer.offset + spec.offset, mode="c")
     return result
+
+
+def _array(spec: Spec, payload: Payload, memory: list[Memory], dtype: np.dtype[Any] | str) -> Array:
+    buffer = payload.buffers[spec.buffer]
+    is_read_only = type(buffer) is InShared and not buffer.is_writable
+    return array_from(spec, memory, np.dtype(dtype), writable=not is_read_only)
 
 
 def shared_tensor(tensor: torch.Tensor) -> torch.Tensor:

@@ -33,7 +33,10 @@ def is_plain(value: object) -> bool:
 
 
 class TensorsValue:
-    """A value that needs no pickle: an ordinary tensor, or a tuple of such tensors and plain values."""
+    """A value that needs no pickle: an ordinary tensor, or a tuple of such tensors and plain values.
+
+    A NumPy array of numbers may stand in a tensor's place, though `as_tensors` leaves arrays to pickle.
+    """
 
     __slots__ = ("data", "leaves", "moving")
     encoding = TENSORS
@@ -137,11 +140,12 @@ def pack(
     arena: Arena,
     read: Callable[[list[Span]], list[bytes]] = read_each,
     write: Callable[[BlockCopies], None] = write_each,
-    by_reference: ByReference = ByReference.ALL,
+    by_reference: ByReference | None = ByReference.ALL,
 ) -> OutgoingPayload:
     """Copy the value's bytes as they are now: small spans into the payload, and large ones into blocks of `arena`.
 
     A worker gives its device's own ways to `read` the former and `write` the latter.
+    With `by_reference=None`, even shared data is copied.
     """
     nbytes = len(value.data) if value.encoding == PICKLE else _plain_size(value.data)
     if value.encoding == TENSORS and len(value.leaves) == 1:

@@ -178,7 +178,7 @@ class _Extent:
     def spec(self, buffer: int, offset: int, strides: Sequence[int]) -> Spec:
         leaf, size = self.leaf, self.itemsize
         if not isinstance(leaf, torch.Tensor):
-            return Spec(buffer, offset, self.shape, tuple(strides))
+            return Spec(buffer, offset, self.shape, tuple(strides), leaf.dtype.str)
         steps = tuple(stride // size for stride in strides)
         return Spec(buffer, offset // size, self.shape, steps, DTYPE_NAMES[leaf.dtype], leaf.is_conj(), leaf.is_neg())
 

@@ -17,6 +17,8 @@ from gpupool._shm import shared_ranges
 
 def pack(data: Any, tensor: torch.Tensor, on_device: bool, read: Callable[[list[Span]], list[bytes]]) -> Payload | None:
     """`data` is the payload's. None if the tensor needs the general code."""
+    if type(tensor) is not torch.Tensor:  # an array
+        return None
     nbytes = tensor.nbytes
     if not 0 < nbytes < LARGE or not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg():
         return None
@@ -35,7 +37,7 @@ def only_buffer(payload: Payload) -> Inline | None:
     """If `allocate` can make the payload's tensor: the bytes to fill it with."""
     if payload.encoding == TENSORS and len(payload.specs) == 1:
         buffer, spec = payload.buffers[0], payload.specs[0]
-        if type(buffer) is Inline and buffer.nbytes and not (spec.is_conj or spec.is_neg):
+        if type(buffer) is Inline and buffer.nbytes and spec.dtype in DTYPES and not (spec.is_conj or spec.is_neg):
             return buffer
     return None
 
