@@ -1,7 +1,10 @@
-"""Which tensors of a call go to the worker's device: those in arguments, and not those merely captured."""
+"""Which tensors of a call go to the worker's device: those in arguments, and not those merely captured.
+
+The caller finds them, and their buffers are marked to be uploaded. What an upload cannot do is finished in the worker,
+as the call is unpickled: objects with their own `.to` move themselves, and optimizers follow their parameters.
+"""
 
 import collections
-import dataclasses
 import functools
 import types
 import weakref
@@ -12,23 +15,13 @@ import torch
 
 from gpupool._errors import TransferError
 from gpupool._protocol.messages import WRITABLE
-from gpupool._serialize import decode, torch_reducers
+from gpupool._serialize import decode, nested, torch_reducers
 from gpupool._serialize.encode import ATOMS, is_plain
 from gpupool._serialize.pickler import PickledValue
 from gpupool._shm import shared_ranges
 
-_SEQUENCES = (list, tuple, collections.deque)
+_WALKER = nested.Walker(sequences=(list, tuple, collections.deque), mappings=dict, opens_dataclasses=True)
 _PLAIN_CONTAINERS = {dict, collections.OrderedDict, list, set}
-
-
-def _contents(value: Any) -> Iterable[Any]:
-    if isinstance(value, dict):
-        return value.values()
-    if isinstance(value, _SEQUENCES):
-        return value
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return [getattr(value, field.name, None) for field in dataclasses.fields(value)]
-    return ()
 
 
 def _holds_tensors(value: object) -> bool:
@@ -49,13 +42,14 @@ def _has_own_way_to_move(root: torch.nn.Module) -> bool:
     )
 
 
-def _is_live(tensor: torch.Tensor) -> bool:
-    found = (
-        torch_reducers.is_ordinary(tensor)
-        and torch_reducers.is_strided(tensor)
-        and shared_ranges.find(tensor.data_ptr(), 0)
-    )
-    return bool(found and found[0].sharing == WRITABLE)
+def _is_writable_shared(tensor: torch.Tensor) -> bool:
+    if not (torch_reducers.is_ordinary(tensor) and torch_reducers.is_strided(tensor)):
+        return False
+    found = shared_ranges.find(tensor.data_ptr(), 0)
+    if found is None:
+        return False
+    segment, _ = found
+    return segment.sharing == WRITABLE
 
 
 class DevicePlacement:
@@ -65,7 +59,8 @@ class DevicePlacement:
         self.value: object = None
         # By `id`, with the objects held so that no number is reused.
         self.tensors: dict[int, torch.Tensor] = {}
-        self.movers: list[Any] = []
+        # Objects whose own `.to` the worker calls.
+        self.self_moving: list[Any] = []
         # With their schedulers. Filled in as the value is pickled, which is before this list is.
         self.optimizers: list[Any] = []
         self._seen: set[int] = set()
@@ -78,11 +73,12 @@ class DevicePlacement:
         if isinstance(function, types.MethodType):
             function = function.__self__
         if isinstance(function, torch._C.ScriptMethod):
-            self.movers.append(function)
+            self.self_moving.append(function)
         elif isinstance(function, torch.nn.Module):
             self.add_arguments([function])
 
     def add_arguments(self, values: Iterable[Any]) -> None:
+        # Values to look at, and whether they are inside a module.
         pending = [(values, False)]
         while pending:
             values, in_module = pending.pop()
@@ -91,9 +87,9 @@ class DevicePlacement:
             for value in values:
                 if isinstance(value, torch.Tensor):
                     self._add_tensor(value)
-                elif not (
-                    is_plain(value) or (type(value) in _PLAIN_CONTAINERS and not value) or id(value) in self._seen
-                ):
+                    continue
+                is_empty = type(value) in _PLAIN_CONTAINERS and not value  # as most of a module's dicts are
+                if not (is_empty or is_plain(value) or id(value) in self._seen):
                     self._seen.add(id(value))
                     pending.append(self._look_into(value, in_module))
 
@@ -103,54 +99,61 @@ class DevicePlacement:
             self.tensors[id(grad)] = grad
 
     def _look_into(self, value: Any, in_module: bool) -> tuple[Iterable[Any], bool]:
+        """What `value` holds that is still to be looked at, and whether that is inside a module."""
         if isinstance(value, torch.nn.Module):
             self._has_module = True
-            # `.to` has little left to move, but an LSTM repacks its weights, which would end live sharing.
-            if not in_module and _has_own_way_to_move(value) and not any(map(_is_live, value.parameters())):
-                self.movers.append(value)
+            # `.to` has little left to move, but an LSTM repacks its weights,
+            # which would take them out of shared memory.
+            if not in_module and _has_own_way_to_move(value) and not any(map(_is_writable_shared, value.parameters())):
+                self.self_moving.append(value)
             return list(vars(value).values()), True
         if callable(getattr(type(value), "to", None)) and _holds_tensors(value):
-            self.movers.append(value)
+            self.self_moving.append(value)
             return (), False
         if isinstance(value, functools.partial):
             self.add_function(value)
-        return _contents(value), in_module
+        members = _WALKER.members(value)
+        return () if members is None else members, in_module
 
     def around(self, value: object) -> object:
         """What to pickle in place of `value`."""
-        if self.movers or self._has_module or any(tensor.requires_grad for tensor in self.tensors.values()):
+        if self.self_moving or self._has_module or any(tensor.requires_grad for tensor in self.tensors.values()):
             self.value = value
             return self
         return value
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _land, (self.value, self.movers, self.optimizers)
+        return _finish_move, (self.value, self.self_moving, self.optimizers)
 
 
-def _land(value: Any, movers: list[Any], trainers: list[Any]) -> Any:
+def _finish_move(value: Any, self_moving: list[Any], optimizers_and_schedulers: list[Any]) -> Any:
+    """In the worker, once `value` has been unpickled with its tensors on the device."""
     device = decode.target_device()
-    optimizers = [one for one in trainers if isinstance(one, torch.optim.Optimizer)]
-    schedulers = [one for one in trainers if hasattr(one, "optimizer")]
+    optimizers = [one for one in optimizers_and_schedulers if isinstance(one, torch.optim.Optimizer)]
+    schedulers = [one for one in optimizers_and_schedulers if hasattr(one, "optimizer")]
     replaced = {}
-    for mover in movers:
-        if isinstance(mover, torch._C.ScriptMethod):
-            torch.jit._recursive.wrap_cpp_module(mover.owner).to(device)  # type: ignore[no-untyped-call]
-        elif isinstance(mover, torch.nn.Module) and any(weight.is_meta for weight in mover.parameters()):
+    for obj in self_moving:
+        if isinstance(obj, torch._C.ScriptMethod):
+            torch.jit._recursive.wrap_cpp_module(obj.owner).to(device)  # type: ignore[no-untyped-call]
+        elif isinstance(obj, torch.nn.Module) and any(weight.is_meta for weight in obj.parameters()):
             continue  # it has no values to move
-        elif (moved := mover.to(device)) is not None and moved is not mover:
-            replaced[id(mover)] = moved
+        else:
+            moved = obj.to(device)
+            if moved is not None and moved is not obj:
+                replaced[id(obj)] = moved
     for optimizer in optimizers:
         _follow_parameters(optimizer)
     for scheduler in schedulers:
         _watch_steps(scheduler.optimizer)
-    return _substitute(value, replaced) if replaced else value
+    return _Substitution(replaced).apply(value) if replaced else value
 
 
 def _watch_steps(optimizer: Any) -> None:
     """A scheduler wraps its optimizer's `step`. That does not pickle, and without it the scheduler warns."""
     if not hasattr(optimizer.step, "_wrapped_by_lr_sched"):
         # Weakly, or the optimizer and its state would stay on the GPU until the next collection.
-        step, owner = type(optimizer).step, weakref.ref(optimizer)
+        step = type(optimizer).step
+        owner = weakref.ref(optimizer)
 
         @functools.wraps(step)
         def watched(*args: Any, **kwargs: Any) -> Any:
@@ -162,6 +165,7 @@ def _watch_steps(optimizer: Any) -> None:
 
 
 def _follow_parameters(optimizer: torch.optim.Optimizer) -> None:
+    """Put the optimizer's state for each parameter on that parameter's device."""
     for group in optimizer.param_groups:
         # Torch keeps step counts on the CPU, except for these kernels.
         stays = None if group.get("capturable") or group.get("fused") else "step"
@@ -174,27 +178,39 @@ def _follow_parameters(optimizer: torch.optim.Optimizer) -> None:
                     value[:] = [one.to(parameter.device) if torch.is_tensor(one) else one for one in value]
 
 
-def _substitute(value: Any, done: dict[int, Any]) -> Any:
-    """Put what each `.to` returned in the place of its object. `done` maps an `id` to its replacement."""
-    if id(value) in done or type(value) in ATOMS:
-        return done.get(id(value), value)
-    done[id(value)] = value
-    if isinstance(value, tuple):
-        items = [_substitute(item, done) for item in value]
-        if any(new is not old for new, old in zip(items, value, strict=True)):
-            done[id(value)] = tuple.__new__(type(value), items)
-            done[-id(value)] = value  # held, so that its number is not reused
-    elif isinstance(value, dict | list | collections.deque):
-        for key, old in list(value.items() if isinstance(value, dict) else enumerate(value)):
-            if (new := _substitute(old, done)) is not old:
-                value[key] = new
-    elif isinstance(value, functools.partial):
-        state = _substitute((value.func, value.args, value.keywords), done)
-        value.__setstate__((*state, vars(value)))  # type: ignore[attr-defined]
-    elif isinstance(value, torch.nn.Module):
-        _substitute(vars(value), done)
-    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
-        for field in dataclasses.fields(value):
-            if hasattr(value, field.name):
-                object.__setattr__(value, field.name, _substitute(getattr(value, field.name), done))
-    return done[id(value)]
+class _Substitution:
+    """Puts what each `.to` returned in the place of its object, in a value that may have cycles.
+
+    Containers are changed in place, except for tuples, which are replaced in their turn.
+    """
+
+    def __init__(self, replacements: dict[int, Any]) -> None:
+        # By `id`: what stands for each object that has been reached.
+        self._replacements = replacements
+        # Held, so that no `id` above is reused.
+        self._replaced_tuples: list[Any] = []
+
+    def apply(self, value: Any) -> Any:
+        if type(value) in ATOMS:
+            return value
+        if id(value) not in self._replacements:
+            self._replacements[id(value)] = value  # first, to end a cycle
+            self._look_into(value)
+        return self._replacements[id(value)]
+
+    def _look_into(self, value: Any) -> None:
+        if isinstance(value, tuple):
+            members = [self.apply(member) for member in value]
+            if any(new is not old for new, old in zip(members, value, strict=True)):
+                self._replacements[id(value)] = nested.restore_tuple(type(value), members)
+                self._replaced_tuples.append(value)
+        elif isinstance(value, functools.partial):
+            state = self.apply((value.func, value.args, value.keywords))
+            value.__setstate__((*state, vars(value)))  # type: ignore[attr-defined]
+        elif isinstance(value, torch.nn.Module):
+            self.apply(vars(value))
+        elif items := _WALKER.items(value):
+            for key, old in items.items():
+                new = self.apply(old)
+                if new is not old:
+                    _WALKER.set_item(value, key, new)

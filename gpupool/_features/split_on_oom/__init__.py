@@ -37,7 +37,8 @@ def split_on_oom(function: Callable[_P, _T]) -> Callable[_P, _T]:
 
 
 def _call(function: Callable[..., Any], identity: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    from gpupool._features.split_on_oom import rows  # they import torch
+    """One call of a decorated function. Stored pickles call this by its name, with these arguments."""
+    from gpupool._features.split_on_oom import rows  # it imports torch
 
     batch = rows.Batch(args, kwargs)
     key = identity, *batch.row_shapes
@@ -48,7 +49,7 @@ def _call(function: Callable[..., Any], identity: str, args: tuple[Any, ...], kw
     first_error: BaseException | None = None
     while True:
         count = min(size, batch.length - start)
-        piece_args, piece_kwargs = (args, kwargs) if count == batch.length else batch.slice(start, start + count)
+        piece_args, piece_kwargs = batch.slice(start, start + count)
         try:
             piece = function(*piece_args, **piece_kwargs)
         except RuntimeError as error:
@@ -63,7 +64,7 @@ def _call(function: Callable[..., Any], identity: str, args: tuple[Any, ...], kw
                 return piece
             if not rows.has_rows(piece, count):
                 _fits.pop(key, None)
-                if first_error is None:  # split from memory, and this call's output is of another kind
+                if first_error is None:  # split at a remembered size, and this call's output is of another kind
                     return _call(function, identity, args, kwargs)
                 raise first_error from ValueError(
                     "split_on_oom cannot join the pieces: not every output has one row for each input row"
@@ -75,4 +76,4 @@ def _call(function: Callable[..., Any], identity: str, args: tuple[Any, ...], kw
             if start == batch.length:
                 return rows.join(pieces, counts)
             continue
-        gc.collect()
+        gc.collect()  # outside the handler, which holds the error
