@@ -18,8 +18,7 @@ import torch
 from gpupool._device.device import Device, Event
 from gpupool._device.inputs import Inputs
 from gpupool._os.memory import Segment
-from gpupool._protocol import payloads
-from gpupool._protocol.payloads import TENSORS, BlockId, Payload
+from gpupool._protocol.payloads import PLAIN, TENSOR, TENSORS, BlockId, Payload, make
 from gpupool._serialize import decode, encode, small_tensor, torch_reducers
 from gpupool._serialize.decode import LoadedTensors, Memory
 from gpupool._serialize.encode import BlockCopies
@@ -157,8 +156,8 @@ class Transfers:
 
     # From the device.
 
-    def is_worth_a_fence(self, value: Any) -> bool:
-        return type(value) is torch.Tensor and self.can_pack_behind_fence(value, least=_WORTH_OVERLAPPING)
+    def is_worth_a_fence(self, value: torch.Tensor) -> bool:
+        return self.can_pack_behind_fence(value, least=_WORTH_OVERLAPPING)
 
     def can_pack_behind_fence(self, value: Any, least: int = LARGE) -> bool:
         """Whether packing `value` only copies bytes of the device, and so need not wait for its kernels."""
@@ -180,7 +179,9 @@ class Transfers:
         """
         self.download = None
         if encode.is_plain(value):
-            return payloads.plain(value)
+            return make(Payload, (PLAIN, value, (), ()))
+        if torch_reducers.is_simple(value) and (payload := small_tensor.pack(TENSOR, value, False, self.device.read)):
+            return payload
         unpacked = encode.as_tensors(value, on_device=False) or PickledValue(value, what)
         self._may_download_in_background = background
         packed = encode.pack(unpacked, self._results, self.device.read, self._download, self._by_reference)

@@ -154,12 +154,14 @@ class EndService(NamedTuple):
 
 @message
 class Trace(NamedTuple):
+    """Start or stop sending `Traced`."""
+
     is_on: bool
 
 
 @message
 class Stop(NamedTuple):
-    pass
+    """Exit, without starting another task."""
 
 
 # From a worker.
@@ -167,17 +169,21 @@ class Stop(NamedTuple):
 
 @message
 class GPUCount(NamedTuple):
+    """The answer to `Probe`."""
+
     gpus: int
     why_none: str
 
 
 @message
 class Ready(NamedTuple):
-    pass
+    """The worker has run the initializer, and can take tasks."""
 
 
 @message
 class StartFailed(NamedTuple):
+    """The worker could not open its device, or its initializer raised. It exits."""
+
     summary: str
     traceback: str
 
@@ -197,12 +203,18 @@ class Done(NamedTuple):
     outcomes: list[Outcome]
 
     def flatten(self) -> Flat:
-        return "Done", self[:-1], [(payloads.flatten(payload), traceback) for payload, traceback in self.outcomes]
+        outcomes = []
+        for payload, traceback in self.outcomes:
+            outcomes.append((payloads.flatten(payload), traceback))
+        return "Done", self[:-1], outcomes
 
     @staticmethod
     def restore(flat: Flat) -> "Done":
-        _, fields, outcomes = flat
-        return make(Done, (*fields, [(payloads.restore(payload), traceback) for payload, traceback in outcomes]))
+        _, fields, flat_outcomes = flat
+        outcomes = []
+        for payload, traceback in flat_outcomes:
+            outcomes.append((payloads.restore(payload), traceback))
+        return make(Done, (*fields, outcomes))
 
 
 @message
@@ -225,6 +237,8 @@ class Traced(NamedTuple):
 
 @message
 class Printed(NamedTuple):
+    """Whole lines that a task wrote to its stdout or stderr."""
+
     ticket: int
     is_error: bool
     text: str
@@ -232,6 +246,8 @@ class Printed(NamedTuple):
 
 @message
 class Warned(NamedTuple):
+    """A warning that a task gave, for the caller's own filters to judge."""
+
     ticket: int
     # Pickled.
     category: bytes
@@ -243,6 +259,8 @@ class Warned(NamedTuple):
 
 @message
 class Logged(NamedTuple):
+    """A record that a task logged, for the caller's own handlers."""
+
     ticket: int
     record: dict[str, Any]
     # The logger's name and the handler's type, wherever a handler of the worker's has had the record.

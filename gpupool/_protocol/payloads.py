@@ -92,6 +92,7 @@ make = tuple.__new__
 
 _KINDS = Inline, InBlock, InShared, InFile
 _KIND_NUMBERS = {kind: number for number, kind in enumerate(_KINDS)}
+_NO_TENSORS = (), ()
 
 
 def plain(value: object) -> Payload:
@@ -99,18 +100,23 @@ def plain(value: object) -> Payload:
 
 
 def flatten(payload: Payload) -> tuple[Any, ...]:
-    """As plain tuples, for a message that is sent for every task."""
+    """As plain tuples, for a message that is sent for every task. A slice of a named tuple is a plain one."""
     encoding, data, specs, buffers = payload
-    if not buffers:
-        return encoding, data, (), ()
-    numbered = [(_KIND_NUMBERS[type(buffer)], tuple(buffer)) for buffer in buffers]
-    return encoding, data, [*map(tuple, specs)], numbered
+    if not specs:
+        return encoding, data
+    if len(specs) == 1:  # as is usual, and then it has one buffer
+        return encoding, data, specs[0][:], _KIND_NUMBERS[type(buffers[0])], buffers[0][:]
+    numbered = [(_KIND_NUMBERS[type(buffer)], buffer[:]) for buffer in buffers]
+    return encoding, data, [spec[:] for spec in specs], numbered
 
 
 def restore(flat: tuple[Any, ...]) -> Payload:
+    if len(flat) == 2:
+        return make(Payload, flat + _NO_TENSORS)
+    if len(flat) == 5:
+        encoding, data, spec, number, buffer = flat
+        return make(Payload, (encoding, data, (make(Spec, spec),), (make(_KINDS[number], buffer),)))
     encoding, data, flat_specs, numbered = flat
-    if not numbered:
-        return make(Payload, flat)
     specs = tuple([make(Spec, spec) for spec in flat_specs])
-    buffers = tuple([make(_KINDS[number], fields) for number, fields in numbered])
+    buffers = tuple([make(_KINDS[number], buffer) for number, buffer in numbered])
     return make(Payload, (encoding, data, specs, buffers))

@@ -10,8 +10,9 @@ Message = tuple[Any, ...]
 Flat = tuple[Any, ...]
 _M = TypeVar("_M", bound=Message)
 
-_flatteners: dict[type, Callable[[Any], Flat]] = {}
-_restorers: dict[str, Callable[[Flat], Message]] = {}
+# By type and by name. A channel, which has no time for another call, looks into these itself.
+flatteners: dict[type, Callable[[Any], Flat]] = {}
+restorers: dict[str, Callable[[Flat], Message]] = {}
 # The types with a field `fd`, whose descriptor the channel has to carry beside them.
 WITH_DESCRIPTOR: set[type] = set()
 
@@ -23,16 +24,16 @@ def message(kind: type[_M]) -> type[_M]:
     `restore`. In any other, such a field is left to pickle.
     """
     name = kind.__name__
-    _flatteners[kind] = getattr(kind, "flatten", lambda message: (name, *message))
-    _restorers[name] = getattr(kind, "restore", lambda flat: tuple.__new__(kind, flat[1:]))
+    flatteners[kind] = getattr(kind, "flatten", lambda message: (name, *message))
+    restorers[name] = getattr(kind, "restore", lambda flat: tuple.__new__(kind, flat[1:]))
     if hasattr(kind, "fd"):
         WITH_DESCRIPTOR.add(kind)
     return kind
 
 
 def flatten(message: Message) -> Flat:
-    return _flatteners[type(message)](message)
+    return flatteners[type(message)](message)
 
 
 def restore(flat: Flat) -> Message:
-    return _restorers[flat[0]](flat)
+    return restorers[flat[0]](flat)

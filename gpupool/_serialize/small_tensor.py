@@ -36,8 +36,9 @@ def pack(data: Any, tensor: torch.Tensor, on_device: bool, read: Callable[[list[
 def only_buffer(payload: Payload) -> Inline | None:
     """If `allocate` can make the payload's tensor: the bytes to fill it with."""
     if payload.encoding == TENSORS and len(payload.specs) == 1:
-        buffer, spec = payload.buffers[0], payload.specs[0]
-        if type(buffer) is Inline and buffer.nbytes and spec.dtype in DTYPES and not (spec.is_conj or spec.is_neg):
+        buffer = payload.buffers[0]
+        _, _, _, _, dtype, is_conj, is_neg = payload.specs[0]
+        if type(buffer) is Inline and buffer.nbytes and dtype in DTYPES and not (is_conj or is_neg):
             return buffer
     return None
 
@@ -48,6 +49,8 @@ def allocate(payload: Payload, device: torch.device) -> tuple[Any, torch.Tensor]
     tensor = torch.empty_strided(spec.shape, spec.strides, dtype=DTYPES[spec.dtype], device=device)
     if data is TENSOR:
         return tensor, tensor
+    if len(data) == 1:
+        return (tensor,), tensor
     return tuple([tensor if member is TENSOR else member for member in data]), tensor
 
 

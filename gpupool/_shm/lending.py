@@ -1,7 +1,7 @@
 """Lending blocks of shared memory to another process, which uses them in place.
 
-owner:  Lender.lend ---- a payload that names the block ---->  Borrower.borrow  :peer
-        Lender.take_back <------------- Release -------------  the last array over it is freed
+The owner's `Lender` holds a block from sending a payload that names it. The peer's `Borrower` makes arrays over it,
+and when the last of them is freed, sends a `Release`.
 """
 
 import collections
@@ -54,22 +54,27 @@ class _Mapped:
     """A peer's segment, and the size of each block in it that we or a fork of ours still read."""
 
     def __init__(self, id: int, segment: Segment) -> None:
-        self.id, self.segment = id, segment
+        self.id = id
+        self.segment = segment
+        # By offset.
         self.held: dict[int, int] = {}
 
 
 class _Loan(weakref.ref[View]):
-    """Ends with the last array over its block.
+    """A borrowed block. The loan ends with the last array over it.
 
     Only C runs then. Python code would run on the user's thread as a finalizer, and swallow Ctrl-C.
     """
 
     mapped: _Mapped
     offset: int
+    # `forks.generation` when it began.
     generation: int
+    # Held for its callback.
     wakeup: object
 
     def is_reusable(self) -> bool:
+        """False if a fork was made meanwhile, which may still be reading the block."""
         return self.generation == forks.generation
 
 
@@ -79,11 +84,13 @@ def _free_after_close(mapped: _Mapped, offset: int, generation: int) -> None:
 
 
 class Borrower:
-    """The segments of one peer. `wake`, a C function of one argument, is called when a loan ends."""
+    """The segments that this process has mapped of one peer's, and the blocks in them that it is using."""
 
     def __init__(self, wake: Callable[[object], object] | None = None) -> None:
+        """`wake`, a C function of one argument, is called when a loan ends."""
         self._wake = wake
         self._mapped: dict[int, _Mapped] = {}
+        # Why each segment that could not be mapped was not.
         self._refused: dict[int, str] = {}
         self._loans: dict[int, _Loan] = {}
         # What `releases` has yet to report.
@@ -114,40 +121,48 @@ class Borrower:
             raise MemoryError(self._refused[id])
         return self._mapped[id].segment
 
-    def borrow(self, place: BlockId, nbytes: int) -> Bytes:
+    def borrow(self, block: BlockId, nbytes: int) -> Bytes:
         """The block's bytes, in place. The owner gets it back when nothing refers to them."""
-        number, offset = place
-        address = self.segment(number).address + offset
-        mapped = self._mapped[number]
+        segment_id, offset = block
+        address = self.segment(segment_id).address + offset
+        mapped = self._mapped[segment_id]
         mapped.held[offset] = round_up(nbytes)
         view = View(address, nbytes, mapped)
         wakeup = weakref.ref(view, self._wake)  # made first, so called last
         loan = _Loan(view, self.ended.append)
-        loan.mapped, loan.offset, loan.generation, loan.wakeup = mapped, offset, forks.generation, wakeup
+        loan.mapped = mapped
+        loan.offset = offset
+        loan.generation = forks.generation
+        loan.wakeup = wakeup
         self._loans[id(loan)] = loan
         return np.asarray(view)
 
     def has_on_loan(self, count: int, nbytes: int) -> bool:
+        """Whether at least `count` blocks are borrowed, and at least `nbytes` in all."""
+        if len(self._loans) - len(self.ended) < count:
+            return False
         sizes = (size for mapped in self._mapped.values() for size in mapped.held.values())
-        return len(self._loans) - len(self.ended) >= count and any(
-            total >= nbytes for total in itertools.accumulate(sizes)
-        )
+        return any(total >= nbytes for total in itertools.accumulate(sizes))
 
-    def copy_out(self, place: BlockId, nbytes: int, address: int, owner: object) -> None:
-        segment = self.segment(place[0])
-        if not 0 <= place[1] <= segment.size - nbytes:
+    def copy_out(self, block: BlockId, nbytes: int, address: int, owner: object) -> None:
+        """Copy a block to `address`, which `owner` keeps valid, without borrowing it."""
+        segment_id, offset = block
+        segment = self.segment(segment_id)
+        if not 0 <= offset <= segment.size - nbytes:
             raise ValueError("a block lies outside its segment")
-        parallel_copy.copy(address, segment.address + place[1], nbytes, (segment, owner))
+        parallel_copy.copy(address, segment.address + offset, nbytes, (segment, owner))
 
     def adopt(self, segments: Iterable[Segment]) -> None:
         """Read this process's own segments as if they were a peer's."""
         self._mapped.update((segment.id, _Mapped(segment.id, segment)) for segment in segments)
 
-    def decline(self, place: BlockId) -> None:
+    def decline(self, block: BlockId) -> None:
         """Give back a block that was never borrowed."""
-        self.ended.append(Release(place, place[0] in self._mapped))
+        segment_id, _ = block
+        self.ended.append(Release(block, reusable=segment_id in self._mapped))
 
     def releases(self) -> Iterator[Release]:
+        """The messages to send for the blocks that are no longer used."""
         while self.ended:
             if isinstance(loan := self.ended.popleft(), Release):
                 yield loan
@@ -171,5 +186,6 @@ class Borrower:
             for offset, size in [*sorted(mapped.held.copy().items()), (mapped.segment.size, 0)]:
                 mapped.segment.discard(start, offset - start)
                 start = offset + size
-        self._mapped, self._loans = {}, {}
+        self._mapped = {}
+        self._loans = {}
         self.ended.clear()

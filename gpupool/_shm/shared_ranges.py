@@ -1,8 +1,10 @@
-"""Which addresses in this process show shared data, so that any view of it can travel as a handle."""
+"""Which addresses in this process show shared data, so that any view of it can travel by reference."""
 
 import bisect
+import operator
 import threading
 import weakref
+from typing import NamedTuple
 
 from gpupool._os import forks
 from gpupool._os.memory import Segment
@@ -17,7 +19,7 @@ ALIGNMENT = 256
 class SharedMapping:
     """A shared segment as tensors see it. They keep it alive, and it keeps the segment.
 
-    A snapshot's window is copy-on-write, so a write through it reaches nobody else.
+    A read-only segment is mapped copy-on-write, so a write through it reaches nobody else.
     """
 
     def __init__(self, segment: Segment) -> None:
@@ -37,38 +39,44 @@ def open_buffer(buffer: InShared, segment: Segment, mappings: dict[int, SharedMa
     return mappings[buffer.segment].bytes(buffer.offset, buffer.nbytes)
 
 
+class _Entry(NamedTuple):
+    start: int
+    mapping: "weakref.ref[SharedMapping]"
+
+
+_start = operator.attrgetter("start")
 # By start. The list is replaced, never changed, so that readers need no lock.
-_windows: list[tuple[int, "weakref.ref[SharedMapping]"]] = []
+_entries: list[_Entry] = []
 _lock = threading.Lock()
 forks.renew_lock_in_forks(globals(), "_lock")
 
 
-def _register(window: SharedMapping) -> None:
-    global _windows
+def _register(mapping: SharedMapping) -> None:
+    global _entries
     with _lock:
-        alive = [entry for entry in _windows if entry[1]() is not None]
-        alive.insert(bisect.bisect(alive, window.address, key=_start), (window.address, weakref.ref(window)))
-        _windows = alive
-
-
-def _start(entry: tuple[int, object]) -> int:
-    return entry[0]
+        alive = [entry for entry in _entries if entry.mapping() is not None]
+        bisect.insort(alive, _Entry(mapping.address, weakref.ref(mapping)), key=_start)
+        _entries = alive
 
 
 def find(address: int, nbytes: int) -> tuple[Segment, int] | None:
     """The segment and offset that these bytes show, if any."""
-    windows = _windows
-    # A window that has died may lie inside the range of a later one, but registering that swept it out.
-    if windows and (index := bisect.bisect(windows, address, key=_start)):
-        start, reference = windows[index - 1]
-        if (window := reference()) is not None and address + nbytes <= start + window.segment.size:
-            return window.segment, address - start
+    entries = _entries
+    # A mapping that has died may lie inside the range of a later one, but registering that swept it out.
+    if entries and (index := bisect.bisect(entries, address, key=_start)):
+        start, reference = entries[index - 1]
+        mapping = reference()
+        if mapping is not None and address + nbytes <= start + mapping.segment.size:
+            return mapping.segment, address - start
     return None
 
 
 def exist() -> bool:
-    return bool(_windows)
+    """False only if this process has no shared data."""
+    return bool(_entries)
 
 
 def any_made_here() -> bool:
-    return any((window := reference()) is not None and window.segment.value_ranges for _, reference in _windows)
+    """Whether this process has itself called `share`, and the result is still alive."""
+    mappings = [entry.mapping() for entry in _entries]
+    return any(mapping is not None and mapping.segment.value_ranges for mapping in mappings)

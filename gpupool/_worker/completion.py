@@ -6,6 +6,8 @@ Whatever can be done before the kernels end is, since after that the GPU stands 
 import time
 from typing import Any
 
+from torch import Tensor
+
 from gpupool._code.worker.task_context import TaskContext
 from gpupool._device.transfers import Transfers
 from gpupool._errors import TransferError, is_out_of_memory, summarise
@@ -50,13 +52,14 @@ class Completion:
         if is_last and time.perf_counter() - timer.began > _TOO_SHORT_FOR_SIGNALS:
             self._interrupts.listen()
         outcome = None
-        if self._device.is_copying or self._transfers.is_worth_a_fence(value):
+        if self._device.is_copying or (type(value) is Tensor and self._transfers.is_worth_a_fence(value)):
             outcome = self._work_while_waiting(run, index, is_last, value, error)
+            now = time.perf_counter()
         else:
             self.wait_for_kernels(error)
-            timer.lap(COMPUTE)
+            now = timer.lap(COMPUTE)
         if is_last:
-            self._interrupts.stop_clock()
+            self._interrupts.stop_clock(now)
         if outcome is None:
             outcome = self._pack_result(value, is_last) if error is None else self._pack_error(error)
         timer.lap(DOWNLOAD if self._transfers.download is None else None)

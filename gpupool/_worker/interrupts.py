@@ -1,7 +1,7 @@
-"""Stopping a task without stopping its worker.
+"""Stopping a task without stopping its worker, and keeping the clock by which the caller times it.
 
-The caller writes a ticket on the board and sends SIGINT. The signal raises only inside the user's code,
-and only in a task that the board names, so one that comes late or from elsewhere does nothing.
+The caller writes a ticket on the status page and sends SIGINT. The signal raises only inside the user's code,
+and only in a task that the page names, so one that comes late or from elsewhere does nothing.
 """
 
 import contextlib
@@ -22,10 +22,15 @@ _SECONDS_UNTIL_AGAIN = 0.02
 
 
 class Interrupt(KeyboardInterrupt):
-    pass
+    """Raised inside a task that the caller wants stopped."""
 
 
 class Interrupts:
+    """The worker's side of the status page, and its handler of SIGINT.
+
+    The caller counts a task's running time from `StatusPage.since`. To stop that clock is to put it in the future.
+    """
+
     def __init__(self, status_page: StatusPage, dumps: int) -> None:
         """`dumps` is the file for this process's stack."""
         self.status_page = status_page
@@ -42,35 +47,40 @@ class Interrupts:
 
     @property
     def wanted(self) -> bool:
+        """Whether the caller has asked for the running task to stop."""
         return self.status_page.stop >= self.ticket > 0
 
     def begin(self, ticket: int, now: float) -> None:
         self.status_page.since = now + _SECONDS_OFF_THE_CLOCK
         self.status_page.started = self.ticket = ticket
 
-    def start_clock(self) -> None:
-        self.status_page.since = time.perf_counter()
+    def start_clock(self, now: float) -> None:
+        self.status_page.since = now
 
-    def stop_clock(self, for_ever: bool = False) -> None:
-        self.status_page.since = float("inf") if for_ever else time.perf_counter() + _SECONDS_OFF_THE_CLOCK
+    def stop_clock(self, now: float) -> None:
+        """For good, if `now` is infinite."""
+        self.status_page.since = now + _SECONDS_OFF_THE_CLOCK
 
     @contextlib.contextmanager
     def off_the_clock(self, extra: float) -> Iterator[None]:
         """The task also gets `extra` seconds."""
-        since, began = self.status_page.since, time.perf_counter()
-        self.stop_clock()
+        since = self.status_page.since
+        began = time.perf_counter()
+        self.stop_clock(began)
         try:
             yield
         finally:
             self.status_page.since = since + time.perf_counter() - began + extra
 
     def allow(self) -> None:
+        """The user's code is about to run. If it is already to stop, this raises."""
         self.allowed = True
         if self.status_page.stop >= self.ticket:
             self._on_signal()
 
     @contextlib.contextmanager
     def held_off(self) -> Iterator[None]:
+        """For our own code in the middle of the user's. An interrupt is raised after it."""
         if not self.allowed or threading.current_thread() is not threading.main_thread():
             yield
             return

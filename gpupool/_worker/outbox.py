@@ -9,33 +9,37 @@ from gpupool._protocol.wire_format import Message
 
 
 class Outbox:
+    """Messages wait here, so that one that is put in the middle of a write cannot tear it."""
+
     def __init__(self, channel: Channel) -> None:
         self._channel = channel
         self._waiting: collections.deque[Message | Segment] = collections.deque()
-        # A segment is attached before the messages that follow it are read.
+        # Takes a message, or a segment for the caller to map before it reads the messages that follow.
         self.put = self._waiting.append
         self._lock = threading.RLock()
-        self._writing = False
+        self._is_writing = False
 
     @property
     def has_unsent(self) -> bool:
         return bool(self._waiting) or self._channel.has_unsent
 
     def flush(self) -> None:
+        waiting = self._waiting
+        channel = self._channel
         with self._lock:
-            if self._writing:  # a finalizer has printed, in the middle of the loop below
+            if self._is_writing:  # a finalizer has printed, in the middle of the loop below
                 return
-            self._writing = True
-            waiting, channel = self._waiting, self._channel
+            self._is_writing = True
             try:
                 while True:
                     while waiting:
-                        if type(item := waiting.popleft()) is Segment:
-                            channel.attach(item)
+                        item = waiting.popleft()
+                        if isinstance(item, tuple):
+                            channel.put(item)
                         else:
-                            channel.put(item)  # type: ignore[arg-type]
+                            channel.attach(item)
                     channel.flush(wait=True)
                     if not waiting:
                         return
             finally:
-                self._writing = False
+                self._is_writing = False

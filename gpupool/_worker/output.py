@@ -21,10 +21,15 @@ from gpupool._worker.outbox import Outbox
 
 
 class _Lines(io.RawIOBase):
-    """Its descriptor is the real one, which C code, child processes and forks write to directly."""
+    """Stands in for stdout or stderr, and sends whole lines.
+
+    Its descriptor is the real one, which C code, child processes and forks write to directly.
+    """
 
     def __init__(self, fd: int, send: Callable[[str], None]) -> None:
-        self._fd, self._send, self._pid = fd, send, forks.pid
+        self._fd = fd
+        self._send = send
+        self._pid = forks.pid
         self.name = f"<{'stdout' if fd == 1 else 'stderr'}>"
         # By thread: the start of a line.
         self.partial: dict[int, bytes] = {}
@@ -53,10 +58,13 @@ class _Lines(io.RawIOBase):
 
     def end_lines(self) -> None:
         while self.partial:
-            self._send(self.partial.popitem()[1].decode(errors="replace") + "\n")
+            _, text = self.partial.popitem()
+            self._send(text.decode(errors="replace") + "\n")
 
 
 class _Handler(logging.Handler):
+    """On the root logger. It sends each record's fields, and the worker's own handlers that have had it."""
+
     def __init__(self, send: Callable[[dict[str, Any], list[tuple[str, str]]], None]) -> None:
         super().__init__()
         self._send = send
@@ -84,6 +92,12 @@ def _is_simple(value: object, depth: int = 3) -> bool:
     return encode.is_plain(value)
 
 
+def _is_specific(rule: tuple[Any, ...]) -> bool:
+    """Whether a warnings filter names a message or a module, as those do that a library adds as it is imported."""
+    _, message, _, module, _ = rule
+    return bool(message or module)
+
+
 def _module_of(file: str) -> str:
     frame: types.FrameType | None = sys._getframe()
     while frame is not None and frame.f_code.co_filename != file:
@@ -92,8 +106,12 @@ def _module_of(file: str) -> str:
 
 
 class OutputCapture:
+    """Takes over this process's standard streams, warnings and root logger, for the rest of its life."""
+
     def __init__(self, outbox: Outbox, interrupts: Interrupts) -> None:
-        self._outbox, self._interrupts, self._pid = outbox, interrupts, forks.pid
+        self._outbox = outbox
+        self._interrupts = interrupts
+        self._pid = forks.pid
         self._warned = False
         self._lines = [
             _Lines(1, lambda text: self.send(Printed(interrupts.ticket, False, text))),
@@ -102,7 +120,8 @@ class OutputCapture:
         sys.stdout, sys.stderr = (
             io.TextIOWrapper(lines, "utf-8", "backslashreplace", "\n", write_through=True) for lines in self._lines
         )
-        self._show_here, warnings.showwarning = warnings.showwarning, self._warn
+        self._show_here = warnings.showwarning
+        warnings.showwarning = self._warn
         # The caller's filters decide what to hide.
         for category in (DeprecationWarning, PendingDeprecationWarning):
             with contextlib.suppress(ValueError):
@@ -114,7 +133,7 @@ class OutputCapture:
         """What the initializer has set stays. What a task sets is undone, or it would silence all later ones."""
         self._kept = sys.stdout, sys.stderr, warnings.showwarning
         self._filters = list(warnings.filters)
-        self._general_filters = [rule for rule in self._filters if not (rule[1] or rule[3])]
+        self._general_filters = [rule for rule in self._filters if not _is_specific(rule)]
         logging.root.addHandler(self._handler)
 
     def send(self, message: Message) -> None:
@@ -123,6 +142,7 @@ class OutputCapture:
             self._outbox.flush()
 
     def end_task(self) -> None:
+        """Send any unfinished line, and undo what the task has done to the output."""
         for lines in self._lines:
             if lines.partial:
                 lines.end_lines()
@@ -130,8 +150,7 @@ class OutputCapture:
         if self._handler not in logging.root.handlers:
             logging.root.addHandler(self._handler)
         if warnings.filters != self._filters:
-            # A filter for one message or module is what a library adds as it is imported.
-            self._filters = [rule for rule in warnings.filters if rule[1] or rule[3]]
+            self._filters = [rule for rule in warnings.filters if _is_specific(rule)]
             self._filters += [rule for rule in self._general_filters if rule not in self._filters]
             warnings.filters[:] = self._filters  # type: ignore[index]
             self._warned = True
@@ -143,7 +162,8 @@ class OutputCapture:
         if forks.pid != self._pid:
             self._show_here(message, category, filename, lineno, *rest, **more)
             return
-        self._warned, kind = True, b""
+        self._warned = True
+        kind = b""
         with contextlib.suppress(Exception):
             kind = PickledValue(category, "a warning").data
         self.send(Warned(self._interrupts.ticket, kind, str(message), filename, lineno, _module_of(filename)))

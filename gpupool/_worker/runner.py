@@ -114,6 +114,7 @@ class Runner:
     def _run_item(self, run: Run, index: int, borrowed: list[BlockId] | None) -> tuple[Any, BaseException | None]:
         """Returns its value, or its error. The caller cuts a stack that it shows the user at this function's name."""
         interrupts = self._interrupts
+        waiting = self._inbox.runs
         item = run.items[index]
         try:
             try:
@@ -127,16 +128,20 @@ class Runner:
                     else:
                         memory = self._transfers.fetch(item, borrowed)
                     self.timer.lap(UPLOAD)
-                self._prefetch_next(run, index)
+                if index + 1 < len(run.items):
+                    if run.items[index + 1].buffers:
+                        self._prefetch(run.items[index + 1], run)
+                elif waiting and waiting[0].items[0].buffers:
+                    self._prefetch(waiting[0].items[0], waiting[0])
                 interrupts.allow()
                 function, args, kwargs = self.load(run, item, value, memory)
                 del value, memory  # so that the task can free an argument that it has finished with
                 if run.action is not None:
                     name, *details = run.action
                     function = self.actions[name](function, *details)
+                now = self.timer.lap(None)
                 if not index:
-                    interrupts.start_clock()
-                self.timer.lap(None)
+                    interrupts.start_clock(now)
                 if self.context.inference:
                     with torch.inference_mode():
                         return function(*args, **kwargs), None
@@ -148,17 +153,10 @@ class Runner:
         except BaseException as error:
             return None, error
 
-    def _prefetch_next(self, run: Run, index: int) -> None:
-        if index + 1 < len(run.items):
-            following = run.items[index + 1]
-        elif self._inbox.runs:
-            run = self._inbox.runs[0]
-            following = run.items[0]
-        else:
-            return
-        for buffer in following.buffers:
+    def _prefetch(self, item: Payload, run: Run) -> None:
+        for buffer in item.buffers:
             if buffer.nbytes >= LARGE:
-                self._transfers.prefetch([(following, run.in_place)])
+                self._transfers.prefetch([(item, run.in_place)])
                 return
 
     def load(

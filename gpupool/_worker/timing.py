@@ -41,14 +41,19 @@ class TaskTimer:
         self._last_function = run.function
         return self.began
 
-    def lap(self, lane: int | None) -> None:
-        """All since the last lap was spent in `lane`. None is copying that the device reports itself."""
+    def lap(self, lane: int | None) -> float:
+        """All since the last lap was spent in `lane`. None is copying that the device reports itself.
+
+        Returns the time.
+        """
         start = self._lap_ended
-        self._lap_ended = time.perf_counter()
-        if lane == COMPUTE:
-            self._computing += self._lap_ended - start
-        if self._device.timeline is not None and lane is not None:
-            self._device.timeline.append((lane, start, self._lap_ended))
+        now = self._lap_ended = time.perf_counter()
+        if lane is not None:
+            if lane == COMPUTE:
+                self._computing += now - start
+            if self._device.timeline is not None:
+                self._device.timeline.append((lane, start, now))
+        return now
 
     def lap_computing(self, until: float) -> None:
         """The task's kernels ran until then, while this thread did other things."""

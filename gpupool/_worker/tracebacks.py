@@ -10,7 +10,7 @@ from gpupool._errors import PACKAGE, MissingModuleError, TransferError, summaris
 _DEVICE_MISMATCH = re.compile(
     r"to be on the same device|Input type \(.*\) and (weight|bias) type \(.*cuda.*\)|Input type \(.*cuda"
 )
-_LANDING_RULE = (
+_PLACEMENT_RULE = (
     "gpupool puts a task's arguments on the worker's device, also inside lists, tuples, dicts, dataclasses "
     "and objects with a .to(device). A CPU tensor that is captured (a global, a closure) or inside any other "
     "object stays on the CPU: pass it as an argument, or move it with .to(current_worker().device)."
@@ -34,7 +34,7 @@ def annotate(error: BaseException) -> None:
     """Add what the user needs to know about being in a worker."""
     with contextlib.suppress(Exception):  # the exception's own methods may do anything
         if isinstance(error, RuntimeError) and _DEVICE_MISMATCH.search(str(error)):
-            note = _LANDING_RULE
+            note = _PLACEMENT_RULE
         elif type(error) is ModuleNotFoundError:
             note = _searched(error)
         else:

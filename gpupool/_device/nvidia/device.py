@@ -91,6 +91,10 @@ class NvidiaGPU(TorchGPU):
     def read(self, spans: list[Span]) -> list[bytes]:
         """Many to one wait, through the scratch memory."""
         stream = current_stream()
+        if len(spans) == 1 and not stream and spans[0].on_gpu and spans[0].nbytes <= _SCRATCH_BYTES:
+            # One call for the copy and the wait, which costs much less. It follows the default stream alone.
+            check(self._driver.cuMemcpyDtoH_v2(self._scratch_address, spans[0].address, spans[0].nbytes))
+            return [ctypes.string_at(self._scratch_address, spans[0].nbytes)]
         pieces: list[bytes] = []
         # The pieces that are on their way: an index, and where in the scratch memory.
         queued: list[tuple[int, int]] = []

@@ -21,6 +21,7 @@ _SIGNATURES = {
     "cuMemHostUnregister": (c_void_p,),
     "cuMemcpyDtoDAsync_v2": _COPY,
     "cuMemcpyDtoHAsync_v2": _COPY,
+    "cuMemcpyDtoH_v2": _COPY[:3],
     "cuMemcpyHtoDAsync_v2": _COPY,
     "cuStreamSynchronize": (c_void_p,),
     "cuStreamWaitEvent": (c_void_p, c_void_p, c_uint),

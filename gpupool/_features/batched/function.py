@@ -1,5 +1,6 @@
 """Calling a batched function in a worker, in the context and with the globals of its `batched` call."""
 
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -39,7 +40,7 @@ class BatchedFunction:
 
     def _between_tasks(self, use: Callable[[Any], Any]) -> Result:
         interrupts = self._worker.interrupts
-        interrupts.stop_clock()
+        interrupts.stop_clock(time.perf_counter())
         interrupts.status_page.batches += 1
         value, error = self._load_and_use(use, interrupts.start_clock)
         self._runner.context.leave()
@@ -52,14 +53,14 @@ class BatchedFunction:
         self._unload()
         try:
             with self._runner.context.aside():
-                result = self._load_and_use(use, lambda: None)
+                result = self._load_and_use(use, lambda now: None)
         finally:
             self._unload()
         self._worker.transfers.device.synchronize()
         self._worker.definitions.prepare(task)
         return result
 
-    def _load_and_use(self, use: Callable[[Any], Any], start_clock: Callable[[], None]) -> Result:
+    def _load_and_use(self, use: Callable[[Any], Any], start_clock: Callable[[float], None]) -> Result:
         runner = self._runner
         task = runner.current
         runner.current = self._run
@@ -68,7 +69,7 @@ class BatchedFunction:
                 self._unload()
                 self._function, _, _ = runner.load(self._run, _NO_ARGUMENTS, (), [])
                 self._loaded_at = runner.loads
-            start_clock()
+            start_clock(time.perf_counter())
             if runner.context.inference:
                 with torch.inference_mode():
                     return use(self._function), None

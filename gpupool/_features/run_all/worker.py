@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import gc
+import math
 import os
 import sys
 import time
@@ -90,7 +91,7 @@ def install(worker: Worker) -> None:
     def join(function: Callable[..., Any], meeting_point: str | tuple[str, int], backend: str) -> Callable[..., Any]:
         afterwards = contextlib.ExitStack()
         worker.runner.after_task = functools.partial(leave, afterwards)
-        worker.interrupts.stop_clock(for_ever=True)  # waiting for the other ranks is no running time
+        worker.interrupts.stop_clock(math.inf)  # waiting for the other ranks is no running time
         _join(meeting_point, backend, afterwards)
         return function
 
