@@ -38,9 +38,9 @@ def test_messages_arrive_whole_however_the_bytes_are_cut(ends, piece):
         for message in messages:
             near.put(message)
         near.flush(wait=True)
-    data, received = os.read(far._stream.fileno(), 1 << 16), []
+    data, received = os.read(far._connection.fileno(), 1 << 16), []
     for start in range(0, len(data), piece):
-        os.write(near._stream.fileno(), data[start : start + piece])
+        os.write(near._connection.fileno(), data[start : start + piece])
         received += far.receive(wait=True)
     assert list(map(repr, received)) == list(map(repr, itertools.chain(*writes)))
 
@@ -77,7 +77,7 @@ def test_the_peer_is_told_to_forget_a_segment_that_has_died(ends):
 def test_closing_drops_the_descriptor_of_a_message_that_never_ended(ends):
     near, far = ends
     with system.nameless_file("in flight") as file:
-        socket.send_fds(near._stream._sock, [b"\1"], [file.fileno()])
+        socket.send_fds(near._connection._sock, [b"\1"], [file.fileno()])
     assert far.receive(wait=True) == []
     assert any("in flight" in name for name in leaks.descriptors())
     far.close()
