@@ -33,6 +33,7 @@ def job(scale, item):
 job.__module__ = "tests.jobs.test_stored_formats"
 
 
+@pytest.mark.skipif(np.lib.NumpyVersion(np.__version__) < "1.26.1", reason="this NumPy cannot load NumPy 2's pickles")
 @pytest.mark.parametrize("version", [1])
 def test_a_stored_checkpoint_gives_every_result(solo, tmp_path, version):
     """The job that wrote it numbered its calls, and returned that number, a tensor, an array and the item."""
