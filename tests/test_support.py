@@ -15,6 +15,7 @@ from tests.support.tasks import LARGE, kept
 pytestmark = [pytest.mark.also_portable, pytest.mark.also_windows]
 
 
+@pytest.mark.smoke
 def test_a_pool_that_is_open_shows_in_every_one():
     descriptors, memory = leaks.descriptors(), leaks.shared_memory()
     with GPUPoolExecutor(devices="cpu") as executor:

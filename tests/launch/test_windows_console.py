@@ -8,7 +8,7 @@ import pytest
 from tests.support.checks import assert_passes, checks_in
 from tests.support.skips import windows_only
 
-pytestmark = [windows_only, pytest.mark.also_windows]
+pytestmark = [windows_only, pytest.mark.also_windows, pytest.mark.smoke]
 
 SCRIPT = Path(__file__).parent / "programs" / "console.py"
 

@@ -41,6 +41,7 @@ def locked(gate):
     threading.Event().wait()
 
 
+@pytest.mark.smoke
 @pytest.mark.parametrize("stuck", [asleep, computing])
 def test_an_interrupt_stops_a_task_and_keeps_its_worker(timed, gate, stuck):
     future = timed.submit(stuck, gate)
@@ -50,6 +51,7 @@ def test_an_interrupt_stops_a_task_and_keeps_its_worker(timed, gate, stuck):
     assert [timed.submit(os.getpid).result()] == pids
 
 
+@pytest.mark.smoke
 @pytest.mark.parametrize(("stuck", "survives"), [(asleep, True), (computing, True), (locked, False)])
 def test_a_task_that_runs_too_long_says_where_it_was(timed, gate, stuck, survives):
     error = timed.submit(stuck, gate).exception()

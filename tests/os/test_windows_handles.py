@@ -16,7 +16,7 @@ if WINDOWS:
     from gpupool._os import win32
     from gpupool._os.ipc import READ, Connection, Selector, pair, windows
 
-pytestmark = [windows_only, pytest.mark.also_windows]
+pytestmark = [windows_only, pytest.mark.also_windows, pytest.mark.smoke]
 
 
 @pytest.fixture

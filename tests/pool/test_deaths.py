@@ -44,7 +44,13 @@ if WINDOWS:
 
 @pytest.mark.also_windows
 @pytest.mark.also_portable
-@pytest.mark.parametrize(("death", "exitcode", "named", "has_stack"), DEATHS.values(), ids=DEATHS)
+@pytest.mark.parametrize(
+    ("death", "exitcode", "named", "has_stack"),
+    [
+        pytest.param(*row, id=name, marks=pytest.mark.smoke if name == "segfault" else ())
+        for name, row in DEATHS.items()
+    ],
+)
 def test_a_death_costs_the_running_task_and_says_how(new_pool, gates, death, exitcode, named, has_stack):
     def doomed_task():
         starts.arrive()

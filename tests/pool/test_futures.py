@@ -17,6 +17,7 @@ from tests.support.tasks import LARGE, SMALL, identity, throw
 pytestmark = pytest.mark.contract
 
 
+@pytest.mark.smoke
 def test_a_task_runs_in_another_process_behind_a_standard_future(pool):
     future = pool.submit(os.getpid)
     assert isinstance(pool, cf.Executor)
@@ -31,6 +32,7 @@ def test_every_keyword_goes_to_the_function(pool):
     assert pool.submit(lambda *args, **kwargs: (args, kwargs), 2, **keywords).result() == ((2,), keywords)
 
 
+@pytest.mark.smoke
 def test_a_task_can_be_cancelled_until_it_starts(solo, gates):
     gate, never = gates(), gates()
     running, waiting, last = solo.submit(gate.hold, 1), solo.submit(never.arrive), solo.submit(abs, -3)

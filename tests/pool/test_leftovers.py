@@ -26,7 +26,7 @@ PROGRAMS = Path(__file__).parent / "programs"
 
 
 @pytest.mark.also_windows
-@pytest.mark.parametrize("ending", ["shutdown", "kill_workers", "forgotten"])
+@pytest.mark.parametrize("ending", [pytest.param("shutdown", marks=pytest.mark.smoke), "kill_workers", "forgotten"])
 def test_nothing_is_left_of_a_pool(new_pool, gate, ending):
     def task(x):
         gate.hold()
@@ -63,6 +63,7 @@ def test_a_thread_that_a_task_left_running_does_not_hold_up_shutdown(new_pool):
     wait_until_gone(pid)
 
 
+@pytest.mark.smoke
 @pytest.mark.also_windows
 def test_killing_the_caller_ends_all_that_it_started(tmp_path):
     command = [sys.executable, PROGRAMS / "killed.py"]

@@ -69,6 +69,7 @@ def test_tasks_behind_a_crash_spend_none_of_their_retries(new_pool, gates):
     assert [future.result() for future in futures] == [2] * 5
 
 
+@pytest.mark.smoke
 @pytest.mark.also_portable
 @pytest.mark.parametrize(
     ("stuck", "survives"),

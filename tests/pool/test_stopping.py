@@ -19,6 +19,7 @@ from tests.support.tasks import identity, kept, on_every_worker
 pytestmark = pytest.mark.also_ray
 
 
+@pytest.mark.smoke
 @pytest.mark.also_windows
 @pytest.mark.also_portable
 def test_interrupt_stops_all_work_and_keeps_the_workers(new_pool, gates):

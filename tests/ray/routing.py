@@ -57,7 +57,8 @@ def two_nodes():
 
     # Several pools are open at once and each reserves its own GPU, so Ray has several. A pool sees the one there is.
     count = backend._count
-    with nodes.connected(gpus=4 if has_gpu() else 0, store=5 << 30), pytest.MonkeyPatch.context() as patch:
+    with nodes.connected(gpus=4 if has_gpu() else 0, store=5 << 30) as cluster, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CLUSTER_UNDER_TEST", cluster.address)
         patch.setattr(backend, "_count", lambda of, kind: min(count(of, kind), 1 if kind == "GPU" else 1000))
         yield
         _idle.clear()

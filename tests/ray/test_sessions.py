@@ -29,6 +29,7 @@ threading._register_atexit(gate.open)
 """
 
 
+@pytest.mark.smoke
 def test_an_open_session_is_used_and_left_open(new_pool, notices):
     import ray
 

@@ -29,6 +29,7 @@ def test_cpu_workers_go_one_to_a_node_and_see_no_gpu(pool):
     assert pool.run_all(lambda: "ray" in sys.modules) == [False, False]
 
 
+@pytest.mark.smoke
 def test_large_tensors_go_through_the_store_and_not_in_pickles(pool, gate, monkeypatch):
     from gpupool._ray.caller.channel import RemoteChannel
     from gpupool._ray.caller.process import RemoteProcess
@@ -107,6 +108,7 @@ def inode_under(tensor):
             return int(line.split()[4])
 
 
+@pytest.mark.smoke
 def test_shared_data_is_held_once_on_each_node(pool, new_pool):
     def look(x):
         return os.getpid(), inode_under(x), x.sum().item()
@@ -137,6 +139,7 @@ def test_shared_data_is_held_once_on_each_node(pool, new_pool):
     eventually(lambda: not mapped() & inodes and stored_bytes() < MB, "the nodes to let go")
 
 
+@pytest.mark.smoke
 def test_what_belongs_to_one_machine_says_so(pool):
     with pytest.raises(GPUPoolError, match="one machine"):
         pool.batched(torch.neg)
@@ -149,6 +152,7 @@ def test_what_belongs_to_one_machine_says_so(pool):
         pool.submit(lambda: share(torch.ones(4), writable=True)).result()
 
 
+@pytest.mark.smoke
 def test_a_process_group_spans_the_nodes(pool):
     def task():
         dist.all_reduce(total := torch.full((LARGE,), current_worker().rank + 1.0))
@@ -210,6 +214,7 @@ def write(tmp_path, monkeypatch):
     os.close(900)
 
 
+@pytest.mark.smoke
 def test_a_package_reaches_nodes_that_cannot_read_it(pool, write):
     write("own_package/__init__.py", "from .work import run")
     write("own_package/inner/__init__.py")

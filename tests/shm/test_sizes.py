@@ -22,6 +22,7 @@ def mixed(count):
     return [choose(forms)(torch.arange(choose(SIZES), dtype=torch.float32) + index) for index in range(count)]
 
 
+@pytest.mark.smoke
 @pytest.mark.parametrize("chunksize", [1, 3])
 def test_a_mixture_of_sizes_and_layouts(pool, chunksize):
     inputs = mixed(60)
@@ -29,6 +30,7 @@ def test_a_mixture_of_sizes_and_layouts(pool, chunksize):
     assert all(torch.equal(got, -x) and got.stride() == x.stride() for got, x in zip(results, inputs, strict=True))
 
 
+@pytest.mark.smoke
 def test_a_small_task_does_not_pass_a_large_one_that_is_being_copied(solo):
     def count(x, seen=[]):  # noqa: B006 - a map's function lasts in its worker
         seen.append(None)

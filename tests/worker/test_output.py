@@ -16,6 +16,7 @@ from tests.support.tasks import throw
 pytestmark = pytest.mark.also_ray
 
 
+@pytest.mark.smoke
 @pytest.mark.parametrize("text", ["a line\n", "no newline", "naïve ✓\n\n", "long " * 100_000 + "\n"], ids=len)
 def test_text_is_in_the_callers_stream_before_the_result(solo, capsys, text):
     solo.submit(lambda: (print(text, end=""), print(text.upper(), end="", file=sys.stderr))).result()

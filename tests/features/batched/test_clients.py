@@ -25,6 +25,7 @@ def play(predict, agent, size=SMALL):
     return all((predict(np.full(size, k)) == -k).all() for k in range(100 * agent, 100 * agent + 20))
 
 
+@pytest.mark.smoke
 @pytest.mark.parametrize("size", [SMALL, LARGE])
 def test_from_threads(pool, serve, size):
     predict = serve(pool, np.negative)
@@ -91,6 +92,7 @@ def test_calls_from_different_processes_share_a_batch(solo, serve, fork):
     assert [client.result() for client in clients] == [110, 101, 11]
 
 
+@pytest.mark.smoke
 def test_large_frames_go_through_shared_memory_that_is_reused(solo, serve, fork):
     predict = serve(solo, lambda frames: frames[:, 0])
 
@@ -110,6 +112,7 @@ def test_dropping_a_copy_leaves_the_original_working(solo, serve):
     assert predict(3) == -3
 
 
+@pytest.mark.smoke
 def test_from_tasks_of_another_pool(pool, serve, new_pool):
     predict = serve(pool, np.negative)
     assert list(new_pool(2).map(play, [predict] * 4, range(4))) == [True] * 4

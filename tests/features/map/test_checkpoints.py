@@ -36,6 +36,7 @@ def refused(path):
     return pytest.raises(GPUPoolError, match=re.escape(str(path)))
 
 
+@pytest.mark.smoke
 @pytest.mark.parametrize("options", [{}, {"chunksize": 3}, {"buffersize": 2}, {"chunksize": 2, "buffersize": 1}])
 @pytest.mark.parametrize("kind", [list, iter])
 def test_only_new_items_are_computed_wherever_the_old_ones_stand(run, notices, kind, options):
@@ -155,6 +156,7 @@ def test_a_file_that_is_no_checkpoint_is_refused_and_left_alone(run, path, kind)
     assert path.read_bytes() == before
 
 
+@pytest.mark.smoke
 def test_a_second_map_on_an_open_checkpoint_is_refused(solo, run, path, gate):
     def task(i):
         return gate.hold(i)

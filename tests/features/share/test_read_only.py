@@ -60,6 +60,7 @@ def table():
     return torch.arange(float(LARGE)).reshape(600, -1)
 
 
+@pytest.mark.smoke
 @same_pages
 @pytest.mark.parametrize("name", HOLDERS)
 def test_it_is_a_snapshot_of_the_same_kind_that_travels_as_a_handle(on_cpu, name):
@@ -82,6 +83,7 @@ def test_any_view_travels_as_a_handle(on_cpu, solo, name):
     assert solo.submit(identity, view).result().tolist() == VIEWS[name](table()).tolist()
 
 
+@pytest.mark.smoke
 @pytest.mark.parametrize(
     "make",
     [
@@ -181,6 +183,7 @@ def test_the_memory_is_freed_when_the_caller_is_last_to_let_go(pool, writable):
     wait_until_freed(inode)
 
 
+@pytest.mark.smoke
 @pytest.mark.parametrize("writable", [pytest.param(False, marks=same_pages), writable_too])
 def test_the_memory_is_freed_when_a_worker_is_last_to_let_go(on_cpu, writable):
     shared = share(table(), writable=writable)

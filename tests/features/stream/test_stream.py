@@ -41,6 +41,7 @@ def count(gate, ended):
     return count
 
 
+@pytest.mark.smoke
 @pytest.mark.parametrize("items", [[], [None, 0, StopIteration, {"a": ()}], list(range(300))], ids=len)
 def test_items_arrive_in_order_and_then_it_ends(solo, items):
     stream = solo.stream(lambda items: (yield from items), items)
@@ -108,6 +109,7 @@ def test_an_endless_stream_of_ones_never_gives_zeros(solo, size):
         assert [item.sum().item() for item in itertools.islice(stream, 200)] == [size] * 200
 
 
+@pytest.mark.smoke
 def test_large_items_go_through_a_few_blocks_of_shared_memory(solo):
     places = set()
     for number, item in enumerate(solo.stream(lambda: (torch.full((LARGE,), i) for i in range(100)))):
@@ -150,6 +152,7 @@ def test_a_producer_keeps_the_globals_of_its_own_call(solo, cell):
     assert [(item, solo.submit(cell.read).result()) for item in stream] == [("old", "new")] * 5
 
 
+@pytest.mark.smoke
 @pytest.mark.parametrize("how", ["close", "drop", "shutdown", "interrupt"])
 def test_ending_it_early_runs_the_generators_finally(new_pool, count, ended, how):
     executor = new_pool()
