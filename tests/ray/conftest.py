@@ -60,6 +60,36 @@ def pretend_gpus(monkeypatch):
     monkeypatch.setattr(backend, "Setup", lambda *fields: setup(*fields)._replace(gpu_index=None))
 
 
+@pytest.fixture
+def shut_down_without_room(monkeypatch):
+    """Shuts down a pool that has a worker waiting for room. That worker must end because it was asked to.
+
+    One that did not would hold the shutdown up until a deadline: the one to kill it, or the one to leave its thread.
+    """
+    from gpupool._ray.caller.process import RemoteProcess
+
+    init, kill = RemoteProcess.__init__, RemoteProcess.kill
+    listeners, killed_while_waiting = [], []
+
+    def watched_init(process, *arguments, **options):
+        init(process, *arguments, **options)
+        listeners.append(process.listener)
+
+    def watched_kill(process):
+        if not (process.channel.is_open or process.has_ended()):
+            killed_while_waiting.append(process)
+        kill(process)
+
+    def shut_down(executor, **options):
+        executor.shutdown(**options)
+        assert killed_while_waiting == []
+        assert listeners and not any(listener.is_alive() for listener in listeners)
+
+    monkeypatch.setattr(RemoteProcess, "__init__", watched_init)
+    monkeypatch.setattr(RemoteProcess, "kill", watched_kill)
+    return shut_down
+
+
 @pytest.fixture(scope="module", autouse=True)
 def nothing_left_in_ray(nodes):
     """Each file of tests ends with no actor, reservation, stored object or thread of gpupool's."""

@@ -1,7 +1,6 @@
 """A lost worker, actor or node costs only the tasks that had started there."""
 
 import os
-import time
 
 import pytest
 import torch
@@ -55,6 +54,7 @@ def failures_among(results):
     return [got for got in results if isinstance(got, Exception)]
 
 
+@pytest.mark.smoke
 def test_a_crashed_worker_is_replaced_by_the_same_host(pool):
     before = {host_of(pid).pid for pid in pool.run_all(os.getpid)}
     error = pool.submit(segfault).exception()
@@ -63,6 +63,7 @@ def test_a_crashed_worker_is_replaced_by_the_same_host(pool):
     assert {host_of(pid).pid for pid in pool.run_all(os.getpid)} == before
 
 
+@pytest.mark.smoke
 def test_a_killed_actor_costs_its_running_task_and_takes_its_worker_along(pool, gates):
     results, pids, middle, starts = held_map(pool, gates)
     host_of(pids[0]).kill()
@@ -81,6 +82,7 @@ def test_an_actor_killed_while_idle_costs_nothing(pool):
     assert len(set(pool.run_all(os.getpid)) - set(pids)) == 1
 
 
+@pytest.mark.smoke
 def test_a_killed_node_costs_its_running_task_and_is_replaced_when_there_is_room(
     new_pool, pretend_gpus, gates, nodes, kill_a_node, notices
 ):
@@ -99,7 +101,7 @@ def test_a_killed_node_costs_its_running_task_and_is_replaced_when_there_is_room
 
 
 def test_with_retries_a_killed_node_costs_nothing_and_shutdown_does_not_wait_for_room(
-    new_pool, pretend_gpus, gates, kill_a_node, notices
+    new_pool, pretend_gpus, gates, kill_a_node, notices, shut_down_without_room
 ):
     executor = new_pool(2, devices="cuda", retries=1)
     executor.run_all(int)
@@ -109,9 +111,7 @@ def test_with_retries_a_killed_node_costs_nothing_and_shutdown_does_not_wait_for
     assert failures_among(results) == []
     assert len(starts.arrivals()) == COUNT + 1
     eventually(lambda: "waiting for room" in [worker.state for worker in executor.stats()], "the report")
-    began = time.monotonic()
-    executor.shutdown()
-    assert time.monotonic() - began < 4
+    shut_down_without_room(executor)
 
 
 def test_a_node_killed_at_full_speed_loses_and_mixes_up_no_result(new_pool, kill_a_node):

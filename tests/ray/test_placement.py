@@ -1,7 +1,6 @@
 """What a pool reserves through Ray, and what it says when it cannot have it."""
 
 import os
-import time
 
 import pytest
 import torch
@@ -37,6 +36,7 @@ def test_a_request_that_can_never_be_met_is_refused_at_once(new_pool, arguments,
     assert [word for word in named if word not in str(caught.value)] == []
 
 
+@pytest.mark.smoke
 def test_by_default_every_gpu_is_reserved_until_shutdown(new_pool, pretend_gpus, notices):
     with new_pool(None, devices=None, workers_per_device=2) as executor:
         pids, visible, threads = zip(
@@ -69,7 +69,7 @@ def test_a_gpu_that_another_has_taken_is_reported_and_then_used(new_pool, preten
     assert notices() == [notice]
 
 
-def test_a_pool_that_never_had_room_shuts_down_at_once(new_pool, pretend_gpus):
+def test_a_pool_that_never_had_room_shuts_down_at_once(new_pool, pretend_gpus, shut_down_without_room):
     import ray
 
     @ray.remote(num_gpus=1, num_cpus=0)
@@ -79,10 +79,9 @@ def test_a_pool_that_never_had_room_shuts_down_at_once(new_pool, pretend_gpus):
     occupants = [Occupant.remote() for _ in range(2)]
     ray.get([occupant.__ray_ready__.remote() for occupant in occupants])
     executor = new_pool(1, devices="cuda")
-    future, began = executor.submit(int), time.monotonic()
-    executor.shutdown(cancel_futures=True)
+    future = executor.submit(int)
+    shut_down_without_room(executor, cancel_futures=True)
     assert future.cancelled()
-    assert time.monotonic() - began < 4
     for occupant in occupants:
         ray.kill(occupant)
 

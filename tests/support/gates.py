@@ -31,8 +31,16 @@ class Gate:
     def hold(self, value=None):
         """In a task: say that we are here, and wait for `open`."""
         self.arrive()
-        eventually((self.folder / "open").exists, "the gate to open")
+        try:
+            eventually((self.folder / "open").exists, "the gate to open")
+        except AssertionError:
+            (self.folder / "gave-up").touch()
+            raise
         return value
+
+    def was_given_up_on(self):
+        """Whether a task has left `hold` because its patience ran out."""
+        return (self.folder / "gave-up").exists()
 
     def meet(self, count):
         """In a task: wait until `count` tasks are here."""

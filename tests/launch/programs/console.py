@@ -66,13 +66,12 @@ def is_asleep():
     return any(frame.f_code.co_name in ("until", "join") for frame, _ in traceback.walk_stack(frame))
 
 
-def assert_ctrl_c_ends(wait):
+def assert_ctrl_c_ends(wait, gate):
     threading.Thread(target=lambda: eventually(is_asleep) and ctrl_c()).start()
-    began = time.perf_counter()
     with pytest.raises(KeyboardInterrupt):
         wait()
     # A wait that let nothing in would raise too, once its task had given up at the gate.
-    assert time.perf_counter() - began < PATIENCE / 4
+    assert not gate.was_given_up_on()
 
 
 @check
@@ -89,7 +88,7 @@ def ctrl_c_ends_a_wait_for_a_future_and_leaves_its_task_running():
     future = executor.submit(gate.hold, "finished")
     gate.wait_for()
     for wait in (future.result, future.exception, lambda: cf.wait([future]), lambda: next(cf.as_completed([future]))):
-        assert_ctrl_c_ends(wait)
+        assert_ctrl_c_ends(wait, gate)
     gate.open()
     assert future.result() == "finished"
 
@@ -99,7 +98,7 @@ def ctrl_c_while_reading_a_map_stops_that_map_and_nothing_else():
     gate = next(gates)
     results, other = executor.map(gate.hold, range(100)), executor.submit(abs, -1)
     gate.wait_for()
-    assert_ctrl_c_ends(lambda: next(results))
+    assert_ctrl_c_ends(lambda: next(results), gate)
     assert (other.result(PATIENCE), len(gate.arrivals())) == (1, 1)
     assert_undisturbed()
 
@@ -107,8 +106,8 @@ def ctrl_c_while_reading_a_map_stops_that_map_and_nothing_else():
 @check
 def ctrl_c_ends_a_wait_for_a_stream_or_for_run_all():
     gate = next(gates)
-    assert_ctrl_c_ends(lambda: executor.run_all(gate.hold))
-    assert_ctrl_c_ends(lambda: next(executor.stream(lambda: (yield gate.hold()))))
+    assert_ctrl_c_ends(lambda: executor.run_all(gate.hold), gate)
+    assert_ctrl_c_ends(lambda: next(executor.stream(lambda: (yield gate.hold()))), gate)
     assert_undisturbed()
 
 
@@ -116,7 +115,7 @@ def ctrl_c_ends_a_wait_for_a_stream_or_for_run_all():
 def ctrl_c_ends_a_batched_call():
     gate = next(gates)
     predict = executor.batched(gate.hold)
-    assert_ctrl_c_ends(lambda: predict(1))
+    assert_ctrl_c_ends(lambda: predict(1), gate)
     gate.open()
     assert predict(2) == 2
     predict.close()
@@ -127,7 +126,7 @@ def ctrl_c_during_shutdown_stops_the_work():
     gate = next(gates)
     running, waiting = executor.submit(gate.hold), executor.submit(gate.hold)
     gate.wait_for()
-    assert_ctrl_c_ends(executor.shutdown)
+    assert_ctrl_c_ends(executor.shutdown, gate)
     assert isinstance(running.exception(PATIENCE), TaskInterruptedError) and waiting.cancelled()
     wait_until_gone(worker)
 
