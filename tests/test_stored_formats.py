@@ -97,6 +97,12 @@ def test_a_loader_hashes_as_it_did():
     assert digest(per_worker(math.sqrt)).hex().startswith("65d679604a4b70e6")
 
 
+@pytest.mark.filterwarnings("ignore:Sparse CSR tensor support")
+def test_sparse_tensors_hash_as_they_did():
+    assert digest(torch.eye(2).to_sparse()).hex().startswith("cd6f3e00f52182e5")
+    assert digest(torch.eye(2).to_sparse_csr()).hex().startswith("a178db34b8546bb5")
+
+
 def test_a_released_name_unpickles_where_gpupool_has_not_been_imported():
     program = r"import pickle; print(pickle.loads(b'cgpupool._common.errors\nGPUPoolError\n.').__name__)"
     assert run_python("-c", program).stdout == "GPUPoolError\n"
