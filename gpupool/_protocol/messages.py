@@ -133,26 +133,6 @@ class Initialize(NamedTuple):
 
 
 @message
-class Serve(NamedTuple):
-    """Answer calls of a batched function, from whoever connects to the socket `fd` and has the key."""
-
-    fd: int
-    address: bytes
-    key: bytes
-    name: str
-    max_size: int
-    timeout: float
-    to_device: bool
-    # It has the function, and no items.
-    run: Run
-
-
-@message
-class EndService(NamedTuple):
-    key: bytes
-
-
-@message
 class Trace(NamedTuple):
     """Start or stop sending `Traced`."""
 

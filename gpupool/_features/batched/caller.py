@@ -7,14 +7,14 @@ from typing import Any
 
 from gpupool._code.caller.encoder import Call, MapEncoder
 from gpupool._features.batched import handshake, predictor
-from gpupool._features.batched.client import Directory
+from gpupool._features.batched.directory import Directory
+from gpupool._features.batched.messages import EndService, Serve
 from gpupool._features.batched.predictor import Predictor
 from gpupool._os.ipc import Listener
 from gpupool._pool.pool import Pool
 from gpupool._pool.supervisor import Hooks, Supervisor
 from gpupool._pool.worker_handle import WorkerHandle
 from gpupool._protocol.channel import Channel
-from gpupool._protocol.messages import EndService, Serve
 
 
 class Service(Hooks):

@@ -10,10 +10,11 @@ import random
 import threading
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 from gpupool._errors import GPUPoolError, RemoteTraceback, TransferError, WorkerCrashedError, summarise_with_origin
 from gpupool._features.batched import collate
+from gpupool._features.batched.directory import Directory, closed_error
 from gpupool._features.batched.handshake import Handshake
 from gpupool._features.batched.messages import Answer, Goodbye, Request, Trying, Welcome
 from gpupool._os.interruptible import Future
@@ -33,22 +34,6 @@ _BATCHES_AHEAD = 2
 _LEADER_PATIENCE = 0.1
 _PROMPT_SECONDS = 0.003
 _OWNER = object()
-
-
-class Directory(NamedTuple):
-    name: str
-    key: bytes
-    # By rank. The pool's owner keeps these open, so that a worker's replacement takes over who is waiting.
-    addresses: tuple[bytes, ...]
-    devices: tuple[str, ...]
-    # Nobody accepts here. A connection waits until the owner closes the service or dies, and is then reset.
-    owner: bytes
-    retries: int
-    max_size: int
-
-
-def closed_error(name: str) -> RuntimeError:
-    return RuntimeError(f"batched({name}) is closed: by close(), or because its pool or that pool's process ended")
 
 
 def open_answer(answer: Answer, source: Borrower, where: str) -> tuple[Any, BaseException | None]:

@@ -1,7 +1,8 @@
-"""What a worker and a client of a batched function say to each other, once the handshake is over."""
+"""What a worker hears of `batched` from its caller, and what it and a client say to each other."""
 
 from typing import Any, NamedTuple
 
+from gpupool._protocol.messages import Run
 from gpupool._protocol.payloads import BlockId
 from gpupool._protocol.wire_format import message
 
@@ -45,3 +46,23 @@ class Answer(NamedTuple):
 @message
 class Goodbye(NamedTuple):
     """What has not been answered has not run."""
+
+
+@message
+class Serve(NamedTuple):
+    """Answer calls of a batched function, from whoever connects to the socket `fd` and has the key."""
+
+    fd: int
+    address: bytes
+    key: bytes
+    name: str
+    max_size: int
+    timeout: float
+    to_device: bool
+    # It has the function, and no items.
+    run: Run
+
+
+@message
+class EndService(NamedTuple):
+    key: bytes

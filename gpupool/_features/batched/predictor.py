@@ -5,7 +5,8 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
-from gpupool._features.batched.client import Client, Directory, closed_error
+from gpupool._features.batched.client import Client
+from gpupool._features.batched.directory import Directory, closed_error
 from gpupool._os import forks, platform
 
 # In a worker, by key: its own rank in that service, and how a task there calls it without a socket.

@@ -12,15 +12,16 @@ from typing import Any
 
 from gpupool._errors import GPUPoolError
 from gpupool._features.batched import collate, predictor
-from gpupool._features.batched.client import READ_SIZE, closed_error, open_answer
+from gpupool._features.batched.client import READ_SIZE, open_answer
+from gpupool._features.batched.directory import closed_error
 from gpupool._features.batched.handshake import Handshake
-from gpupool._features.batched.messages import Answer, Goodbye, Request, Trying, Welcome
+from gpupool._features.batched.messages import Answer, EndService, Goodbye, Request, Serve, Trying, Welcome
 from gpupool._features.batched.worker_batch import Asked, Batches
 from gpupool._os import forks
 from gpupool._os.ipc import READ, WRITE, Acceptor, Connection, Selector
 from gpupool._os.ipc.busy_wait import busy_wait
 from gpupool._protocol.channel import Channel
-from gpupool._protocol.messages import Attach, EndService, Forget, Release, Serve
+from gpupool._protocol.messages import Attach, Forget, Release
 from gpupool._protocol.status_page import StatusPage
 from gpupool._shm.arena import Arena
 from gpupool._shm.lending import Borrower, Lender

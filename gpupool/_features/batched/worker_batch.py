@@ -8,8 +8,7 @@ import torch
 from gpupool._errors import TransferError, WrongRows, is_out_of_memory, summarise
 from gpupool._features.batched import collate
 from gpupool._features.batched.function import BatchedFunction
-from gpupool._features.batched.messages import Answer, Request
-from gpupool._protocol.messages import Serve
+from gpupool._features.batched.messages import Answer, Request, Serve
 from gpupool._serialize import decode
 from gpupool._serialize.layout import Span
 from gpupool._shm.arena import Arena
