@@ -2,6 +2,8 @@
 
 A pickle is no such thing: it depends on which equal objects happen to be one object, on the order
 of sets, and on where in a file a function stands.
+
+Checkpoints store these digests as their keys. So every tag, and the order of all that is hashed, is a stored format.
 """
 
 import copyreg
@@ -12,11 +14,12 @@ import pathlib
 import sys
 import types
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 from gpupool._code import introspect
 from gpupool._stored_names import stored_module
 
+# The names of the types that count as the function that they wrap: `functools.cache`'s and `per_worker`'s.
 _CACHES = ("_lru_cache_wrapper", "Loader")
 _SCALARS = (type(None), bool, float, complex, type(Ellipsis), type(NotImplemented))
 # What the interpreter and the standard library leave on a class, which says nothing that the rest does not.
@@ -26,22 +29,40 @@ _CLASS_NOISE = {
 }  # fmt: skip
 
 
-class Digester:
-    """The user's functions and classes count by their code and all that it reads. A library's count by name."""
+class _Visit(NamedTuple):
+    """A digester's record of a compound: any value but a scalar, a function or a class."""
 
+    # Held, so that its `id` is not reused.
+    value: object
+    order: int
+    # None while it is being walked, and for good if it refers to something that still was: it is then inside a cycle.
+    digest: bytes | None
+
+
+class Digester:
+    """Walks values and hashes what it finds.
+
+    The user's functions and classes count by their code and all that it reads. A library's count by name.
+    """
+
+    # Whether data from `share` and memory-mapped files count by where they are, and not by their bytes.
     shared_by_place = True
 
     def __init__(self) -> None:
         self._hash = hashlib.sha256()
-        # By `id`, and held so that no number is reused: with the order of its visit, and its digest once that stands.
-        self._compounds: dict[int, tuple[object, int, bytes | None]] = {}
+        # By `id`.
+        self._compounds: dict[int, _Visit] = {}
+        # The earliest visit with no digest that the present walk has come back to.
         self._oldest_reached = 0
+        # By `id`: the order in which each function or class was met, and itself, so that the `id` is not reused.
+        self._code_seen: dict[int, tuple[int, object]] = {}
         # The user's modules whose code or globals have counted.
         self.modules: set[object] = set()
-        self._met: dict[int, tuple[int, object]] = {}
 
     def of(self, value: object) -> bytes:
-        outer, self._hash = self._hash, hashlib.sha256()
+        """The digest of `value`. It may be called in the middle of a walk."""
+        outer = self._hash
+        self._hash = hashlib.sha256()
         try:
             self.add(value)
             return self._hash.digest()
@@ -69,29 +90,34 @@ class Digester:
 
     def _digest_once(self, value: object) -> bytes:
         """Each object is walked once. One that is part of a cycle is afterwards known by the order of its visit."""
-        if (known := self._compounds.get(id(value))) is not None:
-            _, order, result = known
-            if result is None:
-                self._oldest_reached = min(self._oldest_reached, order)
-            return result or f"visit {order}".encode()
-        order, outer_oldest, outer_hash = len(self._compounds), self._oldest_reached, self._hash
-        self._compounds[id(value)] = value, order, None
-        self._hash, self._oldest_reached = hashlib.sha256(), order + 1
+        known = self._compounds.get(id(value))
+        if known is not None:
+            if known.digest is not None:
+                return known.digest
+            self._oldest_reached = min(self._oldest_reached, known.order)
+            return f"visit {known.order}".encode()
+        order = len(self._compounds)
+        self._compounds[id(value)] = _Visit(value, order, None)
+        outer_hash = self._hash
+        outer_oldest = self._oldest_reached
+        self._hash = hashlib.sha256()
+        self._oldest_reached = order + 1
         try:
             self._add_compound(value)
             result = self._hash.digest()
         finally:
             self._hash = outer_hash
         if self._oldest_reached >= order:
-            self._compounds[id(value)] = value, order, result
+            self._compounds[id(value)] = _Visit(value, order, result)
         self._oldest_reached = min(outer_oldest, self._oldest_reached)
         return result
 
-    def _apart(self, value: object) -> bytes:
+    def _digest_member(self, value: object) -> bytes:
         """A set's member, with no trace of the members that happened to come before it."""
-        met, count = self._met.copy(), len(self._compounds)
+        code_seen = self._code_seen.copy()
+        count = len(self._compounds)
         result = self.of(value)
-        self._met = met
+        self._code_seen = code_seen
         while len(self._compounds) > count:
             self._compounds.popitem()
         return result
@@ -109,7 +135,7 @@ class Digester:
         elif kind is dict or kind is types.MappingProxyType:
             self.add_all("dict", list(value.items()))
         elif isinstance(value, set | frozenset):
-            self.add_all("set", [kind, *sorted(map(self._apart, value))])
+            self.add_all("set", [kind, *sorted(map(self._digest_member, value))])
         elif isinstance(value, types.ModuleType):
             self.add_all("module", [value.__name__])
         elif isinstance(value, pathlib.PurePath):  # its pickle differs between versions of Python
@@ -131,30 +157,35 @@ class Digester:
             self._add_reduced(value)
 
     def add_code(self, value: type | types.FunctionType) -> None:
-        if id(value) in self._met:
-            self.write(f"again {self._met[id(value)][0]}")
+        if id(value) in self._code_seen:
+            order, _ = self._code_seen[id(value)]
+            self.write(f"again {order}")
             return
-        self._met[id(value)] = len(self._met), value
+        self._code_seen[id(value)] = len(self._code_seen), value
         self.add_all("named", [stored_module(value.__module__, value.__qualname__), value.__qualname__])
         if isinstance(value, type):
             if introspect.is_users(value.__module__):
-                members = [item for item in sorted(vars(value).items(), key=_first) if item[0] not in _CLASS_NOISE]
+                body = vars(value)
+                members = [(name, body[name]) for name in sorted(body) if name not in _CLASS_NOISE]
                 self.add_all("class", [value.__bases__, members])
         elif introspect.is_users(value.__globals__.get("__name__")):
             read = list(introspect.read_by(value))
-            self.modules.update([value.__globals__.get("__name__"), *(space.get("__name__") for space, _ in read)])
-            self.add_all("function", [value.__code__, _state_of(value), [(name, space[name]) for space, name in read]])
+            self.modules.add(value.__globals__.get("__name__"))
+            self.modules.update(namespace.get("__name__") for namespace, _ in read)
+            values_read = [(name, namespace[name]) for namespace, name in read]
+            self.add_all("function", [value.__code__, _state_of(value), values_read])
         elif introspect.by_its_name(value) is not value:  # made at run time: by `vmap`, a decorator, a factory
             self.add_all("library function", [value.__code__.co_name, _state_of(value)])
 
     def _add_array(self, value: Any) -> bool:
+        """Returns False, and adds nothing, unless it is one of NumPy's or torch's values that need special care."""
         if "numpy" not in sys.modules:
             return False
         from gpupool._code import fingerprint_tensors  # it imports torch
 
-        described = (
-            self.shared_by_place and fingerprint_tensors.describe_shared(value)
-        ) or fingerprint_tensors.describe(value)
+        described = fingerprint_tensors.describe_shared(value) if self.shared_by_place else None
+        if described is None:
+            described = fingerprint_tensors.describe(value)
         if described is None:
             return False
         self.add_all("array", [described.kind or type(value), described.facts])
@@ -162,6 +193,7 @@ class Digester:
         return True
 
     def _add_reduced(self, value: Any) -> None:
+        """Any other object counts by what pickle would save of it."""
         try:
             reducer = copyreg.dispatch_table.get(type(value))
             reduced: Any = reducer(value) if reducer else value.__reduce_ex__(4)
@@ -171,7 +203,10 @@ class Digester:
         if isinstance(reduced, str):
             self.add_all("global", [getattr(value, "__module__", None), reduced])
         else:
-            self.add_all("reduced", [*reduced[:3], *(items and list(items) for items in reduced[3:5])])
+            # A callable, its arguments and a state; then iterators of a list's items and of a dict's, or None.
+            construction = reduced[:3]
+            contents = [items and list(items) for items in reduced[3:5]]
+            self.add_all("reduced", [*construction, *contents])
 
     def add_opaque(self, value: object, error: Exception) -> None:
         """For what will not pickle, all that we know is which object it is."""
@@ -181,10 +216,6 @@ class Digester:
 def _state_of(function: types.FunctionType) -> tuple[Any, ...]:
     closure = [introspect.cell_contents(cell) for cell in function.__closure__ or ()]
     return function.__defaults__, function.__kwdefaults__, closure, dict(vars(function))
-
-
-def _first(item: tuple[str, object]) -> str:
-    return item[0]
 
 
 class CodeDigester(Digester):

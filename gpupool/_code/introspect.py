@@ -19,31 +19,37 @@ _USES = _STORES | {"LOAD_GLOBAL", "LOAD_NAME"}
 
 @functools.cache
 def is_installed(file: str) -> bool:
+    """Whether the file is in the standard library, an installed package or gpupool."""
     roots = {*site.getsitepackages(), sysconfig.get_path("stdlib"), PACKAGE}
+    prefixes = tuple(os.path.normcase(os.path.join(root, "")) for root in roots)
     folders = file.split(os.sep)
-    return (
-        os.path.normcase(file).startswith(tuple(os.path.normcase(os.path.join(root, "")) for root in roots))
-        or "site-packages" in folders
-        or "dist-packages" in folders
-    )
+    return os.path.normcase(file).startswith(prefixes) or "site-packages" in folders or "dist-packages" in folders
 
 
 def is_library(module: types.ModuleType) -> bool:
     """Installed or built in, as opposed to the user's own."""
     attributes = object.__getattribute__(module, "__dict__")  # any other look would wake a lazy module
-    file, name = attributes.get("__file__"), str(attributes.get("__name__"))
+    file = attributes.get("__file__")
+    name = str(attributes.get("__name__"))
     if name in ("__main__", "__mp_main__"):
         return False
     if isinstance(file, str):
         return is_installed(file) or not file.endswith(".py")
-    if isinstance(parent := sys.modules.get(name.rpartition(".")[0]), types.ModuleType):
+    parent = sys.modules.get(name.rpartition(".")[0])
+    if isinstance(parent, types.ModuleType):
         return is_library(parent)
     return name in sys.builtin_module_names or getattr(attributes.get("__spec__"), "origin", None) == "frozen"
 
 
 def is_users(module_name: object) -> bool:
+    """Whether it names anything but a library: a script, a module of the user's, or nothing that is loaded."""
     module = sys.modules.get(str(module_name))
     return not (isinstance(module, types.ModuleType) and is_library(module))
+
+
+def home_module(value: object) -> str | None:
+    """The name of the module that a function or class was defined in. None for what cannot be called."""
+    return getattr(value, "__module__", None) if callable(value) else None
 
 
 def by_its_name(obj: Any) -> Any:
@@ -55,10 +61,14 @@ def by_its_name(obj: Any) -> Any:
 
 
 class Names(NamedTuple):
+    """The names in a function's bytecode, and in that of the functions and classes inside it."""
+
+    # The globals that it reads or assigns, in order; and those that it assigns or deletes.
     globals: tuple[str, ...]
     assigned: frozenset[str]
     # Attributes too.
     everything: frozenset[str]
+    # The modules that its own `import` statements name.
     imports: tuple[str, ...]
 
 
@@ -73,35 +83,51 @@ def _nested(code: types.CodeType) -> Iterator[types.CodeType]:
 
 
 def names_in(code: types.CodeType) -> Names:
-    if (names := _names.get(code)) is None:
-        steps = [step for inner in _nested(code) for step in dis.get_instructions(inner)]
+    names = _names.get(code)
+    if names is None:
+        instructions = [one for inner in _nested(code) for one in dis.get_instructions(inner)]
         names = _names[code] = Names(
-            tuple(dict.fromkeys(step.argval for step in steps if step.opname in _USES)),
-            frozenset(step.argval for step in steps if step.opname in _STORES),
-            frozenset(name for inner in _nested(code) for name in inner.co_names),
-            tuple(dict.fromkeys(step.argval for step in steps if step.opname == "IMPORT_NAME")),
+            globals=tuple(dict.fromkeys(one.argval for one in instructions if one.opname in _USES)),
+            assigned=frozenset(one.argval for one in instructions if one.opname in _STORES),
+            everything=frozenset(name for inner in _nested(code) for name in inner.co_names),
+            imports=tuple(dict.fromkeys(one.argval for one in instructions if one.opname == "IMPORT_NAME")),
         )
     return names
 
 
 def read_by(function: types.FunctionType) -> Iterator[tuple[dict[str, Any], str]]:
-    """Each global that `function` uses, and each attribute of a module of the user's that it may."""
-    names, namespace = names_in(function.__code__), function.__globals__
-    modules = [sys.modules[name] for name in names.imports if name in sys.modules]
+    """Each global that `function` uses, and each attribute that it may use of a module of the user's.
+
+    Each comes as the dict that holds it, and its name there.
+    """
+    names = names_in(function.__code__)
+    namespace = function.__globals__
+    # The values that it can reach. Any of them may be a module.
+    reached = [sys.modules[name] for name in names.imports if name in sys.modules]
     for name in names.globals:
         if name in namespace:
             yield namespace, name
-            modules.append(namespace[name])
-    modules += [contents[0] for cell in function.__closure__ or () if (contents := cell_contents(cell))]
-    for module in modules:
-        if type(module) is types.ModuleType and not is_library(module):
-            for name in sorted(names.everything & vars(module).keys()):
-                yield vars(module), name
-                if not any(vars(module)[name] is other for other in modules):
-                    modules.append(vars(module)[name])
+            reached.append(namespace[name])
+    reached += closure_values(function)
+    for value in reached:  # it grows meanwhile
+        if type(value) is types.ModuleType and not is_library(value):
+            attributes = vars(value)
+            for name in sorted(names.everything & attributes.keys()):
+                yield attributes, name
+                if not any(attributes[name] is other for other in reached):
+                    reached.append(attributes[name])
+
+
+def closure_values(function: types.FunctionType) -> list[Any]:
+    """What is in those of its closure's cells that are not empty."""
+    values: list[Any] = []
+    for cell in function.__closure__ or ():
+        values += cell_contents(cell) or ()
+    return values
 
 
 def cell_contents(cell: types.CellType) -> tuple[Any] | None:
+    """A tuple of the one value, or None for an empty cell."""
     try:
         return (cell.cell_contents,)
     except ValueError:

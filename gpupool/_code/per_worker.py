@@ -23,8 +23,8 @@ _P = ParamSpec("_P")
 _T = TypeVar("_T")
 
 
-class _Shelf:
-    """One loader's values, by their arguments."""
+class _Cache:
+    """One loader's values, by a digest of their arguments."""
 
     def __init__(self) -> None:
         # Digests of the loader that these values belong to. Loading may change a global that it reads.
@@ -33,14 +33,18 @@ class _Shelf:
         self.lock = threading.RLock()
 
     def empty(self) -> None:
-        held, self.versions, self.values = bool(self.values), set(), {}
-        if held:
+        had_values = bool(self.values)
+        self.versions = set()
+        self.values = {}
+        if had_values:
             gc.collect()
-            if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+            torch = sys.modules.get("torch")
+            if torch and torch.cuda.is_initialized():
                 torch.cuda.empty_cache()
 
 
-_shelves: dict[bytes, _Shelf] = {}
+# By the key of the loader.
+_caches: dict[bytes, _Cache] = {}
 # Told the key of each loader that is cleared, to pass it on to other processes.
 listeners: list[Callable[[bytes], None]] = []
 # A worker lists each module that it reloads.
@@ -48,65 +52,81 @@ reloaded: list[str] = []
 
 
 def drop(key: bytes) -> None:
-    if shelf := _shelves.get(key):
-        shelf.empty()
+    """Free this process's values of the loader with that key."""
+    if cache := _caches.get(key):
+        cache.empty()
 
 
-def _unlock_shelves() -> None:
-    for shelf in _shelves.values():
-        shelf.lock = threading.RLock()
+def _renew_locks() -> None:
+    for cache in _caches.values():
+        cache.lock = threading.RLock()
 
 
-platform.at_fork(after_in_child=_unlock_shelves)
+platform.at_fork(after_in_child=_renew_locks)
 
 
 def _key_of(function: Callable[..., Any]) -> bytes:
-    """What a loader keeps through an edit, and what tells it from others of its name."""
+    """A loader's key: it stays the same through an edit, and tells the loader from others of its name."""
     inner = inspect.unwrap(function)
     if isinstance(inner, type):
         return digest((inner.__module__, inner.__qualname__))
     if not isinstance(inner, types.FunctionType):
         return digest(function)
     closure = [introspect.cell_contents(cell) for cell in inner.__closure__ or ()]
-    return digest((inner.__module__, inner.__qualname__, closure, inner.__name__ == "<lambda>" and inner.__code__))
+    lambda_code = inner.__code__ if inner.__name__ == "<lambda>" else False  # all lambdas have one name
+    return digest((inner.__module__, inner.__qualname__, closure, lambda_code))
 
 
 def _outside_inference_mode() -> contextlib.ExitStack:
     """The value outlives the task, and a later one may want to train it."""
     stack = contextlib.ExitStack()
-    if (torch := sys.modules.get("torch")) and torch.is_inference_mode_enabled():
+    torch = sys.modules.get("torch")
+    if torch and torch.is_inference_mode_enabled():
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.no_grad())
     return stack
 
 
 class Loader(Generic[_P, _T]):
+    """What `per_worker` returns: a function that loads once in each process, for each set of arguments.
+
+    Its key says which loader it is. Its version is a digest of its code and of the globals that this reads, and a new
+    version frees what the old one loaded.
+    """
+
+    # Stored pickles call this class with these arguments, and `fingerprint` matches its name as text.
+
     __wrapped__: Callable[_P, _T]
 
     def __init__(self, function: Callable[_P, _T], key: bytes, version: bytes | None = None) -> None:
         """`version` is the digest that the caller took, for a loader that travelled by value."""
         functools.update_wrapper(self, function, updated=())
-        self._key, self._given, self._version = key, version, b""
+        self._key = key
+        self._callers_version = version
+        # Without that: the last digest taken in this process.
+        self._version = b""
         # The modules that the version depends on, and how much of `reloaded` it has been checked against.
         self._modules: set[object] = set()
-        self._reloads = 0
+        self._reloads_seen = 0
         self._signature: inspect.Signature | None = None
         with contextlib.suppress(ValueError, TypeError):
             self._signature = inspect.signature(function)
 
     def __call__(self, *args: _P.args, **kwargs: _P.kwargs) -> _T:
-        arguments, version = self._arguments(args, kwargs), self._current_version()
-        shelf = _shelves.get(self._key) or _shelves.setdefault(self._key, _Shelf())
-        with shelf.lock:
-            if version not in shelf.versions:
-                shelf.empty()
-                shelf.versions.add(version)
-            if arguments in shelf.values:
-                return shelf.values[arguments]  # type: ignore[no-any-return]
+        arguments = self._arguments_key(args, kwargs)
+        version = self._current_version()
+        cache = _caches.get(self._key) or _caches.setdefault(self._key, _Cache())
+        with cache.lock:
+            if version not in cache.versions:
+                cache.empty()
+                cache.versions.add(version)
+            if arguments in cache.values:
+                return cache.values[arguments]  # type: ignore[no-any-return]
             with _outside_inference_mode():
-                value = shelf.values[arguments] = self.__wrapped__(*args, **kwargs)
-            if self._given is None:
-                shelf.versions.add(self._take_digest())
+                value = self.__wrapped__(*args, **kwargs)
+                cache.values[arguments] = value
+            if self._callers_version is None:
+                cache.versions.add(self._take_digest())
             return value
 
     def clear(self) -> None:
@@ -115,7 +135,8 @@ class Loader(Generic[_P, _T]):
         for listener in listeners:
             listener(self._key)
 
-    def _arguments(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
+    def _arguments_key(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> object:
+        """The same for calls that differ only in how they spell their arguments."""
         if self._signature is not None:
             if not (args or kwargs or self._signature.parameters):
                 return None
@@ -126,12 +147,12 @@ class Loader(Generic[_P, _T]):
 
     def _current_version(self) -> bytes:
         """In a worker, code changes only by a reload, and globals that tasks change are no edit."""
-        if self._given is None:
-            is_stale = not self._version or not self._modules.isdisjoint(reloaded[self._reloads :])
+        if self._callers_version is None:
+            is_stale = not self._version or not self._modules.isdisjoint(reloaded[self._reloads_seen :])
             if is_stale or current_worker() is None:
                 self._version = self._take_digest()
-            self._reloads = len(reloaded)
-        return self._given or self._version
+            self._reloads_seen = len(reloaded)
+        return self._callers_version or self._version
 
     def _take_digest(self) -> bytes:
         digester = CodeDigester()

@@ -1,4 +1,4 @@
-"""A part: a snapshot that many tasks use, and that each worker is sent once."""
+"""A definition: a serialized copy of something that many tasks use, which each worker is sent once."""
 
 from gpupool._code.caller import reloads
 from gpupool._code.caller.pickler import PickledCall
@@ -11,37 +11,42 @@ from gpupool._serialize.encode import Packer
 from gpupool._serialize.layout import lay_out
 
 
-def _generations(draft: PickledCall) -> dict[str, int]:
+def _generations(pickled: PickledCall) -> dict[str, int]:
     """What a pickle names in a module is another object once that module has been reloaded."""
-    return {name: number for name, number in reloads.watch.generations.items() if name in draft.named_modules}
+    return {name: number for name, number in reloads.watch.generations.items() if name in pickled.named_modules}
 
 
 class Definition:
-    """Workers are told to forget it when the last reference to it goes."""
+    """One global, a group of globals, a class, or a task's function, as it was when this was made.
+
+    It owns the memory that its tensors were copied to. Workers are told to forget it when the last reference goes.
+    """
 
     def __init__(
         self,
-        draft: PickledCall,
+        pickled: PickledCall,
         packer: Packer,
-        names: tuple[Binding, ...] = (),
-        alone: GlobalName | None = None,
-        token: str | None = None,
+        bindings: tuple[Binding, ...] = (),
+        *,
+        of_global: GlobalName | None = None,
+        class_token: str | None = None,
         is_function: bool = False,
         is_shared_by_tasks: bool = False,
     ) -> None:
+        """With `of_global`, it is that global's own definition, and its id is the version. `Define` has the rest."""
         self.id = new_id()
-        if alone is not None:
-            names = (Binding(alone, self.id, False, True),)
-        self.outgoing = packer.pack(draft)
-        self.message = Define(self.id, self.outgoing.payload, names, token, is_function, is_shared_by_tasks)
-        self._generations = _generations(draft)
+        if of_global is not None:
+            bindings = (Binding(of_global, version=self.id, must_overwrite=False, outlasts_call=True),)
+        self.outgoing = packer.pack(pickled)
+        self.message = Define(self.id, self.outgoing.payload, bindings, class_token, is_function, is_shared_by_tasks)
+        self._generations = _generations(pickled)
 
-    def holds(self, draft: PickledCall, packer: Packer) -> bool:
-        """Whether `draft` would give this same snapshot, byte for byte. Version counters miss too many writes."""
+    def matches(self, pickled: PickledCall, packer: Packer) -> bool:
+        """Whether `pickled` would give this same copy, byte for byte. Torch's version counters miss too many writes."""
         payload = self.outgoing.payload
-        if draft.data != payload.data or _generations(draft) != self._generations:
+        if pickled.data != payload.data or _generations(pickled) != self._generations:
             return False
-        specs, spans = lay_out(draft.leaves, draft.moving, packer.by_reference)
+        specs, spans = lay_out(pickled.leaves, pickled.moving, packer.by_reference)
         if specs != payload.specs or len(spans) != len(payload.buffers):
             return False
         blocks = iter(self.outgoing.blocks)

@@ -1,4 +1,7 @@
-"""From the user's function and arguments to what a worker is sent."""
+"""From the user's function and arguments to what a worker is sent: a `Call`, and a payload for each item.
+
+`Encoder` serves `submit` and its like, and `MapEncoder` one map. Each tries the cheapest encoding first.
+"""
 
 import contextvars
 import functools
@@ -6,15 +9,17 @@ import pickle
 import time
 import types
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from gpupool._code.caller import importable, reloads, task_context
 from gpupool._code.caller.definitions import Definition
-from gpupool._code.caller.globals_cache import GlobalsCache, Scope
+from gpupool._code.caller.globals_cache import Dependencies, GlobalsCache
 from gpupool._code.caller.module_drift import ModuleFacts
-from gpupool._code.caller.pickler import PickledCall
-from gpupool._code.caller.slow_globals import Costs
+from gpupool._code.caller.pickler import PickledCall, is_stateless
+from gpupool._code.caller.slow_globals import SlowGlobalsCheck
 from gpupool._ids import new_id
+from gpupool._protocol.code import GlobalName, ModuleFact
+from gpupool._protocol.payloads import make
 from gpupool._scheduler.model import DurationEstimate
 from gpupool._serialize import encode
 from gpupool._serialize.by_value import OwnFunction, WithConstants
@@ -33,49 +38,69 @@ class Origin:
     __slots__ = ("context", "context_variables", "estimate", "name")
 
     def __init__(self, name: str, estimate: DurationEstimate) -> None:
-        self.name, self.estimate = name, estimate
+        self.name = name
+        self.estimate = estimate
         self.context = task_context.capture()
         # A notebook finds the cell to print in through a context variable.
         self.context_variables = contextvars.copy_context()
 
 
 class Call:
-    """What all the tasks of one `submit` or `map` have in common."""
+    """What all the tasks of one `submit` or `map` have in common. It keeps their definitions alive."""
 
     __slots__ = ("definition_ids", "definitions", "deleted_globals", "function", "id", "module_facts", "origin")
 
-    def __init__(self, origin: Origin, scope: Scope | None, function: Definition | None) -> None:
-        self.id, self.origin = new_id(), origin
-        self.function = function.id if function else None
-        self.definitions = (*(scope.parts if scope else ()), *([function] if function else ()))
-        self.definition_ids = tuple([part.id for part in self.definitions])
-        self.deleted_globals = tuple(scope.deleted) if scope else ()
-        self.module_facts = tuple(scope.expected) if scope else ()
+    def __init__(
+        self, origin: Origin, dependencies: Dependencies | None = None, function: Definition | None = None
+    ) -> None:
+        self.id = new_id()
+        self.origin = origin
+        # The rest is what a `Run` carries under the same names.
+        self.function: int | None = None
+        self.definitions: tuple[Definition, ...] = ()
+        self.deleted_globals: tuple[GlobalName, ...] = ()
+        self.module_facts: tuple[ModuleFact, ...] = ()
+        if dependencies is not None:
+            self.definitions = tuple(dependencies.definitions)
+            self.deleted_globals = tuple(dependencies.deleted_globals)
+            self.module_facts = tuple(dependencies.module_facts)
+        if function is not None:
+            self.function = function.id
+            self.definitions += (function,)
+        self.definition_ids = tuple([definition.id for definition in self.definitions])
 
     def empty_item(self) -> OutgoingPayload:
         """An item with no arguments, for a task that only needs this call's globals and modes."""
         return _NO_CALL if self.function is None else _NO_ARGUMENTS
 
 
-def _is_stateless(function: Any) -> bool:
-    """Whether it is a function that holds no tensor, nor anything else that is costly to pickle."""
+class Submission(NamedTuple):
+    """One call of a function, ready to be a task."""
+
+    call: Call
+    item: OutgoingPayload
+    # Gives its warnings. That is a step of its own because a filter may turn them into errors, which belong to
+    # whoever submitted it, whereas an error in encoding belongs to its future.
+    warn: Callable[[], None]
+
+
+def _is_cheap_to_pickle(function: Any) -> bool:
+    """Whether it is a function that holds no tensor, nor any other state."""
     if type(function) is types.BuiltinFunctionType:
         return isinstance(function.__self__, types.ModuleType | None)
-    if type(function) is not types.FunctionType:
-        return False
-    has_state = function.__closure__ or vars(function) or function.__kwdefaults__
-    return not has_state and encode.is_plain(function.__defaults__)
+    return type(function) is types.FunctionType and is_stateless(function)
 
 
 class Encoder:
-    """One pool's way of taking snapshots. Any thread may use it."""
+    """Makes one pool's serialized copies of calls, and owns its globals cache. Any thread may use it."""
 
     def __init__(self, to_device: bool, packer: Packer) -> None:
-        self.packer = packer
-        self.globals_cache = GlobalsCache(self.packer, self._inspect)
-        self._warned_of_sharing = False
         self.to_device = to_device
-        self._costs = Costs()
+        self.packer = packer
+        self.globals_cache = GlobalsCache(packer, on_pickled=self._warn_of_share_memory)
+        self._has_warned_of_share_memory = False
+        self._slow_globals = SlowGlobalsCheck()
+        # By a function's name, so that each `submit` learns from the last.
         self._estimates: dict[str, DurationEstimate] = {}
 
     def close(self) -> None:
@@ -83,70 +108,34 @@ class Encoder:
 
     def origin(self, function: object) -> Origin:
         name = importable.describe(function)
-        return Origin(name, self._estimates.get(name) or self._estimates.setdefault(name, DurationEstimate()))
+        estimate = self._estimates.get(name) or self._estimates.setdefault(name, DurationEstimate())
+        return Origin(name, estimate)
 
-    def draft(self, value: object, what: str, function: object, arguments: tuple[Any, ...]) -> PickledCall:
-        """Pickle `value`, with the tensors of `function` and `arguments` bound for the device."""
-        landing = DevicePlacement()
-        if self.to_device:
-            landing.add_function(function)
-            landing.add_arguments(arguments)
-        draft = PickledCall(landing.around(value), what, landing.tensors, landing.optimizers)
-        self._inspect(draft)
-        return draft
+    def submission(
+        self, origin: Origin, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Submission:
+        """Copy the call, and the globals that it uses, as they are now."""
+        if not kwargs and (by_name := self._by_name(origin, function, args)):
+            return by_name
+        dependencies = Dependencies()
+        began = time.perf_counter()
+        call, item = self._encode(origin, function, args, kwargs, dependencies)
+        seconds = time.perf_counter() - began
 
-    def _inspect(self, draft: PickledCall) -> None:
-        if draft.has_torchs_sharing and not self._warned_of_sharing:
-            self._warned_of_sharing = True
-            warn_without_raising(
-                "a module or Parameter that share_memory() was called on is copied like any other, so the caller "
-                "will not see a task's writes. For weights that all can write, use share(..., writable=True)."
-            )
+        def warn() -> None:
+            reloads.watch.check_files(dependencies.modules)
+            for one in dependencies.pickled_globals:
+                self._slow_globals.check(one.target, f"the global {one.target.name!r}", one.pickled, one.seconds)
+            self._slow_globals.check_closure(function, seconds)
+
+        return make(Submission, (call, item, warn))
 
     def initializer(
         self, origin: Origin, function: Callable[..., Any], args: tuple[Any, ...]
     ) -> tuple[Call, OutgoingPayload]:
-        return self.single(origin, function, args, {}, Scope())
+        return self._encode(origin, function, args, {}, Dependencies())
 
-    def single(
-        self, origin: Origin, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], scope: Scope
-    ) -> tuple[Call, OutgoingPayload]:
-        """`scope` is empty, and is filled in."""
-        what = f"the call of {origin.name}"
-        simple = None if kwargs else self._without_pickling_arguments(function, args, what)
-        if simple is None:
-            draft = self.draft((function, args, kwargs), what, function, (*args, *kwargs.values()))
-            value: Unpacked = draft
-        else:
-            draft, value = simple
-        if not (draft.globals or draft.classes or draft.expected.modules):
-            return Call(origin, None, None), self.packer.pack(value)
-        self.globals_cache.extend(scope, draft, may_join=True)
-        if not scope.joined:
-            return Call(origin, scope, None), self.packer.pack(value)
-        whole = functools.partial(function, *args, **kwargs)
-        part = Definition(
-            self.joint_draft(origin, scope, whole, whole, ()), self.packer, tuple(scope.joined), is_function=True
-        )
-        return Call(origin, scope, part), _NO_ARGUMENTS
-
-    def _without_pickling_arguments(
-        self, function: Any, args: tuple[Any, ...], what: str
-    ) -> tuple[PickledCall, TensorsValue] | None:
-        """For a function that holds nothing, with tensors as arguments: its own pickle, and the whole call."""
-        value = encode.as_tensors(args, self.to_device) if _is_stateless(function) else None
-        if value is None or not value.leaves:
-            return None
-        draft = PickledCall(function, what)
-        if draft.leaves:  # in its annotations
-            return None
-        draft.leaves = value.leaves  # so that a global that shares memory with an argument is seen to
-        value.data = draft.data, *value.data
-        return draft, value
-
-    def _by_name(
-        self, origin: Origin, function: Any, args: tuple[Any, ...]
-    ) -> tuple[Call, OutgoingPayload, Callable[[], None]] | None:
+    def _by_name(self, origin: Origin, function: Any, args: tuple[Any, ...]) -> Submission | None:
         """An importable function needs none of our pickling, and nor do plain values and tensors as its arguments."""
         if type(function) not in _FUNCTIONS or importable.under_its_name(function) is not function:
             return None
@@ -157,84 +146,143 @@ class Encoder:
             item = self.packer.pack(value)
         else:
             return None
-        expected = ModuleFacts()
-        expected.add_named(function)
-        call = Call(origin, None, None)
-        call.module_facts = tuple(expected.values)
-        return call, item, functools.partial(reloads.watch.check_files, expected.modules)
+        facts = ModuleFacts()
+        facts.add_named(function)
+        call = Call(origin)
+        call.module_facts = tuple(facts.facts)
+        warn = functools.partial(reloads.watch.check_files, facts.modules)
+        return make(Submission, (call, item, warn))
 
-    def submission(
-        self, origin: Origin, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[Call, OutgoingPayload, Callable[[], None]]:
-        """Also returns what gives this call's warnings, which a filter may turn into errors."""
-        if not kwargs and (quick := self._by_name(origin, function, args)):
-            return quick
-        scope, began = Scope(), time.perf_counter()
-        call, item = self.single(origin, function, args, kwargs, scope)
-        seconds = time.perf_counter() - began
+    def _encode(
+        self,
+        origin: Origin,
+        function: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        dependencies: Dependencies,
+    ) -> tuple[Call, OutgoingPayload]:
+        """Any call at all. `dependencies` is empty, and is filled in."""
+        what = f"the call of {origin.name}"
+        value: Unpacked
+        if not kwargs and (with_tensors := self._with_tensor_arguments(function, args, what)):
+            pickled, value = with_tensors
+        else:
+            pickled = self.pickle_value((function, args, kwargs), what, function, (*args, *kwargs.values()))
+            value = pickled
+        if not (pickled.globals or pickled.classes or pickled.module_facts.modules):
+            return Call(origin), self.packer.pack(value)
+        self.globals_cache.extend(dependencies, pickled, may_join=True)
+        if not dependencies.joined:
+            return Call(origin, dependencies), self.packer.pack(value)
+        # Only a definition can assign globals, so the call becomes one, arguments and all.
+        whole = functools.partial(function, *args, **kwargs)
+        joint = self.pickle_with_joined(origin, dependencies, whole, whole, ())
+        definition = Definition(joint, self.packer, tuple(dependencies.joined), is_function=True)
+        return Call(origin, dependencies, definition), _NO_ARGUMENTS
 
-        def warn() -> None:
-            reloads.watch.check_files(scope.modules)
-            for one in scope.readings:
-                self._costs.check(one.name, f"the global {one.name[1]!r}", one.draft, one.seconds)
-            self._costs.check_closure(function, seconds)
+    def _with_tensor_arguments(
+        self, function: Any, args: tuple[Any, ...], what: str
+    ) -> tuple[PickledCall, TensorsValue] | None:
+        """The tensor fast path, for a function that holds nothing: its own pickle, and the whole call."""
+        if not _is_cheap_to_pickle(function):
+            return None
+        value = encode.as_tensors(args, self.to_device)
+        if value is None or not value.leaves:
+            return None
+        pickled = PickledCall(function, what)
+        if pickled.leaves:  # in its annotations
+            return None
+        pickled.leaves = value.leaves  # so that a global that shares memory with an argument is seen to
+        value.data = pickled.data, *value.data
+        return pickled, value
 
-        return call, item, warn
+    def pickle_value(self, value: object, what: str, function: object, arguments: tuple[Any, ...]) -> PickledCall:
+        """Pickle `value`, with the tensors of `function` and `arguments` bound for the device."""
+        placement = DevicePlacement()
+        if self.to_device:
+            placement.add_function(function)
+            placement.add_arguments(arguments)
+        pickled = PickledCall(placement.around(value), what, placement.tensors, placement.optimizers)
+        self._warn_of_share_memory(pickled)
+        return pickled
 
-    def joint_draft(
-        self, origin: Origin, scope: Scope, value: object, function: object, arguments: tuple[Any, ...]
+    def pickle_with_joined(
+        self, origin: Origin, dependencies: Dependencies, value: object, function: object, arguments: tuple[Any, ...]
     ) -> PickledCall:
-        return self.draft((value, *scope.joined.values()), f"the function {origin.name}", function, arguments)
+        """For a function's definition: a tuple of `value`, then each global that shares an object with it."""
+        values = value, *dependencies.joined.values()
+        return self.pickle_value(values, f"the function {origin.name}", function, arguments)
+
+    def _warn_of_share_memory(self, pickled: PickledCall) -> None:
+        if pickled.uses_share_memory and not self._has_warned_of_share_memory:
+            self._has_warned_of_share_memory = True
+            warn_without_raising(
+                "a module or Parameter that share_memory() was called on is copied like any other, so the caller "
+                "will not see a task's writes. For weights that all can write, use share(..., writable=True)."
+            )
 
 
-def _weights(draft: PickledCall) -> set[int]:
-    return {id(leaf) for leaf in draft.leaves if getattr(leaf, "requires_grad", False)}
+def _trainable_ids(pickled: PickledCall) -> set[int]:
+    return {id(leaf) for leaf in pickled.leaves if getattr(leaf, "requires_grad", False)}
 
 
 class MapEncoder:
-    """Looks at a map's function and its globals once, and then at one item at a time."""
+    """Copies a map's function and its globals once, as definitions, and then one item at a time."""
 
     def __init__(self, encoder: Encoder, function: Callable[..., Any], constants: dict[int, object]) -> None:
         """`constants` are the arguments that every item has in common, by position."""
-        self._encoder, self._scope = encoder, Scope()
+        self._encoder = encoder
         self._origin = Origin(importable.describe(function), DurationEstimate())
-        self._function = WithConstants(function, constants) if constants else function
-        what = self._origin, self._scope, self._function, function, tuple(constants.values())
-        draft = encoder.joint_draft(*what)
-        encoder.globals_cache.extend(self._scope, draft, may_join=True)
-        if self._scope.joined:
-            draft = encoder.joint_draft(*what)
-        self._trainable = [(one.name, one.value, ids) for one in self._scope.readings if (ids := _weights(one.draft))]
-        self._weights = _weights(draft).union(*(ids for _, _, ids in self._trainable))
-        self._part = Definition(
-            draft, encoder.packer, tuple(self._scope.joined), is_function=True, is_shared_by_tasks=True
-        )
-        self._scope.readings.clear()
-        self._landing = function, tuple(constants.values())
-        # It grows when an item brings code of its own.
-        self.call = Call(self._origin, self._scope, self._part)
+        self._function = function
+        self._constants = tuple(constants.values())
+        # What a worker calls with each item.
+        self._callable = WithConstants(function, constants) if constants else function
+
+        self._dependencies = dependencies = Dependencies()
+        pickled = self._pickle_function()
+        encoder.globals_cache.extend(dependencies, pickled, may_join=True)
+        if dependencies.joined:
+            pickled = self._pickle_function()  # again, now with those globals
+
+        # The trainable tensors that the function can reach, and the globals that hold any.
+        self._trainable_ids = _trainable_ids(pickled)
+        self._trainable_globals: dict[GlobalName, object] = {}
+        for one in dependencies.pickled_globals:
+            if ids := _trainable_ids(one.pickled):
+                self._trainable_ids |= ids
+                self._trainable_globals[one.target] = one.value
+
+        bindings = tuple(dependencies.joined)
+        self._definition = Definition(pickled, encoder.packer, bindings, is_function=True, is_shared_by_tasks=True)
+        dependencies.pickled_globals.clear()
+        # It is replaced by a larger one when an item brings code of its own.
+        self.call = Call(self._origin, dependencies, self._definition)
 
     def warn(self) -> None:
-        reloads.watch.check_files(self._scope.modules)
+        reloads.watch.check_files(self._dependencies.modules)
 
     def item(self, args: tuple[Any, ...], on_copied: Callable[[], None] | None) -> OutgoingPayload:
         """With `on_copied`, the bytes of `args` may be read later."""
         if encode.is_plain(args):
             return encode.pack_plain(args)
-        value = encode.as_tensors(args, self._encoder.to_device) or self._draft(args)
+        value = encode.as_tensors(args, self._encoder.to_device) or self._pickle_item(args)
         packer = self._encoder.packer
         return packer.pack(value) if on_copied is None else packer.pack_later(value, on_copied)
 
-    def _draft(self, args: tuple[Any, ...]) -> PickledCall:
+    def _pickle_function(self) -> PickledCall:
+        return self._encoder.pickle_with_joined(
+            self._origin, self._dependencies, self._callable, self._function, self._constants
+        )
+
+    def _pickle_item(self, args: tuple[Any, ...]) -> PickledCall:
         what = f"an argument of {self._origin.name}"
-        draft = self._encoder.draft(args, what, None, args)
-        if self._weights and not self._weights.isdisjoint(map(id, draft.leaves)):
+        pickled = self._encoder.pickle_value(args, what, None, args)
+        if self._trainable_ids and not self._trainable_ids.isdisjoint(map(id, pickled.leaves)):
             # An optimizer for the function's own model must find that model, so this item takes its own copy.
-            function, constants = self._landing
-            whole = OwnFunction(self._function, args, {name: value for name, value, _ in self._trainable})
-            draft = self._encoder.draft(whole, what, function, (*constants, *args))
-        if not self._scope.covers(draft):
-            self._encoder.globals_cache.extend(self._scope, draft, may_join=False)
-            self._scope.readings.clear()
-            self.call = Call(self._origin, self._scope, self._part)
-        return draft
+            whole = OwnFunction(self._callable, args, self._trainable_globals)
+            pickled = self._encoder.pickle_value(whole, what, self._function, (*self._constants, *args))
+        if not self._dependencies.covers(pickled):
+            self._encoder.globals_cache.extend(self._dependencies, pickled, may_join=False)
+            self._dependencies.pickled_globals.clear()
+            self.call = Call(self._origin, self._dependencies, self._definition)
+        return pickled

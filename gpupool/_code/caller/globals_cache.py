@@ -1,8 +1,13 @@
-"""The caller's globals and classes, as the workers were last told them.
+"""The globals cache: the last definition made of each global and class, so that an unchanged one is not sent again.
 
-Each global has a part of its own, which it keeps until the caller rebinds it or its content differs.
-That part's id is the global's stamp, and a worker overwrites a name for a new stamp. Globals that share
-an object (a model and its optimizer) also make one part together, so that they still share it there.
+Each global has a definition of its own, which it keeps until the caller rebinds it or its content differs. That
+definition's id is the global's version, and a worker overwrites a global only for a new version.
+
+Pickling two values apart would give each its own copy of what they share. So what a call is sent for a global is:
+
+    if it shares nothing                     its own definition
+    if it shares with other globals          one definition of that whole group
+    if it shares with the call itself        nothing from here: it is *joined* to the call, and pickled with it
 """
 
 import threading
@@ -12,8 +17,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from gpupool._code.caller.definitions import Definition
-from gpupool._code.caller.pickler import ClassByValue, Marks, PickledCall
-from gpupool._code.caller.slow_globals import timed_draft
+from gpupool._code.caller.pickler import ClassByValue, MutableIds, PickledCall
+from gpupool._code.caller.slow_globals import pickle_timed
 from gpupool._protocol.code import Binding, GlobalName, ModuleFact
 from gpupool._serialize import class_tokens
 from gpupool._serialize.encode import ATOMS, Packer
@@ -22,14 +27,16 @@ _ABSENT = object()
 
 
 class _CachedGlobal(NamedTuple):
-    namespace: dict[str, Any]
-    value: Callable[[], object]
-    part: Definition
+    """A global's own definition, and the object that it was made from."""
 
-    def stands(self, name: GlobalName) -> bool:
-        value = self.value()
-        died = value is None and isinstance(self.value, weakref.ref)
-        return not died and self.namespace.get(name[1], _ABSENT) is value
+    namespace: dict[str, Any]
+    reference: Callable[[], object]
+    definition: Definition
+
+    def is_still_bound(self, target: GlobalName) -> bool:
+        value = self.reference()
+        has_died = value is None and isinstance(self.reference, weakref.ref)
+        return not has_died and self.namespace.get(target.name, _ABSENT) is value
 
 
 def _reference(value: object) -> Callable[[], object]:
@@ -40,151 +47,206 @@ def _reference(value: object) -> Callable[[], object]:
         return lambda: value
 
 
-class Reading(NamedTuple):
-    """One look at a global that may hold anything."""
+class PickledGlobal(NamedTuple):
+    """A global that is not a constant, as one call found it."""
 
-    name: GlobalName
+    target: GlobalName
     value: object
-    part: Definition
-    draft: PickledCall
+    # Its own, which is up to date.
+    definition: Definition
+    pickled: PickledCall
+    # What pickling it took.
     seconds: float
 
 
-class Scope:
-    """All that a call needs beside its own pickle, in the order to load it."""
+class Dependencies:
+    """All that a call needs beside its own pickle. `GlobalsCache.extend` fills it in."""
 
     def __init__(self) -> None:
-        self.parts: list[Definition] = []
-        self.deleted: list[GlobalName] = []
+        # In the order to install them.
+        self.definitions: list[Definition] = []
+        # Globals that an earlier call sent, and that the caller has deleted since.
+        self.deleted_globals: list[GlobalName] = []
+        # The globals and classes that have been dealt with.
         self.seen: set[GlobalName | type] = set()
         # Globals that the call's functions assign to.
         self.assigned: set[GlobalName] = set()
         # Globals that share objects with the call itself, and must be pickled with it.
         self.joined: dict[Binding, object] = {}
-        self.expected: dict[ModuleFact, None] = {}
+        # For the module drift check: an ordered set of facts, and the names of the user's modules that the call uses.
+        self.module_facts: dict[ModuleFact, None] = {}
         self.modules: set[str] = set()
-        # These hold the user's objects, so whoever keeps the scope takes them away.
-        self.readings: list[Reading] = []
+        # These hold the user's objects, so whoever keeps this for long clears them.
+        self.pickled_globals: list[PickledGlobal] = []
 
-    def covers(self, draft: PickledCall) -> bool:
-        return self.seen.issuperset(draft.globals) and self.seen.issuperset(draft.classes)
+    def covers(self, pickled: PickledCall) -> bool:
+        return self.seen.issuperset(pickled.globals) and self.seen.issuperset(pickled.classes)
 
 
-def _sharing(marks: list[Marks]) -> list[tuple[list[int], bool]]:
-    """Groups of indices that are connected by a common mark, and whether a tensor or array is among those."""
-    groups: list[tuple[list[int], bool, Marks]] = []
-    for index, own in enumerate(marks):
-        members, firm, merged, apart = [index], False, own, []
+class _Group(NamedTuple):
+    """Values that are connected by the mutable objects that they share."""
+
+    indices: list[int]
+    ids: MutableIds
+    # Whether any two have a tensor's or an array's memory in common.
+    shares_storage: bool
+
+
+def _connected_groups(all_ids: list[MutableIds]) -> list[_Group]:
+    """Each value starts a group, which absorbs every earlier one that it has something in common with."""
+    groups: list[_Group] = []
+    for index, own in enumerate(all_ids):
+        merged = _Group([index], own, False)
+        unconnected = []
         for group in groups:
-            others, was_firm, theirs = group
-            by_storage = not theirs.storages.isdisjoint(own.storages)
-            if by_storage or not theirs.objects.isdisjoint(own.objects):
-                members, firm = others + members, firm or was_firm or by_storage
-                merged = Marks(merged.objects | theirs.objects, merged.storages | theirs.storages)
+            by_storage = not group.ids.storages.isdisjoint(own.storages)
+            if by_storage or not group.ids.objects.isdisjoint(own.objects):
+                shares_storage = by_storage or merged.shares_storage or group.shares_storage
+                merged = _Group(group.indices + merged.indices, merged.ids.union(group.ids), shares_storage)
             else:
-                apart.append(group)
-        groups = [*apart, (members, firm, merged)]
-    return [(members, firm) for members, firm, _ in groups]
+                unconnected.append(group)
+        groups = [*unconnected, merged]
+    return groups
 
 
 class GlobalsCache:
-    def __init__(self, packer: Packer, inspect: Callable[[PickledCall], None]) -> None:
-        """`inspect` is shown every draft of a global."""
-        self._packer, self._inspect = packer, inspect
+    """One pool's definitions of globals and classes. Any thread may use it."""
+
+    def __init__(self, packer: Packer, on_pickled: Callable[[PickledCall], None]) -> None:
+        """`on_pickled` is shown every pickle of a global."""
+        self._packer = packer
+        self._on_pickled = on_pickled
         self._lock = threading.RLock()
-        self._bindings: dict[GlobalName, _CachedGlobal] = {}
+        self._globals: dict[GlobalName, _CachedGlobal] = {}
         self._groups: dict[tuple[Binding, ...], Definition] = {}
         # Held strongly: a worker may return an instance long after the call that sent the class.
         self._classes: dict[type, Definition] = {}
         self._ever_sent: set[GlobalName] = set()
 
     def close(self) -> None:
-        self._bindings, self._groups, self._classes = {}, {}, {}
+        self._globals = {}
+        self._groups = {}
+        self._classes = {}
 
-    def extend(self, scope: Scope, root: PickledCall, may_join: bool) -> None:
-        """Add to `scope` whatever `root` uses that is not there yet, as it is now."""
+    def extend(self, dependencies: Dependencies, root: PickledCall, may_join: bool) -> None:
+        """Add to `dependencies` whatever `root` uses that is not there yet, as it is now.
+
+        `may_join` says that `root` can be pickled again, together with any globals that it shares an object with.
+        """
         with self._lock:
-            found, class_parts = self._gather(scope, root)
-            marks = [one.draft.marks() for one in found]
-            if may_join and any(map(any, marks)):
-                marks.append(root.marks())
+            found, classes = self._gather(dependencies, root)
+            all_ids = [one.pickled.mutable_ids() for one in found]
+            root_index = len(found)
+            if may_join and not all(ids.is_empty() for ids in all_ids):
+                all_ids.append(root.mutable_ids())
             code: list[Definition] = []
             data: list[Definition] = []
-            for members, firm in _sharing(marks):
-                group = sorted((found[index] for index in members if index < len(found)), key=lambda one: one.name[1])
-                if len(group) < len(members):
-                    for one in group:
-                        scope.joined[Binding(one.name, one.part.id, firm, one.name in scope.assigned)] = one.value
-                elif len(group) > 1:
-                    data.append(self._group_part(group, firm))
+            for group in _connected_groups(all_ids):
+                members = [found[index] for index in group.indices if index != root_index]
+                members.sort(key=lambda one: one.target.name)
+                if root_index in group.indices:
+                    for one in members:
+                        outlasts_call = one.target in dependencies.assigned
+                        binding = Binding(one.target, one.definition.id, group.shares_storage, outlasts_call)
+                        dependencies.joined[binding] = one.value
+                elif len(members) > 1:
+                    data.append(self._define_group(members, group.shares_storage))
+                elif group.ids.is_empty():
+                    code.append(members[0].definition)
                 else:
-                    (data if any(marks[members[0]]) else code).append(group[0].part)
-            # Unpickling data may run the user's code, which needs its own globals; later finds are those.
-            scope.parts += [*code, *class_parts, *reversed(data)]
-            scope.readings += found
+                    data.append(members[0].definition)
+            # Unpickling data may run the user's code, which needs its own globals. Those were found after it.
+            dependencies.definitions += [*code, *classes, *reversed(data)]
+            dependencies.pickled_globals += found
 
-    def _gather(self, scope: Scope, root: PickledCall) -> tuple[list[Reading], list[Definition]]:
-        found: list[Reading] = []
-        class_parts: list[Definition] = []
-        drafts = [root]
-        for draft in drafts:
-            scope.expected.update(dict.fromkeys(draft.expected.values))
-            scope.modules |= draft.expected.modules
-            scope.assigned |= draft.assigned
-            for cls in draft.classes:
-                if cls not in scope.seen:
-                    scope.seen.add(cls)
-                    drafts.append(PickledCall(ClassByValue(cls), f"the class {cls.__qualname__}"))
-                    class_parts.append(self._class_part(cls, drafts[-1]))
-            for name, namespace in draft.globals.items():
-                if name not in scope.seen:
-                    scope.seen.add(name)
-                    if one := self._look_at(name, namespace, scope):
+    def _gather(self, dependencies: Dependencies, root: PickledCall) -> tuple[list[PickledGlobal], list[Definition]]:
+        """The globals and classes that `root` uses, those that they use, and so on."""
+        found: list[PickledGlobal] = []
+        classes: list[Definition] = []
+        queue = [root]
+        for pickled in queue:  # it grows meanwhile
+            dependencies.module_facts.update(dict.fromkeys(pickled.module_facts.facts))
+            dependencies.modules |= pickled.module_facts.modules
+            dependencies.assigned |= pickled.assigned
+            for cls in pickled.classes:
+                if cls not in dependencies.seen:
+                    dependencies.seen.add(cls)
+                    pickled_class = PickledCall(ClassByValue(cls), f"the class {cls.__qualname__}")
+                    classes.append(self._define_class(cls, pickled_class))
+                    queue.append(pickled_class)
+            for target, namespace in pickled.globals.items():
+                if target not in dependencies.seen:
+                    dependencies.seen.add(target)
+                    if one := self._define_global(target, namespace, dependencies):
                         found.append(one)
-                        drafts.append(one.draft)
-        return found, class_parts
+                        queue.append(one.pickled)
+        return found, classes
 
-    def _look_at(self, name: GlobalName, namespace: dict[str, Any], scope: Scope) -> Reading | None:
-        value = namespace.get(name[1], _ABSENT)
+    def _define_global(
+        self, target: GlobalName, namespace: dict[str, Any], dependencies: Dependencies
+    ) -> PickledGlobal | None:
+        """Bring a global's own definition up to date.
+
+        One that is deleted or a constant can share nothing, so it goes straight into `dependencies`, and gives None.
+        """
+        value = namespace.get(target.name, _ABSENT)
         if value is _ABSENT:
-            if name in self._ever_sent:
-                scope.deleted.append(name)
+            if target in self._ever_sent:
+                dependencies.deleted_globals.append(target)
             return None
-        binding = self._bindings.get(name)
-        # `%run` and test runners replace `__main__`, so one name may be in several dicts.
-        part = binding.part if binding and binding.namespace is namespace and binding.stands(name) else None
+        definition = self._cached_definition(target, namespace)
         is_constant = type(value) in ATOMS or type(value) is types.ModuleType
-        if part is not None and is_constant:
-            scope.parts.append(part)
+        if definition is not None and is_constant:
+            dependencies.definitions.append(definition)
             return None
-        draft, seconds = timed_draft(value, f"the global {name[1]!r}")
-        self._inspect(draft)
-        if part is None or not part.holds(draft, self._packer):
-            del binding, part
-            self._drop_stale(name)  # first, so that the new snapshot can have the old one's memory
-            part = Definition(draft, self._packer, alone=name)
-            self._bindings[name] = _CachedGlobal(namespace, _reference(value), part)
-            self._ever_sent.add(name)
+        pickled, seconds = pickle_timed(value, f"the global {target.name!r}")
+        self._on_pickled(pickled)
+        if definition is None or not definition.matches(pickled, self._packer):
+            # The old copy goes first, so that the new one can have its memory.
+            del definition
+            self._drop_stale(target)
+            definition = Definition(pickled, self._packer, of_global=target)
+            self._globals[target] = _CachedGlobal(namespace, _reference(value), definition)
+            self._ever_sent.add(target)
         if is_constant:
-            scope.parts.append(part)
+            dependencies.definitions.append(definition)
             return None
-        return Reading(name, value, part, draft, seconds)
+        return PickledGlobal(target, value, definition, pickled, seconds)
+
+    def _cached_definition(self, target: GlobalName, namespace: dict[str, Any]) -> Definition | None:
+        """The last one, unless the global has been rebound. Its content may have changed."""
+        cached = self._globals.get(target)
+        # `%run` and test runners replace `__main__`, so one name may be in several dicts.
+        if cached is not None and cached.namespace is namespace and cached.is_still_bound(target):
+            return cached.definition
+        return None
 
     def _drop_stale(self, changed: GlobalName) -> None:
-        self._bindings = {name: old for name, old in self._bindings.items() if name != changed and old.stands(name)}
-        stamps = {binding.part.id for binding in self._bindings.values()}
-        self._groups = {key: part for key, part in self._groups.items() if all(one[1] in stamps for one in key)}
+        """Let go of `changed`, of every global that has been rebound, and of the groups that hold any of those."""
+        self._globals = {
+            target: cached
+            for target, cached in self._globals.items()
+            if target != changed and cached.is_still_bound(target)
+        }
+        versions = {cached.definition.id for cached in self._globals.values()}
+        self._groups = {
+            bindings: definition
+            for bindings, definition in self._groups.items()
+            if all(binding.version in versions for binding in bindings)
+        }
 
-    def _class_part(self, cls: type, draft: PickledCall) -> Definition:
-        part = self._classes.get(cls)
-        if part is None or not part.holds(draft, self._packer):
-            part = self._classes[cls] = Definition(draft, self._packer, token=class_tokens.token_of(cls))
-        return part
+    def _define_class(self, cls: type, pickled: PickledCall) -> Definition:
+        definition = self._classes.get(cls)
+        if definition is None or not definition.matches(pickled, self._packer):
+            definition = Definition(pickled, self._packer, class_token=class_tokens.token_of(cls))
+            self._classes[cls] = definition
+        return definition
 
-    def _group_part(self, group: list[Reading], firm: bool) -> Definition:
-        key = tuple(Binding(one.name, one.part.id, firm, True) for one in group)
-        if key not in self._groups:
-            self._groups[key] = Definition(
-                PickledCall(tuple(one.value for one in group), "the globals"), self._packer, key
-            )
-        return self._groups[key]
+    def _define_group(self, members: list[PickledGlobal], shares_storage: bool) -> Definition:
+        bindings = tuple(
+            Binding(one.target, one.definition.id, must_overwrite=shares_storage, outlasts_call=True) for one in members
+        )
+        if bindings not in self._groups:
+            pickled = PickledCall(tuple(one.value for one in members), "the globals")
+            self._groups[bindings] = Definition(pickled, self._packer, bindings)
+        return self._groups[bindings]

@@ -1,9 +1,11 @@
-"""Whether a worker can import a thing by its name, or must be sent its code."""
+"""Whether a worker can import a thing by its name, or must be sent its code; and how to name it either way."""
 
 import functools
 import os
 import sys
 import types
+from collections.abc import Sequence
+from importlib.machinery import ModuleSpec
 from typing import Any
 
 from gpupool._code.introspect import by_its_name, is_library
@@ -14,22 +16,31 @@ from gpupool._serialize.by_value import LIBRARY, MAIN
 _findable: dict[str, object] = {}
 
 
+def find_spec(name: str, folders: Sequence[str] | None) -> ModuleSpec | None:
+    """What a fresh import would find, whatever is in `sys.modules`. `folders` is the `__path__` of its package."""
+    for finder in sys.meta_path:
+        if hasattr(finder, "find_spec") and (spec := finder.find_spec(name, folders)):
+            return spec
+    return None
+
+
 def _is_findable(name: str) -> bool:
     """A module loaded straight from a file, as some test runners do, is in `sys.modules` but cannot be imported."""
     spec = getattr(sys.modules.get(name), "__spec__", None)
     if spec is None:
         return False
-    if spec.has_location and _findable.get(name) is not spec and not os.path.exists(spec.origin):
+    if _findable.get(name) is spec:
+        return True
+    if spec.has_location and not os.path.exists(spec.origin):
         return True  # its file has gone, or is in an archive: the worker's import will tell
-    if _findable.get(name) is not spec:
-        parent = name.rpartition(".")[0]
-        if parent and not _is_findable(parent):
-            return False
-        path = getattr(sys.modules[parent], "__path__", []) if parent else None
-        finders = (finder.find_spec(name, path) for finder in sys.meta_path if hasattr(finder, "find_spec"))
-        if getattr(next(filter(None, finders), None), "origin", "") != spec.origin:
-            return False
-        _findable[name] = spec
+    parent = name.rpartition(".")[0]
+    if parent and not _is_findable(parent):
+        return False
+    folders = getattr(sys.modules[parent], "__path__", []) if parent else None
+    found = find_spec(name, folders)
+    if found is None or found.origin != spec.origin:
+        return False
+    _findable[name] = spec
     return True
 
 
@@ -48,8 +59,10 @@ def under_its_name(obj: Any) -> Any:
     return by_its_name(obj) if is_importable(getattr(obj, "__module__", None)) else None
 
 
-def space_of(namespace: dict[str, Any]) -> NamespaceId:
-    name, package = str(namespace.get("__name__", "")), namespace.get("__package__")
+def namespace_id_of(namespace: dict[str, Any]) -> NamespaceId:
+    """Names a function's `__globals__`, so that functions that share them here share them in a worker too."""
+    name = str(namespace.get("__name__", ""))
+    package = namespace.get("__package__")
     module = sys.modules.get(name)
     if module is not None and getattr(module, "__dict__", None) is namespace:
         if name == "__main__":
@@ -60,6 +73,7 @@ def space_of(namespace: dict[str, Any]) -> NamespaceId:
 
 
 def describe(function: Any) -> str:
+    """The name that messages call it by."""
     while isinstance(function, functools.partial):
         function = function.func
     name = getattr(function, "__qualname__", None)

@@ -1,7 +1,7 @@
 """Pickling in the caller, where code may travel by value.
 
-A function's globals and the classes that travel by value are not pickled with it. The draft only lists
-them, and the catalog sends each as a part of its own, when it has changed.
+A function's globals and the classes that travel by value are not pickled with it. They are only listed, and
+`globals_cache` makes a definition of each. The functions in `_serialize/by_value.py` undo what is done here.
 """
 
 import collections
@@ -22,7 +22,7 @@ from cloudpickle.cloudpickle import _dynamic_class_reduce
 
 from gpupool._code.caller import importable
 from gpupool._code.caller.module_drift import ModuleFacts
-from gpupool._code.introspect import cell_contents, is_library, names_in
+from gpupool._code.introspect import cell_contents, closure_values, is_library, names_in
 from gpupool._code.per_worker import Loader
 from gpupool._ids import new_id
 from gpupool._protocol.code import GlobalName
@@ -32,46 +32,84 @@ from gpupool._serialize.layout import Leaf
 from gpupool._serialize.other_reducers import SINGLETONS
 from gpupool._serialize.pickler import PickledValue
 
+# The flag of a class that was made at run time, and not compiled in.
 _HEAP_TYPE = 1 << 9
+_FUNCTION_SLOTS = ("__name__", "__qualname__", "__module__", "__doc__", "__defaults__")
 _TRAINERS = (torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler)
 _MUTABLE = (list, dict, set, bytearray, collections.deque, types.CellType, np.random.BitGenerator, torch.Generator)
 _NO_STATE_OF_ITS_OWN = (type, types.FunctionType, types.ModuleType, enum.Enum, logging.Logger, pathlib.PurePath)
 
 
-_marshalled: "weakref.WeakKeyDictionary[types.CodeType, tuple[str, bytes, str | None]]" = weakref.WeakKeyDictionary()
+class _Marshalled(NamedTuple):
+    file: str
+    code: bytes
+    # The text of its notebook cell, which no worker could read from a file.
+    source: str | None
 
 
-def _marshal(body: types.CodeType) -> tuple[bytes, str | None]:
-    """With the text of its notebook cell, which no worker could read from a file."""
-    known = _marshalled.get(body)
-    if known is None or known[0] != body.co_filename:  # equal code objects may come from different files
-        cached: Any = linecache.cache.get(body.co_filename, ())
-        source = "".join(cached[2]) if len(cached) == 4 and cached[1] is None else None
-        known = _marshalled[body] = body.co_filename, marshal.dumps(body), source
-    return known[1:]
+_marshalled: "weakref.WeakKeyDictionary[types.CodeType, _Marshalled]" = weakref.WeakKeyDictionary()
+_function_ids: "weakref.WeakKeyDictionary[types.FunctionType, int]" = weakref.WeakKeyDictionary()
 
 
-_serials: "weakref.WeakKeyDictionary[types.FunctionType, int]" = weakref.WeakKeyDictionary()
+def _cell_source(file: str) -> str | None:
+    match linecache.cache.get(file):
+        case (_, None, lines, _):  # it has no time of modification, so it is not from a real file
+            return "".join(lines)
+    return None
+
+
+def _marshal(code: types.CodeType) -> _Marshalled:
+    known = _marshalled.get(code)
+    if known is None or known.file != code.co_filename:  # equal code objects may come from different files
+        known = _Marshalled(code.co_filename, marshal.dumps(code), _cell_source(code.co_filename))
+        _marshalled[code] = known
+    return known
+
+
+def is_stateless(function: types.FunctionType) -> bool:
+    """Whether it holds nothing but its code and plain defaults."""
+    has_state = function.__closure__ or vars(function) or function.__kwdefaults__
+    return not has_state and is_plain(function.__defaults__)
 
 
 def _identity(function: types.FunctionType) -> tuple[int, str] | None:
-    """A function with no state of its own is one object in the worker, however many parts bring it."""
-    if function.__closure__ or vars(function) or function.__kwdefaults__ or not is_plain(function.__defaults__):
+    """A key under which a stateless function is one object in the worker, however many pickles bring it."""
+    if not is_stateless(function):
         return None
-    return _serials.get(function) or _serials.setdefault(function, new_id()), repr(function.__defaults__)
+    function_id = _function_ids.get(function) or _function_ids.setdefault(function, new_id())
+    return function_id, repr(function.__defaults__)
 
 
 def _submodules(values: Iterable[object], names: frozenset[str]) -> list[str]:
-    """After `import a.b`, the global is only `a`, and importing that may not bring `a.b`."""
+    """Those that code with these `names` may reach through the modules among `values`.
+
+    After `import a.b`, the global is only `a`, and importing that may not bring `a.b`.
+    """
     found = [value.__name__ for value in values if type(value) is types.ModuleType]
     roots = len(found)
-    for module in found:
-        found += [full for name in sorted(names) if (full := f"{module}.{name}") in sys.modules]
+    for module in found:  # it grows meanwhile
+        for name in sorted(names):
+            submodule = f"{module}.{name}"
+            if submodule in sys.modules:
+                found.append(submodule)
     return found[roots:]
 
 
+def _function_slots(function: types.FunctionType) -> dict[str, Any]:
+    slots = {name: getattr(function, name) for name in _FUNCTION_SLOTS}
+    # Copies, so that a function met twice does not look like shared state.
+    slots["__kwdefaults__"] = function.__kwdefaults__ and dict(function.__kwdefaults__)
+    slots["__annotations__"] = dict(function.__annotations__)
+    return slots
+
+
+def _enum_attributes(member: enum.Enum) -> dict[str, Any]:
+    """What its class's `__init__` gave it."""
+    return {name: value for name, value in vars(member).items() if not name.endswith("_")}
+
+
 class ClassByValue:
-    """Pickles as a class itself, which anywhere else pickles as its token."""
+    """Wraps a class for its own definition: this pickles as its content, where the class gives only its token."""
 
     def __init__(self, cls: type) -> None:
         self._cls = cls
@@ -80,53 +118,60 @@ class ClassByValue:
         cls = self._cls
         make, arguments, (members, slots), _, _, fill = _dynamic_class_reduce(cls)
         members.pop("__slotnames__", None)  # pickling an instance adds it, and that is no change
-        details = {}
+        enum_attributes = {}
         if issubclass(cls, enum.Enum):
-            details = {m.name: {k: v for k, v in vars(m).items() if not k.endswith("_")} for m in cls}
+            enum_attributes = {member.name: _enum_attributes(member) for member in cls}
         elif "__slots__" in members and not issubclass(cls, tuple):
-            arguments[3]["__slots__"] = members["__slots__"]
-        state = fill, (members, slots), details
-        return (
-            by_value.blank_class,
-            (class_tokens.token_of(cls), make, arguments),
-            state,
-            None,
-            None,
-            by_value.fill_class,
-        )
+            _metaclass, _name, _bases, class_body, *_ = arguments
+            class_body["__slots__"] = members["__slots__"]
+        blank = class_tokens.token_of(cls), make, arguments
+        state = fill, (members, slots), enum_attributes
+        return by_value.blank_class, blank, state, None, None, by_value.fill_class
 
 
-class Marks(NamedTuple):
-    """Numbers for the mutable objects and the storages in a value. Values that share one must travel together."""
+class MutableIds(NamedTuple):
+    """Identifies the mutable objects and the storages in a value. Values that share one must be pickled together."""
 
     objects: set[int]
     storages: set[int]
 
+    def is_empty(self) -> bool:
+        return not (self.objects or self.storages)
+
+    def union(self, other: "MutableIds") -> "MutableIds":
+        return MutableIds(self.objects | other.objects, self.storages | other.storages)
+
 
 class PickledCall(PickledValue):
+    """A call, an item, a global or a class, pickled, with lists of what a worker needs before it can use it."""
+
     def __init__(self, value: object, what: str, moving: Container[int] = (), optimizers: Any = None) -> None:
         """Each optimizer met is added to `optimizers`."""
-        # Each global that the value's functions use, with the dict that holds it.
+        # Each global that its by-value functions use, with the dict that holds it; and those that they assign to.
         self.globals: dict[GlobalName, dict[str, Any]] = {}
         self.assigned: set[GlobalName] = set()
+        # An ordered set of the classes that travel by value.
         self.classes: dict[type, None] = {}
+        # The modules of whatever travels by name.
         self.named_modules: set[str] = set()
-        self.expected = ModuleFacts()
-        self.has_torchs_sharing = False
+        self.module_facts = ModuleFacts()
+        # Whether it holds a parameter that `share_memory()` was called on.
+        self.uses_share_memory = False
         self._optimizers = optimizers
         super().__init__(value, what, moving)
 
     def add_leaf(self, leaf: Leaf) -> int:
         # Not any tensor: a `DataLoader`'s batches are in torch's shared memory too.
         if isinstance(leaf, torch.nn.Parameter) and leaf.is_cpu and leaf.is_shared():  # type: ignore[no-untyped-call]
-            self.has_torchs_sharing = True
+            self.uses_share_memory = True
         return super().add_leaf(leaf)
 
     def has_name(self, obj: Any) -> bool:
+        """Whether `obj` travels by name. If so, its module is noted."""
         if importable.under_its_name(obj) is not obj:
             return False
         self.named_modules.add(obj.__module__)
-        self.expected.add_named(obj)
+        self.module_facts.add_named(obj)
         return True
 
     def reduce_class(self, cls: type) -> Any:
@@ -141,33 +186,29 @@ class PickledCall(PickledValue):
         if self.has_name(function):
             return NotImplemented
         named = importable.under_its_name(function)
-        if (
-            getattr(named, "__code__", None) is function.__code__
-            and function.__closure__ is None
-            and self.has_name(named)
-        ):
+        has_same_code = getattr(named, "__code__", None) is function.__code__
+        if has_same_code and function.__closure__ is None and self.has_name(named):
             # IPython's autoreload has given an old function object its module's new code.
             return by_value.by_name, (function.__module__, function.__qualname__)
-        names, namespace = names_in(function.__code__), function.__globals__
-        space = importable.space_of(namespace)
-        values = [contents[0] for cell in function.__closure__ or () if (contents := cell_contents(cell))]
-        if space[1] != by_value.LIBRARY:
+        return self._reduce_by_value(function)
+
+    def _reduce_by_value(self, function: types.FunctionType) -> Any:
+        names = names_in(function.__code__)
+        namespace = function.__globals__
+        namespace_id = importable.namespace_id_of(namespace)
+        used = closure_values(function)
+        if namespace_id.number != by_value.LIBRARY:  # a library's globals are those of the worker's own import
             for name in names.globals:
-                self.globals[GlobalName(space, name)] = namespace
-                values.append(namespace.get(name))
-            self.assigned.update(GlobalName(space, name) for name in names.assigned)
-            if any(type(value) is types.ModuleType and not is_library(value) for value in values):
-                self.expected.add_by_value(function)
-        slots = {
-            name: getattr(function, name)
-            for name in ("__name__", "__qualname__", "__module__", "__doc__", "__defaults__")
-        }
-        # Copies, so that a function met twice does not look like shared state.
-        slots["__kwdefaults__"] = function.__kwdefaults__ and dict(function.__kwdefaults__)
-        slots["__annotations__"] = dict(function.__annotations__)
-        state = slots, dict(vars(function)), _submodules(values, names.everything)
-        arguments = *_marshal(function.__code__), tuple(space), function.__closure__, _identity(function)
-        return by_value.blank_function, arguments, state, None, None, by_value.fill_function
+                self.globals[GlobalName(namespace_id, name)] = namespace
+                used.append(namespace.get(name))
+            self.assigned.update(GlobalName(namespace_id, name) for name in names.assigned)
+            if any(type(value) is types.ModuleType and not is_library(value) for value in used):
+                self.module_facts.add_by_value(function)
+        state = _function_slots(function), dict(vars(function)), _submodules(used, names.everything)
+        marshalled = _marshal(function.__code__)
+        # The id goes as a plain tuple, which is equal to it and quicker to pickle.
+        blank = marshalled.code, marshalled.source, tuple(namespace_id), function.__closure__, _identity(function)
+        return by_value.blank_function, blank, state, None, None, by_value.fill_function
 
     def reduce_other(self, obj: Any) -> Any:
         if type(obj) is types.CellType:
@@ -178,15 +219,18 @@ class PickledCall(PickledValue):
             self._optimizers.append(obj)
         return NotImplemented
 
-    def marks(self) -> Marks:
+    def mutable_ids(self) -> MutableIds:
         with torch._C.DisableTorchFunctionSubclass():
-            storages = {
-                id(leaf if leaf.base is None else leaf.base)
-                if isinstance(leaf, np.ndarray)
-                else leaf.untyped_storage()._cdata
-                for leaf in self.leaves
-            }
-        return Marks({key for key, (_, obj) in self.memo.copy().items() if _is_mutable(obj)}, storages)
+            storages = {_storage_id(leaf) for leaf in self.leaves}
+        # Pickle's memo has every object that it met, by `id`.
+        objects = {key for key, (_, obj) in self.memo.copy().items() if _is_mutable(obj)}
+        return MutableIds(objects, storages)
+
+
+def _storage_id(leaf: Leaf) -> int:
+    if isinstance(leaf, np.ndarray):
+        return id(leaf if leaf.base is None else leaf.base)
+    return int(leaf.untyped_storage()._cdata)
 
 
 def _is_mutable(obj: object) -> bool:

@@ -1,4 +1,8 @@
-"""The user's own modules, which workers import for themselves: which have been reloaded, and which edited."""
+"""The user's own modules, which workers import for themselves: which have been reloaded, and which edited.
+
+Each reload gives its module a new *generation*. Those travel in the task context, and a worker reloads a module whose
+generation is newer than the last that it saw. An edit with no reload only gets a warning.
+"""
 
 import itertools
 import os
@@ -7,123 +11,158 @@ import threading
 import time
 import types
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from gpupool import _ipython as ipython
 from gpupool._code import introspect
 from gpupool._os import forks
 from gpupool._warnings import warn
 
-# Files that a call does not name are looked at this often, and in each new cell.
-_SECONDS_BETWEEN_LOOKS = 0.1
+# Files that a call does not name are checked this often, and in each new cell.
+_SECONDS_BETWEEN_CHECKS = 0.1
 
 
-def _stamp(file: str) -> tuple[int, int] | None:
+class _FileState(NamedTuple):
+    modified_ns: int
+    size: int
+
+
+def _state_of(file: str) -> _FileState | None:
     try:
         status = os.stat(file)
     except OSError:
         return None
-    return status.st_mtime_ns, status.st_size
+    return _FileState(status.st_mtime_ns, status.st_size)
 
 
-def _outline(module: types.ModuleType) -> list[int]:
-    """Changes when IPython's autoreload patches the module in place."""
+def _object_ids(module: types.ModuleType) -> list[int]:
+    """Of its globals, its classes' members and its functions' code. IPython's autoreload changes some of them."""
     values = [value for name, value in list(vars(module).items()) if not name.startswith("__")]
-    own = [value for value in values if _origin(value) == module.__name__]
-    members = [member for value in own if isinstance(value, type) for member in vars(value).values()]
-    functions = [function for value in own for function in introspect.functions_in(value)]
-    return [*map(id, values + members), *(id(part) for f in functions for part in (f.__code__, f.__defaults__))]
-
-
-def _origin(value: object) -> str | None:
-    return getattr(value, "__module__", None) if callable(value) else None
-
-
-class _Watched:
-    def __init__(self, module: types.ModuleType, file: str) -> None:
-        self.module, self.spec, self.file = module, module.__spec__, file
-        self.stamp = self.reported = _stamp(file)
-        self.outline = _outline(module) if ipython.shell() else []
-
-
-class Modules:
-    def __init__(self) -> None:
-        self._lock = threading.RLock()
-        self._watched: dict[str, _Watched] = {}
-        self._sorted: set[str] = set()
-        self._newest, self._next_look, self._cell = (0, ""), 0.0, 0
-        self._began = time.time_ns()
-        self._serial = itertools.count(1).__next__
-        # For each module that has been reloaded, a number that grows with every reload of any.
-        self.generations: dict[str, int] = {}
-
-    def refresh(self) -> None:
-        with self._lock:
-            loaded, now = sys.modules, time.perf_counter()
-            due = now > self._next_look or self._cell != ipython.cell
-            newest = len(loaded), next(reversed(loaded))
-            if due or newest != self._newest:
-                self._newest = newest
-                self._find_new()
-            if reloaded := [
-                name
-                for name, old in self._watched.items()
-                if (module := loaded.get(name, old.module)) is not old.module or module.__spec__ is not old.spec
-            ]:
-                # A reload moves its module to the end, so this is the order of the reloads.
-                self._advance([name for name in list(loaded) if name in reloaded])
-            if due:
-                self._next_look, self._cell = now + _SECONDS_BETWEEN_LOOKS, ipython.cell
-                if _autoreload_is_on():
-                    self._advance([name for name, old in self._watched.items() if self._was_patched(old)])
-
-    def check_files(self, names: Iterable[str]) -> None:
-        """Warn, once for each edit, about a module that the caller has not reloaded."""
-        for name in names:
-            old = self._watched.get(name)
-            if old is not None and (stamp := _stamp(old.file)) not in (old.stamp, old.reported, None):
-                old.reported = stamp
-                if not _autoreload_is_on():
-                    warn(
-                        f"{old.file} has changed since it was imported, and workers may run either version. "
-                        f"Call importlib.reload({name}) to have them all run the new one."
-                    )
-
-    def _find_new(self) -> None:
-        for name in set(list(sys.modules)) - self._sorted:  # noqa: C414 - a copy, while other threads import
-            self._sorted.add(name)
-            self._watch(name)
-            # A task may have imported an older version of it before the caller ever did.
-            if (new := self._watched.get(name)) and new.stamp and new.stamp[0] > self._began:
-                self.generations = {**self.generations, name: self._serial()}
-
-    def _watch(self, name: str) -> None:
-        module = sys.modules.get(name)
-        self._watched.pop(name, None)
-        if type(module) is types.ModuleType and name not in ("__main__", "__mp_main__"):
-            file = vars(module).get("__file__")
-            if isinstance(file, str) and not introspect.is_library(module):
-                self._watched[name] = _Watched(module, file)
-
-    @staticmethod
-    def _was_patched(old: _Watched) -> bool:
-        return _stamp(old.file) != old.stamp and _outline(old.module) != old.outline
-
-    def _advance(self, names: list[str]) -> None:
-        for name in names:
-            self._watch(name)
-            self.generations = {**self.generations, name: self._serial()}
-            if _autoreload_is_on():
-                # Here it has also updated what other modules imported from this one.
-                names += [
-                    other
-                    for other, old in self._watched.items()
-                    if other not in names and name in map(_origin, list(vars(old.module).values()))
-                ]
+    ids = list(map(id, values))
+    for value in values:
+        if introspect.home_module(value) != module.__name__:
+            continue
+        if isinstance(value, type):
+            ids += map(id, vars(value).values())
+        for function in introspect.functions_in(value):
+            ids += id(function.__code__), id(function.__defaults__)
+    return ids
 
 
 def _autoreload_is_on() -> bool:
     return "IPython.extensions.autoreload" in sys.modules
 
 
-watch = Modules()
+class _WatchedModule:
+    """A module of the user's, as it was when first seen or last reloaded."""
+
+    def __init__(self, module: types.ModuleType, file: str) -> None:
+        self.module = module
+        # `importlib.reload` keeps the module, and replaces this.
+        self.spec = module.__spec__
+        self.file = file
+        self.file_state = _state_of(file)
+        # The last edit that `check_files` has dealt with.
+        self.reported_state = self.file_state
+        self._object_ids = _object_ids(module) if ipython.shell() else []
+
+    def was_autoreloaded(self) -> bool:
+        return _state_of(self.file) != self.file_state and _object_ids(self.module) != self._object_ids
+
+    def imports_from(self, name: str) -> bool:
+        values = list(vars(self.module).values())
+        return name in map(introspect.home_module, values)
+
+
+class ModuleWatcher:
+    """Watches all the user's modules in this process. Any thread may use it."""
+
+    def __init__(self) -> None:
+        # For each module that has been reloaded, a number that grows with every reload of any. The dict is replaced
+        # and never changed, so that whoever holds an old one can compare the two.
+        self.generations: dict[str, int] = {}
+        self._next_generation = itertools.count(1).__next__
+        self._lock = threading.RLock()
+        self._watched: dict[str, _WatchedModule] = {}
+        # Every module met so far, libraries too.
+        self._seen: set[str] = set()
+        # The length and last key of `sys.modules`: a cheap sign that something has been imported.
+        self._newest = 0, ""
+        self._next_check = 0.0
+        self._cell = 0
+        self._began_ns = time.time_ns()
+
+    def refresh(self) -> None:
+        """Bring `generations` up to date. It runs at every call, so what is slow is done only now and then."""
+        with self._lock:
+            loaded = sys.modules
+            now = time.perf_counter()
+            is_due = now > self._next_check or self._cell != ipython.cell
+            newest = len(loaded), next(reversed(loaded))
+            if is_due or newest != self._newest:
+                self._newest = newest
+                self._find_new()
+            reloaded = []
+            for name, old in self._watched.items():
+                module = loaded.get(name, old.module)
+                if module is not old.module or module.__spec__ is not old.spec:
+                    reloaded.append(name)
+            if reloaded:
+                # A reload moves its module to the end, so this is the order of the reloads.
+                self._note_reloads([name for name in list(loaded) if name in reloaded])
+            if is_due:
+                self._next_check = now + _SECONDS_BETWEEN_CHECKS
+                self._cell = ipython.cell
+                if _autoreload_is_on():
+                    self._note_reloads([name for name, old in self._watched.items() if old.was_autoreloaded()])
+
+    def check_files(self, names: Iterable[str]) -> None:
+        """Warn, once for each edit, about a module that the caller has not reloaded."""
+        for name in names:
+            old = self._watched.get(name)
+            if old is None:
+                continue
+            state = _state_of(old.file)
+            if state in (old.file_state, old.reported_state, None):
+                continue
+            old.reported_state = state
+            if not _autoreload_is_on():
+                warn(
+                    f"{old.file} has changed since it was imported, and workers may run either version. "
+                    f"Call importlib.reload({name}) to have them all run the new one."
+                )
+
+    def _find_new(self) -> None:
+        for name in set(list(sys.modules)) - self._seen:  # noqa: C414 - a copy, while other threads import
+            self._seen.add(name)
+            self._watch(name)
+            new = self._watched.get(name)
+            # A task may have imported an older version of it before the caller ever did.
+            if new and new.file_state and new.file_state.modified_ns > self._began_ns:
+                self._advance_generation(name)
+
+    def _watch(self, name: str) -> None:
+        """Record the module as it is now, if it is the user's."""
+        module = sys.modules.get(name)
+        self._watched.pop(name, None)
+        if type(module) is types.ModuleType and name not in ("__main__", "__mp_main__"):
+            file = vars(module).get("__file__")
+            if isinstance(file, str) and not introspect.is_library(module):
+                self._watched[name] = _WatchedModule(module, file)
+
+    def _note_reloads(self, names: list[str]) -> None:
+        for name in names:  # it grows meanwhile
+            self._watch(name)
+            self._advance_generation(name)
+            if _autoreload_is_on():
+                # Here it has also updated what other modules imported from this one.
+                names += [
+                    other for other, old in self._watched.items() if other not in names and old.imports_from(name)
+                ]
+
+    def _advance_generation(self, name: str) -> None:
+        self.generations = {**self.generations, name: self._next_generation()}
+
+
+watch = ModuleWatcher()
 forks.renew_lock_in_forks(vars(watch), "_lock")

@@ -1,4 +1,4 @@
-"""The caller's state that each call carries."""
+"""The task context, which each call carries: the caller's `sys.path`, folder, torch modes, reloads and log levels."""
 
 import logging
 import os
@@ -9,12 +9,14 @@ from typing import Any
 from gpupool._code import torch_modes
 from gpupool._code.caller import reloads
 
+# A level that nobody else asks about, so it stays in the root logger's cache until that is emptied.
 _PROBE_LEVEL = -0x6770
 _levels: dict[str, int] = {}
+# The last context's fields, and their pickle. One tuple, so that no thread sees half of a change.
 _last: tuple[tuple[Any, ...], bytes] = ((), b"")
 
 
-def log_levels() -> dict[str, int]:
+def _log_levels() -> dict[str, int]:
     """The level of each logger that has one."""
     global _levels
     # Any `setLevel` empties the root's cache, and looking at every logger would cost more than a small task.
@@ -34,9 +36,11 @@ def capture() -> bytes:
         folder = os.getcwd()
     except OSError:
         folder = "/"
-    fields, data = _last
-    if fields != (now := (sys.path, folder, torch_modes.read(), reloads.watch.generations, log_levels())):
-        fields = (list(sys.path), *now[1:])
-        data = pickle.dumps(fields)
-        _last = fields, data
-    return data
+    fields = sys.path, folder, torch_modes.read(), reloads.watch.generations, _log_levels()
+    last_fields, pickled = _last
+    if fields != last_fields:
+        path, *others = fields
+        copied = list(path), *others  # `sys.path` alone is changed in place
+        pickled = pickle.dumps(copied)
+        _last = copied, pickled
+    return pickled

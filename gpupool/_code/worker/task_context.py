@@ -1,4 +1,4 @@
-"""Giving each task the context of its call, whatever the last task did to them."""
+"""Giving each task the context of its call (path, folder, torch modes, log levels), whatever the last task did."""
 
 import contextlib
 import importlib
@@ -16,7 +16,7 @@ from gpupool._code import torch_modes
 from gpupool._code.worker.reloads import Reloader
 from gpupool._protocol.code import CallerContext
 
-# After that, the folder may have been replaced.
+# How long `get_ready` holds good. After that, the folder may have been replaced.
 _SECONDS_READY = 0.1
 
 
@@ -26,38 +26,57 @@ def _default_device() -> Any:
 
 
 class TaskContext:
-    def __init__(self, imports: Reloader, is_remote: bool) -> None:
-        self._imports = imports
+    """This worker's settings, as its tasks should find them. Each item runs between `enter` and `leave`.
+
+    A torch mode is the caller's where that differs from torch's default, and otherwise as the initializer left it.
+    """
+
+    def __init__(self, reloader: Reloader, is_remote: bool) -> None:
+        self._reloader = reloader
+        # The `CallerContext` that was last adopted.
+        self._pickled = b""
+        # Until then, `enter` has been done in advance. Otherwise 0.
+        self._ready_until = 0.0
         self._log_levels: dict[str, int] = {}
-        self._data, self._ready_until = b"", 0.0
+
+        # `sys.path`, but for what tasks have added to it.
         self._path = list(sys.path)
         # Another machine has its packages in its own places.
-        self._own_path = self._path if is_remote else []
-        # Torch's defaults, and what they are in this worker once the initializer has run.
-        self._defaults = self._own = self._modes = torch_modes.read()
-        self._device, self._threads = _default_device(), torch.get_num_threads()
-        self._folder = self._callers_folder = ""
-        # The initializer's folder, and the caller's folder that it stands in for.
-        self._moved: dict[str, str] = {}
+        self._local_path = self._path if is_remote else []
+
+        # Torch's defaults; this worker's, once the initializer has run; and the running task's.
+        self._default_modes = torch_modes.read()
+        self._own_modes = self._default_modes
+        self._modes = self._default_modes
+        # What `leave` goes back to.
+        self._device = _default_device()
+        self._threads = torch.get_num_threads()
+
+        self._folder = ""
+        self._callers_folder = ""
+        # Where the initializer moved to, by the caller's folder at the time, which it stands in for.
+        self._initializers_folder: dict[str, str] = {}
 
     @property
     def inference(self) -> bool:
         return bool(self._modes[torch_modes.INFERENCE])
 
-    def get_ready(self, data: bytes) -> None:
+    def get_ready(self, pickled: bytes) -> None:
         """Do the next `enter` now, while the GPU is busy. No task may run in between."""
-        if data == self._data:
-            self.enter(data)
+        if pickled == self._pickled:
+            self.enter(pickled)
             self._ready_until = time.perf_counter() + _SECONDS_READY
 
-    def enter(self, data: bytes) -> None:
+    def enter(self, pickled: bytes) -> None:
+        """Put in place the context that a `Run` carries."""
         if self._ready_until:
-            is_ready, self._ready_until = time.perf_counter() < self._ready_until, 0.0
-            if is_ready and data == self._data:
+            is_ready = time.perf_counter() < self._ready_until
+            self._ready_until = 0.0
+            if is_ready and pickled == self._pickled:
                 return
-        if data != self._data:
-            self._adopt(CallerContext(*pickle.loads(data)))
-            self._data = data
+        if pickled != self._pickled:
+            self._adopt(CallerContext(*pickle.loads(pickled)))
+            self._pickled = pickled
         self._change_folder()
         torch_modes.write(self._modes)
 
@@ -68,6 +87,7 @@ class TaskContext:
             os.chdir("/")
 
     def leave(self) -> None:
+        """Undo what a task may have set that the next `enter` would not."""
         torch.clear_autocast_cache()
         if torch.get_num_threads() != self._threads:
             torch.set_num_threads(self._threads)
@@ -77,34 +97,38 @@ class TaskContext:
 
     @contextlib.contextmanager
     def aside(self) -> Iterator[None]:
-        """For another call in the middle of a task."""
-        data, now, folder = self._data, torch_modes.read(), os.getcwd()
+        """Around another call in the middle of a task, which afterwards has its own context, folder and modes back."""
+        pickled = self._pickled
+        modes = torch_modes.read()
+        folder = os.getcwd()
         try:
             yield
         finally:
-            self.enter(data)
+            self.enter(pickled)
             os.chdir(folder)
-            torch_modes.write(now)
+            torch_modes.write(modes)
 
     def keep(self) -> None:
-        """What the initializer has set stays."""
-        self._own = torch_modes.overlay(self._defaults, self._modes, torch_modes.read())
-        self._device, self._threads = _default_device(), torch.get_num_threads()
+        """Call it after the initializer, so that what that has set stays."""
+        self._own_modes = torch_modes.overlay(self._default_modes, self._modes, torch_modes.read())
+        self._device = _default_device()
+        self._threads = torch.get_num_threads()
         with contextlib.suppress(OSError):
-            self._moved[self._callers_folder] = os.getcwd()
-        self._data = b""
+            self._initializers_folder[self._callers_folder] = os.getcwd()
+        self._pickled = b""  # so that the next context is adopted afresh, over these
 
     def _adopt(self, context: CallerContext) -> None:
-        added = [entry for entry in sys.path if entry not in self._path and entry not in context.path]
-        self._path = self._own_path + context.path
-        sys.path[:] = added + self._path
+        added_by_tasks = [entry for entry in sys.path if entry not in self._path and entry not in context.path]
+        self._path = self._local_path + context.path
+        sys.path[:] = added_by_tasks + self._path
         importlib.invalidate_caches()
         self._callers_folder = context.folder
-        self._folder = self._moved.get(context.folder, context.folder)
-        self._modes = torch_modes.overlay(self._own, self._defaults, context.modes)
+        self._folder = self._initializers_folder.get(context.folder, context.folder)
+        self._modes = torch_modes.overlay(self._own_modes, self._default_modes, context.modes)
         for name in self._log_levels.keys() | context.log_levels.keys():
-            if (level := context.log_levels.get(name)) != self._log_levels.get(name):
+            level = context.log_levels.get(name)
+            if level != self._log_levels.get(name):
                 logging.getLogger(name).setLevel(level or logging.NOTSET)
         self._log_levels = context.log_levels
         self._change_folder()  # a reload looks for its module again, maybe by a relative path
-        self._imports.catch_up(context.generations)
+        self._reloader.catch_up(context.generations)
