@@ -1,4 +1,4 @@
-"""What passes between a caller and a host. Large buffers go beside the messages, as objects in Ray's store."""
+"""What passes between a caller and an actor. Large buffers go beside the messages, as objects in Ray's store."""
 
 import pickle
 from collections.abc import Callable
@@ -11,40 +11,65 @@ from gpupool._protocol.payloads import PICKLE, BlockId, InBlock, Payload
 # Raise it with any change to these types or to the messages, so that another version on a node is an error.
 PROTOCOL = 3
 
-# A module that a worker wants: a number for the answer, its name, and its package's folders.
-Question = tuple[int, str, list[str] | None]
+
+class ModuleRequest(NamedTuple):
+    """A worker is importing this module, and waits to hear whether the caller has it."""
+
+    # For the answer to quote.
+    number: int
+    name: str
+    # Its package's `__path__`.
+    folders: list[str] | None
+
+
+class SharedData(NamedTuple):
+    """A segment that `share` made, as read-only."""
+
+    # What all of a node's actors know it by.
+    name: str
+    size: int
 
 
 class RemoteBuffer(NamedTuple):
-    """What the caller would have attached as a segment."""
+    """What the caller would have attached as a segment on one machine: here, an object in Ray's store."""
 
+    # The segment's id in the caller's payloads.
     id: int
+    # Ray's `ObjectRef`.
     reference: Any
-    # For a snapshot from `share`: what all workers know it by, and its size.
-    snapshot: tuple[str, int] | None
+    shared: SharedData | None
 
 
 class Delivery(NamedTuple):
-    # Ray may run an actor's calls in any order.
+    """From the caller: all that one flush of its channel has for a worker."""
+
+    # Deliveries count up from 0, since Ray may run an actor's calls in any order.
     number: int
-    cargo: list[RemoteBuffer]
+    buffers: list[RemoteBuffer]
+    # To be issued to the worker.
     tickets: list[int]
+    # A pickled list.
     messages: bytes
 
 
 class Report(NamedTuple):
+    """To the caller: all that has become of a worker since the last report."""
+
+    # A pickled list, or empty.
     messages: bytes
-    # How many large buffers go with them. Each one's place is (0, its index).
-    buffers: int
+    # How many large buffers go beside them, as a list of arrays. In a payload, each one's block is (0, its index).
+    buffer_count: int
     # How many deliveries have reached the worker.
     deliveries: int
     pid: int | None
-    # The host's clock, and the worker's board.
+    # The actor's clock, and two fields of the worker's status page.
     now: float
     started: int
     since: float
+    # Stacks that the worker has dumped.
     dumps: str
-    questions: list[Question]
+    module_requests: list[ModuleRequest]
+    # Only in the last report.
     exit_status: ExitStatus | None
     startup_error: tuple[str, str] | None
 
@@ -54,6 +79,8 @@ def _throw(error: BaseException) -> NoReturn:
 
 
 class _Failure:
+    """Unpickling it raises the error."""
+
     def __init__(self, error: BaseException) -> None:
         self._error = error
 
@@ -63,11 +90,13 @@ class _Failure:
 
 def failure(error: Exception) -> Payload:
     """In the place of a value that could not be moved. Loading it raises, which fails its task and no other."""
-    plain = (MemoryError if isinstance(error, MemoryError) else OSError)(str(error))
-    return Payload(PICKLE, pickle.dumps(_Failure(plain)))
+    kind = MemoryError if isinstance(error, MemoryError) else OSError  # a worker need not import Ray for these
+    return Payload(PICKLE, pickle.dumps(_Failure(kind(str(error)))))
 
 
 def with_blocks_moved(outcomes: list[Outcome], move: Callable[[BlockId, int], BlockId]) -> list[Outcome]:
+    """`move` is given each block's id and its length in bytes, and returns the id to put in its place."""
+
     def moved(payload: Payload) -> Payload:
         if not any(type(buffer) is InBlock for buffer in payload.buffers):
             return payload

@@ -1,4 +1,4 @@
-"""The caller's end of the channel to a worker on a node. To a link it looks like one on this machine."""
+"""The caller's end of the channel to a worker on a node. To a worker handle it looks like one on this machine."""
 
 import collections
 import pickle
@@ -13,38 +13,56 @@ from gpupool._protocol.messages import Done, Failed, Forget, Release, Setup, Sto
 from gpupool._protocol.payloads import BlockId
 from gpupool._protocol.wire_format import Message, restore
 from gpupool._ray import wire
-from gpupool._ray.caller.object_store import Store
+from gpupool._ray.caller.object_store import ObjectStore
 from gpupool._shm import parallel_copy
 from gpupool._shm.arena import Arena
 from gpupool._shm.lending import Bytes, Lender
 
 
 class RemoteChannel(BaseChannel):
-    def __init__(self, store: Store, deliver: Callable[[wire.Delivery], None], notify: Callable[[], None]) -> None:
+    """What is put goes out as a `Delivery`. What arrives in a `Report` waits here for the supervisor to receive it.
+
+    It copies results out of Ray's store into an arena of its own, since Ray's arrays are read-only and end with the
+    session. So it is this, and not the worker, that lends the caller their blocks.
+    """
+
+    def __init__(
+        self, store: ObjectStore, deliver: Callable[[wire.Delivery], None], notify: Callable[[], None]
+    ) -> None:
         super().__init__(notify)
-        self._store, self._deliver = store, deliver
+        self._store = store
+        self._deliver = deliver
+        # Ready when there is something to receive.
         self.wakeup = Wakeup()
-        self.is_open = self.is_dismissed = False
+        # Whether the worker has been started, so that deliveries may go; and whether it has been sent `Stop`.
+        self.is_open = False
+        self.has_sent_stop = False
+
+        # The next delivery, but for its messages.
+        self._delivery_number = 0
+        self._buffers: list[wire.RemoteBuffer] = []
         self.tickets: list[int] = []
-        self._cargo: list[wire.RemoteBuffer] = []
-        self._deliveries = 0
-        self._inbox: collections.deque[Any] = collections.deque()
-        # Ray's arrays are read-only and end with the session, so results are copied into memory of our own.
-        self.arena = Arena(on_drop=lambda segment, post=self._inbox.append: post(Forget(segment.id)))  # type: ignore[misc]
-        self._shown: weakref.WeakSet[Segment] = weakref.WeakSet()
+
+        # Messages, and each of the arena's segments ahead of the first message that refers to it.
+        inbox: collections.deque[Any] = collections.deque()
+        self._inbox = inbox
+        # The callback must not refer to `self`, which a result that outlives the pool would then keep alive.
+        self.arena = Arena(on_drop=lambda segment: inbox.append(Forget(segment.id)))
+        self._announced: weakref.WeakSet[Segment] = weakref.WeakSet()
         self._lender = Lender()
 
     def put(self, message: Message) -> None:
         if type(message) is Release:
             self._lender.take_back(message)
             self._notify()  # so that the arena is tidied
-        elif type(message) is not Setup:  # the host has had it
-            self.is_dismissed |= type(message) is Stop
+        elif type(message) is not Setup:  # the actor has had it
+            if type(message) is Stop:
+                self.has_sent_stop = True
             super().put(message)
 
     def attach(self, segment: Segment) -> None:
         if self.introduce(segment):
-            self._cargo.append(self._store.cargo(segment))
+            self._buffers.append(self._store.remote_buffer(segment))
 
     @property
     def has_unsent(self) -> bool:
@@ -54,29 +72,34 @@ class RemoteChannel(BaseChannel):
     def flush(self, wait: bool) -> None:
         self._put_forgotten()
         messages = pickle.dumps(self._batch, pickle.HIGHEST_PROTOCOL)
-        delivery = wire.Delivery(self._deliveries, self._cargo, self.tickets, messages)
-        self._deliveries, self._cargo, self.tickets, self._batch = self._deliveries + 1, [], [], []
+        delivery = wire.Delivery(self._delivery_number, self._buffers, self.tickets, messages)
+        self._delivery_number += 1
+        self._buffers = []
+        self.tickets = []
+        self._batch = []
         self._deliver(delivery)
 
     def arrive(self, data: bytes, arrays: list[Bytes], clock_offset: float) -> None:
-        """On the thread that listens to the host."""
+        """Take in a report's messages and buffers, on its process's thread. `clock_offset` turns its times into ours."""
 
-        def keep(place: BlockId, nbytes: int) -> BlockId:
+        def copy_out(remote: BlockId, nbytes: int) -> BlockId:
+            _, index = remote
             block = self.arena.allocate(nbytes)
-            parallel_copy.copy(block.address, arrays[place[1]].ctypes.data, nbytes, (block, arrays))
-            if block.segment not in self._shown:
+            parallel_copy.copy(block.address, arrays[index].ctypes.data, nbytes, (block, arrays))
+            if block.segment not in self._announced:
                 block.segment.close_descriptor()  # no other process maps it
-                self._shown.add(block.segment)
+                self._announced.add(block.segment)
                 self._inbox.append(block.segment)
             self._lender.lend([block])
             return block.id
 
-        for fields in pickle.loads(data) if data else ():
-            match message := restore(fields):
+        batch = pickle.loads(data) if data else []
+        for message in map(restore, batch):
+            match message:
                 case Done() if arrays:
-                    message = message._replace(outcomes=wire.with_blocks_moved(message.outcomes, keep))
+                    message = message._replace(outcomes=wire.with_blocks_moved(message.outcomes, copy_out))
                 case Failed(ticket, outcome):
-                    message = Failed(ticket, *wire.with_blocks_moved([outcome], keep))
+                    message = Failed(ticket, *wire.with_blocks_moved([outcome], copy_out))
                 case Traced():
                     spans = [(lane, start + clock_offset, end + clock_offset) for lane, start, end in message.spans]
                     message = message._replace(spans=spans)
@@ -84,6 +107,7 @@ class RemoteChannel(BaseChannel):
         self.wakeup.wake()
 
     def post(self, message: Message) -> None:
+        """Have the supervisor receive a message that the worker did not send."""
         self._inbox.append(message)
         self.wakeup.wake()
 
@@ -97,6 +121,8 @@ class RemoteChannel(BaseChannel):
     def close(self) -> None:
         self.wakeup.close()
         self._known.clear()
-        self._batch, self._cargo, self._lender = [], [], Lender()
+        self._batch = []
+        self._buffers = []
+        self._lender = Lender()
         self._inbox.clear()
         self.arena = Arena()

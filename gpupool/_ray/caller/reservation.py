@@ -1,4 +1,4 @@
-"""One device of the cluster, held by a host actor. Ray says where."""
+"""One device of the cluster, held by an actor. Ray chooses which."""
 
 import contextlib
 import threading
@@ -10,23 +10,31 @@ from gpupool._ray import wire
 from gpupool._ray.caller.session import Session
 from gpupool._ray.node.actor import DeviceActor
 
-# For each worker, one thread waits for news. The others fetch arguments side by side, and carry requests.
+# For each worker, one thread waits for the next report. The others fetch arguments side by side, and carry requests.
 _THREADS_PER_WORKER = 8
-# How long a host gets to start before we ask whether there is room. Ray does not say who holds what, so a host
+# How long an actor gets to start before we ask whether there is room. Ray does not say who holds what, so an actor
 # that is slow to start on the last free device looks like one that has none.
-_SECONDS_UNTIL_ASKING, _SECONDS_IF_IT_FITS = 5.0, 30.0
+_SECONDS_UNTIL_ASKING = 5.0
+_SECONDS_IF_IT_FITS = 30.0
 
 
 class Reservation:
+    """A pool's claim to one GPU or CPU. It owns the actor that holds it, and replaces one that has been given up.
+
+    The device's workers all share it, from any thread.
+    """
+
     def __init__(self, session: Session, resource: str, workers: int, per_node: int, fits: bool) -> None:
-        """`resource` is "GPU" or "CPU", and `fits` says whether one seems to be free."""
-        self.session, self._resource = session, resource
-        self._arguments = wire.PROTOCOL, resource == "GPU", workers, per_node
+        """`resource` is "GPU" or "CPU", and `fits` says whether one seems to be free. `DeviceActor` has the rest."""
+        self.session = session
+        self._resource = resource
+        has_gpu = resource == "GPU"
+        self._arguments = wire.PROTOCOL, has_gpu, workers, per_node
         self._threads = workers * _THREADS_PER_WORKER
-        self.patience = _SECONDS_IF_IT_FITS if fits else _SECONDS_UNTIL_ASKING
-        # The last actor known to have started.
-        self.placed: Any = None
+        self.seconds_until_asking = _SECONDS_IF_IT_FITS if fits else _SECONDS_UNTIL_ASKING
         self._actor: Any = None
+        # The last actor known to have started.
+        self.started_actor: Any = None
         self._lock = threading.Lock()
 
     def actor(self) -> Any:
@@ -45,8 +53,10 @@ class Reservation:
         """End `actor`, or whichever there is, and with it its workers."""
         with self._lock:
             if self._actor is not None and (actor is None or actor is self._actor):
-                actor, self._actor, self.placed = self._actor, None, None
-                self.patience = _SECONDS_UNTIL_ASKING
+                actor = self._actor
+                self._actor = None
+                self.started_actor = None
+                self.seconds_until_asking = _SECONDS_UNTIL_ASKING
                 with contextlib.suppress(Exception), self.session.in_use():  # the cluster may have gone
                     ray.kill(actor)
 
@@ -54,6 +64,7 @@ class Reservation:
         self.give_up()
 
     def shortage(self) -> str | None:
+        """If no such device is free: the end of a sentence that begins "The worker is waiting for"."""
         with self.session.in_use():
             if ray.available_resources().get(self._resource, 0) >= 1:
                 return None

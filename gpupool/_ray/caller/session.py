@@ -4,7 +4,7 @@ import contextlib
 import os
 import threading
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import ray
 import ray.util.client
@@ -16,13 +16,22 @@ _SHUT_DOWN = "the pool's Ray session has been shut down"
 _NO_CLIENT = "Ray Client cannot carry a pool: run the caller on a node of the cluster, with 'auto'"
 _SECONDS_TO_LET_GO = 30.0
 
+
+class _OpenedSession(NamedTuple):
+    """A session that a pool opened, as opposed to the user."""
+
+    # What `ray.init` was given.
+    address: str | None
+    identity: object
+
+
 _lock = threading.RLock()
-# What we gave `ray.init`, what stands for the session that it made, and the pools that use that.
-_opened: tuple[str | None, object] | None = None
+# The last one, and the pools that use it.
+_opened: _OpenedSession | None = None
 _users: set["Session"] = set()
 
 
-class _Brake:
+class _ShutdownDelay:
     """Holds up a `ray.shutdown()` until a pool has noticed it and ended.
 
     Ray ends the process if another thread so much as drops a reference during a shutdown, and has no hook for one.
@@ -30,7 +39,8 @@ class _Brake:
     """
 
     def __init__(self, closed: threading.Event) -> None:
-        self._closed, self._pid = closed, forks.pid
+        self._closed = closed
+        self._pid = forks.pid
 
     def __del__(self) -> None:
         if self._pid == forks.pid:
@@ -38,6 +48,8 @@ class _Brake:
 
 
 class Session:
+    """One pool's use of this process's Ray session, which it opens if there is none."""
+
     def __init__(self, address: str | None) -> None:
         global _opened
         if address is not None and not isinstance(address, str):
@@ -45,7 +57,8 @@ class Session:
         if (address or os.environ.get("RAY_ADDRESS", "")).startswith("ray://") or ray.util.client.ray.is_connected():
             raise ValueError(_NO_CLIENT)
         with _lock:
-            if is_new := not ray.is_initialized():
+            is_new = not ray.is_initialized()
+            if is_new:
                 ray.init(address, include_dashboard=False)
             context = ray.get_runtime_context()
             # Ray makes a new node object for each session, and drops it early in a shutdown. Job and node ids would
@@ -53,19 +66,23 @@ class Session:
             self._worker: Any = context.worker
             self._identity = self._worker.node
             if is_new:
-                _opened = address, self._identity
+                _opened = _OpenedSession(address, self._identity)
                 _users.clear()
-            is_ours = _opened is not None and _opened[1] is self._identity
-            if address not in (None, "auto", context.gcs_address, _opened[0] if _opened and is_ours else None):
+            ours = _opened if _opened is not None and _opened.identity is self._identity else None
+            its_addresses = [None, "auto", context.gcs_address]
+            if ours is not None:
+                its_addresses.append(ours.address)
+            if address not in its_addresses:
                 warn(
                     f"a Ray session is open already, at {context.gcs_address}, so this pool uses it and not {address}."
                 )
-            if is_ours:
+            if ours is not None:
                 _users.add(self)
             self._closed = threading.Event()
-            self._worker.serialization_context_map[self._closed] = _Brake(self._closed)
+            self._worker.serialization_context_map[self._closed] = _ShutdownDelay(self._closed)
 
     def is_current(self) -> bool:
+        """False once the session has been shut down, even if another has been opened since."""
         return self._worker.node is self._identity
 
     @contextlib.contextmanager

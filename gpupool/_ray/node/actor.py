@@ -19,8 +19,10 @@ from gpupool._shm.lending import Bytes
 def _interface_of(address: str) -> str | None:
     import psutil  # type: ignore[import-untyped,unused-ignore]  # Ray brings its own
 
-    interfaces = psutil.net_if_addrs().items()
-    return next((name for name, entries in interfaces if any(entry.address == address for entry in entries)), None)
+    for name, entries in psutil.net_if_addrs().items():
+        if any(entry.address == address for entry in entries):
+            return str(name)
+    return None
 
 
 def _environment(has_gpu: bool) -> dict[str, str]:
@@ -28,39 +30,46 @@ def _environment(has_gpu: bool) -> dict[str, str]:
     environment.pop("OMP_NUM_THREADS", None)  # Ray has set it to the CPUs that we reserved
     if not has_gpu:
         environment["CUDA_VISIBLE_DEVICES"] = environment["HIP_VISIBLE_DEVICES"] = platform.NO_GPU
-    # Gloo would go by the host's name, which often stands for loopback.
+    # Gloo would go by the machine's name, which often stands for loopback.
     if interface := _interface_of(ray.util.get_node_ip_address()):
         environment.setdefault("GLOO_SOCKET_IFNAME", interface)
     return environment
 
 
 class DeviceActor:
+    """It owns a launcher, a module server, and a `Relay` for each of the device's workers.
+
+    Ray calls its methods on several threads at once.
+    """
+
     def __init__(self, protocol: int, has_gpu: bool, workers: int, per_node: int) -> None:
         """`workers` are its own. Without a GPU, a node has about `per_node` in all."""
         if protocol != wire.PROTOCOL:
             raise RuntimeError(f"{socket.gethostname()} has another version of gpupool than the caller")
-        self._node = ray.get_runtime_context().get_node_id()
-        resources = next(node["Resources"] for node in ray.nodes() if node["NodeID"] == self._node)
+        self._node_id = ray.get_runtime_context().get_node_id()
+        resources = next(node["Resources"] for node in ray.nodes() if node["NodeID"] == self._node_id)
+        # The node's cores and pinned memory are divided among as many workers as it is likely to have.
         neighbours = workers * max(1, int(resources.get("GPU", 1))) if has_gpu else per_node
         self._launcher = Launcher(_environment(has_gpu))
         self._threads = max(1, min(machine.cores(), int(resources.get("CPU", 1))) // neighbours)
         self._max_pinned = machine.max_pinned_bytes(self._launcher.environment, neighbours)
         self._relays: dict[int, Relay] = {}
-        self._desk = ModuleServer()
+        self._module_server = ModuleServer()
 
     def start(self, key: int, setup: Setup) -> str:
-        """The other calls name the worker by `key`. Returns this node's address."""
+        """Start a worker. The other calls name the worker by `key`. Returns this node's address."""
         setup = setup._replace(
             environment=self._launcher.environment,
             threads=self._threads,
             max_pinned=self._max_pinned,
-            module_server=(self._desk.address, self._desk.key),
+            module_server=(self._module_server.address, self._module_server.key),
         )
-        relay = self._relays[key] = Relay(self._launcher, setup, self._node[:16], ray.get)
-        self._desk.by_rank[setup.rank] = relay.questions
+        relay = self._relays[key] = Relay(self._launcher, setup, self._node_id[:16], ray.get)
+        self._module_server.by_rank[setup.rank] = relay.module_requests
         return str(ray.util.get_node_ip_address())
 
     def receive(self, key: int) -> tuple[wire.Report, list[Bytes]]:
+        """Wait for the worker's next report."""
         report, arrays = self._relays[key].receive()
         if report.exit_status:
             del self._relays[key]
@@ -68,11 +77,12 @@ class DeviceActor:
 
     def tell(self, key: int, method: str, *arguments: Any) -> Any:
         """Call one of a relay's other methods, unless its worker has ended."""
-        if (relay := self._relays.get(key)) is None:
+        relay = self._relays.get(key)
+        if relay is None:
             return None
         try:
             return getattr(relay, method)(*arguments)
         except Exception:  # few answers are read, so this would leave the caller waiting for ever
             traceback.print_exc()
-            relay.end(kill=True)
+            relay.kill()
             return None

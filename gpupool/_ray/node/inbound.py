@@ -1,4 +1,4 @@
-"""On a node: the caller's large buffers, from Ray's store into memory that a worker can map and lock."""
+"""On a node: the caller's large buffers, from Ray's store into memory that a worker can map and pin."""
 
 from collections.abc import Callable
 from typing import Any
@@ -14,67 +14,88 @@ from gpupool._shm import parallel_copy
 from gpupool._shm.arena import Arena, Block
 from gpupool._shm.lending import Bytes, Lender
 
-# By the caller's id.
-Unloaded = dict[int, Block | Segment | Exception]
+# By the caller's id of a buffer: a block with a copy of it, a segment of shared data, or why it could not be had.
+LocalCopies = dict[int, Block | Segment | Exception]
+# `ray.get`, for a list of references.
 Fetch = Callable[[list[Any]], list[Bytes]]
 
 
 def _own_segment(segment: Segment) -> Segment:
-    """The worker has one set of ids for our segments and the caller's parts."""
+    """The worker has one set of ids for our segments and the caller's definitions, so ours are negative."""
     segment.id = -segment.id
     return segment
 
 
-class Inbound:
-    """Any thread may `unload`. The rest is for one at a time."""
+def _segment_id(buffer: InBlock | InShared) -> int:
+    if isinstance(buffer, InShared):
+        return buffer.segment
+    segment_id, _ = buffer.block
+    return segment_id
 
-    def __init__(self, channel: Channel, node: str, fetch: Fetch) -> None:
-        self._channel, self._node, self._fetch = channel, node, fetch
+
+class Inbound:
+    """Holds one worker's copies of the caller's buffers, and rewrites payloads to refer to those.
+
+    Any thread may call `copy_in`. The rest is for one at a time.
+    """
+
+    def __init__(self, channel: Channel, node_id: str, fetch: Fetch) -> None:
+        self._channel = channel
+        self._node_id = node_id
+        self._fetch = fetch
         self._arena = Arena(create=lambda size: _own_segment(Segment.create(size)))
         # Until the caller says to forget.
-        self.held: Unloaded = {}
-        # Those that a task has kept.
+        self.held: LocalCopies = {}
+        # The blocks that the worker still uses after their task, which it will release.
         self.lender = Lender()
 
-    def unload(self, cargo: list[RemoteBuffer]) -> Unloaded:
+    def copy_in(self, buffers: list[RemoteBuffer]) -> LocalCopies:
         """What cannot be had stands as its error, for the tasks that use it."""
-        unloaded: Unloaded = {}
-        plain = [one for one in cargo if one.snapshot is None]
-        try:
-            # In one request, so that a model's many tensors do not each wait for a round trip.
-            arrays = self._fetch([one.reference for one in plain]) if len(plain) > 1 else []
-        except Exception:
-            arrays = []
-        fetched = {one.id: array for one, array in zip(plain, arrays, strict=False)}
-        del arrays
-        for one in cargo:
+        fetched = self._fetch_together([buffer for buffer in buffers if buffer.shared is None])
+        copies: LocalCopies = {}
+        for buffer in buffers:
             try:
-                unloaded[one.id] = self._copy(one, fetched.pop(one.id, None))
+                # Popped, so that Ray can free each as soon as it has been copied.
+                copies[buffer.id] = self._copy(buffer, fetched.pop(buffer.id, None))
             except Exception as error:
-                unloaded[one.id] = error.with_traceback(None)
-        return unloaded
+                copies[buffer.id] = error.with_traceback(None)
+        return copies
 
-    def _copy(self, cargo: RemoteBuffer, data: Bytes | None) -> Block | Segment:
+    def _fetch_together(self, buffers: list[RemoteBuffer]) -> dict[int, Bytes]:
+        """In one request, so that a model's many tensors do not each wait for a round trip."""
+        if len(buffers) < 2:
+            return {}
+        try:
+            arrays = self._fetch([buffer.reference for buffer in buffers])
+        except Exception:  # each is then fetched by itself, and has its own error
+            return {}
+        return {buffer.id: array for buffer, array in zip(buffers, arrays, strict=True)}
+
+    def _copy(self, buffer: RemoteBuffer, data: Bytes | None) -> Block | Segment:
         def fetch() -> Bytes:
-            return self._fetch([cargo.reference])[0]
+            (array,) = self._fetch([buffer.reference])
+            return array
 
-        if cargo.snapshot is not None:
-            name, size = cargo.snapshot
-            return _own_segment(shared_cache.hold(f"{self._node}-{name}", size, fetch))
-        data = fetch() if data is None else data
+        if buffer.shared is not None:
+            name = f"{self._node_id}-{buffer.shared.name}"
+            return _own_segment(shared_cache.hold(name, buffer.shared.size, fetch))
+        if data is None:
+            data = fetch()
         block = self._arena.allocate(data.nbytes)
         parallel_copy.copy(block.address, data.ctypes.data, data.nbytes, (block, data))
         return block
 
     def local_run(self, run: Run) -> Run:
-        return run._replace(items=[self.local(item) for item in run.items]) if self.held else run
+        if not self.held:
+            return run
+        return run._replace(items=[self.local(item) for item in run.items])
 
     def local(self, payload: Payload) -> Payload:
-        """With this machine's places for the caller's."""
+        """The payload with its buffers in this machine's copies, which the worker is told to map."""
         buffers: list[Buffer] = []
         for buffer in payload.buffers:
             if isinstance(buffer, InBlock | InShared):
-                held = self.held[buffer.block[0] if isinstance(buffer, InBlock) else buffer.segment]
+                held = self.held[_segment_id(buffer)]
                 if isinstance(held, Exception):
                     return wire.failure(held)
                 if isinstance(held, Block):
@@ -95,4 +116,6 @@ class Inbound:
         return self._arena.tidy()
 
     def close(self) -> None:
-        self.held, self.lender, self._arena = {}, Lender(), Arena()
+        self.held = {}
+        self.lender = Lender()
+        self._arena = Arena()

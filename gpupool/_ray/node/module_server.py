@@ -1,4 +1,4 @@
-"""On a node: workers ask for the caller's modules, and wait while a relay passes the question on."""
+"""On a node: workers ask for the caller's modules, and wait while a relay passes the request on."""
 
 import concurrent.futures
 import contextlib
@@ -11,31 +11,37 @@ from multiprocessing import AuthenticationError
 from multiprocessing.connection import Connection, Listener, answer_challenge, deliver_challenge
 
 from gpupool._protocol.code import ModuleSource
-from gpupool._ray.wire import Question
+from gpupool._ray.wire import ModuleRequest
 
 
-class Questions:
-    """One worker's. Any thread may use it."""
+class ModuleRequests:
+    """One worker's requests that the caller has yet to answer. Any thread may use it."""
 
     def __init__(self, wake: Callable[[], None]) -> None:
-        self._wake, self._lock, self._serial = wake, threading.Lock(), itertools.count().__next__
-        self._unsent: list[Question] = []
+        """`wake` is called when there is something to `take`."""
+        self._wake = wake
+        self._lock = threading.Lock()
+        self._next_number = itertools.count().__next__
+        self._unsent: list[ModuleRequest] = []
         self._answers: dict[int, concurrent.futures.Future[ModuleSource | None]] = {}
         self._is_closed = False
 
     def ask(self, name: str, folders: list[str] | None) -> ModuleSource | None:
+        """Wait for the caller's answer. None means that it has no such module of its own."""
         answer: concurrent.futures.Future[ModuleSource | None] = concurrent.futures.Future()
         with self._lock:
             if self._is_closed:
                 return None
-            self._answers[number := self._serial()] = answer
-            self._unsent.append((number, name, folders))
+            number = self._next_number()
+            self._answers[number] = answer
+            self._unsent.append(ModuleRequest(number, name, folders))
         self._wake()
         return answer.result()
 
-    def take(self) -> list[Question]:
+    def take(self) -> list[ModuleRequest]:
         with self._lock:
-            unsent, self._unsent = self._unsent, []
+            unsent = self._unsent
+            self._unsent = []
         return unsent
 
     def answer(self, number: int, module: ModuleSource | None) -> None:
@@ -50,11 +56,15 @@ class Questions:
 
 
 class ModuleServer:
-    """Where a host's workers ask. It lasts as long as the host."""
+    """The Unix socket that the `RemoteImporter`s of an actor's workers connect to.
+
+    It has a thread that accepts, which lasts as long as the actor, and a thread for each request.
+    """
 
     def __init__(self) -> None:
-        self.address, self.key = f"\0gpupool-{secrets.token_hex(16)}", secrets.token_bytes(32)
-        self.by_rank: dict[int, Questions] = {}
+        self.address = f"\0gpupool-{secrets.token_hex(16)}"
+        self.key = secrets.token_bytes(32)
+        self.by_rank: dict[int, ModuleRequests] = {}
         listener = Listener(self.address, backlog=socket.SOMAXCONN)
         threading.Thread(target=self._accept, args=(listener,), daemon=True).start()
 
@@ -65,7 +75,7 @@ class ModuleServer:
 
     def _serve(self, connection: Connection) -> None:
         with connection, contextlib.suppress(OSError, EOFError, AuthenticationError):
-            # Here and not in `accept`, where one guest that stalls would hold up every import.
+            # Here and not in `accept`, where one client that stalls would hold up every import.
             deliver_challenge(connection, self.key)
             answer_challenge(connection, self.key)
             rank, name, folders = connection.recv()

@@ -14,6 +14,8 @@ from gpupool._shm.lending import Borrower, Bytes
 
 
 class Outbound:
+    """Queues the messages, and borrows the blocks of their results from the worker without copying them."""
+
     def __init__(self, status_page: StatusPage, wake: Callable[[object], object]) -> None:
         """The worker has a block back, and `wake` is called, once Ray has stored it and dropped the array."""
         self.results = Borrower(wake)
@@ -26,8 +28,8 @@ class Outbound:
         messages: list[Message] = []
         arrays: list[Bytes] = []
 
-        def lift(place: BlockId, nbytes: int) -> BlockId:
-            arrays.append(self.results.borrow(place, nbytes))
+        def borrow(block: BlockId, nbytes: int) -> BlockId:
+            arrays.append(self.results.borrow(block, nbytes))
             return 0, len(arrays) - 1
 
         while True:
@@ -35,19 +37,22 @@ class Outbound:
                 self.waiting.appendleft(done._replace(is_downloading=False))
             if not self.waiting or (self.downloads.waiting and not has_ended):
                 break
-            match message := self.waiting.popleft():
+            message = self.waiting.popleft()
+            match message:
                 case Done(is_downloading=True):
                     self.downloads.add(message)
                 case Done():
-                    messages.append(
-                        message._replace(outcomes=wire.with_blocks_moved(message.outcomes, lift), borrowed=[])
-                    )
+                    outcomes = wire.with_blocks_moved(message.outcomes, borrow)
+                    # What the worker has borrowed is `Inbound`'s, and no concern of the caller's.
+                    messages.append(message._replace(outcomes=outcomes, borrowed=[]))
                 case Failed(ticket, outcome):
-                    messages.append(Failed(ticket, *wire.with_blocks_moved([outcome], lift)))
+                    messages.append(Failed(ticket, *wire.with_blocks_moved([outcome], borrow)))
                 case Attach():
                     self.results.attach(message)
                 case Forget(id):
                     self.results.forget(id)
                 case _:
                     messages.append(message)
-        return pickle.dumps(list(map(flatten, messages)), pickle.HIGHEST_PROTOCOL) if messages else b"", arrays
+        if not messages:
+            return b"", arrays
+        return pickle.dumps(list(map(flatten, messages)), pickle.HIGHEST_PROTOCOL), arrays

@@ -1,4 +1,4 @@
-"""On another machine: importing the caller's own modules from the caller."""
+"""In a worker on a node: importing the caller's own modules from the caller, through the actor's module server."""
 
 import importlib.abc
 import importlib.machinery
@@ -13,8 +13,11 @@ from gpupool._protocol.code import ModuleSource
 
 
 class _Loader(importlib.abc.SourceLoader):
+    """Runs source that came from the caller, under the name of the caller's file."""
+
     def __init__(self, file: str, source: bytes) -> None:
-        self._file, self._source = file, source
+        self._file = file
+        self._source = source
 
     def exec_module(self, module: types.ModuleType) -> None:
         # Or tracebacks would quote this machine's file of that name, or the source from before a reload.
@@ -33,10 +36,13 @@ class _Loader(importlib.abc.SourceLoader):
 
 
 class RemoteImporter(importlib.abc.MetaPathFinder):
-    """It comes before the search of this machine's files, where a copy may be out of date."""
+    """Asks the caller for each module. It comes before the search of this machine's files, where a copy may be out of date."""
 
     def __init__(self, address: str, key: bytes, rank: int) -> None:
-        self._address, self._key, self._rank = address, key, rank
+        self._address = address
+        self._key = key
+        self._rank = rank
+        # Those that came from the caller.
         self._packages: set[str] = set()
 
     def install(self) -> None:
@@ -45,18 +51,24 @@ class RemoteImporter(importlib.abc.MetaPathFinder):
     def find_spec(
         self, fullname: str, path: Sequence[str] | None, target: object = None
     ) -> importlib.machinery.ModuleSpec | None:
-        parent = fullname.rpartition(".")[0]
-        if (parent not in self._packages) if parent else (fullname in sys.stdlib_module_names):
+        if not self._may_be_callers(fullname):
             return None
-        # A connection for each question, so that a task's threads and forks can ask too.
+        # A connection for each request, so that a task's threads and forks can ask too.
         with Client(self._address, authkey=self._key) as connection:
             connection.send((self._rank, fullname, path and list(path)))
             found: ModuleSource | None = connection.recv()
         if found is None:
             return None
-        file, source, folders = found
-        spec = importlib.machinery.ModuleSpec(fullname, _Loader(file, source) if file else None, origin=file)
-        spec.has_location, spec.submodule_search_locations = bool(file), folders
-        if folders is not None:
+        loader = _Loader(found.file, found.source) if found.file else None
+        spec = importlib.machinery.ModuleSpec(fullname, loader, origin=found.file)
+        spec.has_location = bool(found.file)
+        spec.submodule_search_locations = found.folders
+        if found.folders is not None:
             self._packages.add(fullname)
         return spec
+
+    def _may_be_callers(self, fullname: str) -> bool:
+        package, _, _ = fullname.rpartition(".")
+        if package:
+            return package in self._packages
+        return fullname not in sys.stdlib_module_names
