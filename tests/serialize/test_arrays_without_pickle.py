@@ -1,4 +1,4 @@
-"""NumPy arrays of numbers in the encoding that has no pickle, and the shortcut for one small array."""
+"""NumPy arrays of numbers in the encoding that has no pickle."""
 
 import numpy as np
 import pytest
@@ -6,7 +6,7 @@ import torch
 
 from gpupool import share
 from gpupool._protocol.payloads import TENSOR, TENSORS, Inline
-from gpupool._serialize import decode, encode, small_array, small_tensor
+from gpupool._serialize import decode, encode, small_tensor
 from gpupool._shm.arena import Arena
 
 DENSE = [
@@ -38,15 +38,6 @@ def test_arrays_stand_beside_tensors_and_plain_values():
     array, text, tensor = load(pack((TENSOR, "text", TENSOR), [np.arange(2), torch.arange(3)]))
     assert (type(array), type(tensor)) == (np.ndarray, torch.Tensor)
     assert (array.tolist(), text, tensor.tolist()) == ([0, 1], "text", [0, 1, 2])
-
-
-@pytest.mark.parametrize("array", DENSE, ids=repr)
-def test_the_shortcut_gives_what_the_general_code_gives(array):
-    payload = small_array.pack(array)
-    assert payload == pack(TENSOR, [array])
-    loaded = small_array.load(*payload.specs, *payload.buffers)
-    np.testing.assert_array_equal(loaded, array, strict=True)
-    assert loaded.flags.writeable
 
 
 @pytest.mark.parametrize("writable", [False, True])

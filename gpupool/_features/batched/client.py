@@ -1,109 +1,70 @@
-"""One process's connections to the workers that serve a batched function.
+"""One process's use of a batched function: which worker gets each call, who reads its answer, and retries.
 
-Callers write their own requests. One thread reads the answers, connects, and sees to whatever went wrong.
+Callers write their own requests. One thread connects, reads the answers, and sees to whatever went wrong. A caller
+that waits, and is alone on its connection, reads its own answer instead.
 """
 
 import collections
 import contextlib
 import itertools
-import random
+import math
 import threading
 import time
 from collections.abc import Callable
 from typing import Any
 
-from gpupool._errors import GPUPoolError, RemoteTraceback, TransferError, WorkerCrashedError, summarise_with_origin
-from gpupool._features.batched import collate
+from gpupool._errors import GPUPoolError, WorkerCrashedError
+from gpupool._features.batched.client_connection import Call, Finished, WorkerConnection
 from gpupool._features.batched.directory import Directory, closed_error
-from gpupool._features.batched.handshake import Handshake
-from gpupool._features.batched.messages import Answer, Goodbye, Request, Trying, Welcome
+from gpupool._features.batched.rows import OutgoingRow
 from gpupool._os.interruptible import Future
-from gpupool._os.ipc import READ, WRITE, Selector, Wakeup, connect, watch_owner
+from gpupool._os.ipc import READ, WRITE, Selector, Wakeup, watch_owner
 from gpupool._os.ipc.busy_wait import busy_wait
-from gpupool._protocol.channel import Channel
-from gpupool._protocol.messages import Attach, Forget, Release
-from gpupool._protocol.status_page import StatusPage
-from gpupool._protocol.wire_format import Message
 from gpupool._shm.arena import Arena
-from gpupool._shm.lending import Borrower
 
-READ_SIZE = 128 << 10
-_SECONDS_TO_REDIAL = 0.05
+_RECONNECT_SECONDS = 0.05
+# How many batches' worth of our calls one worker may have in flight.
 _BATCHES_AHEAD = 2
 # Short, since on some systems Ctrl-C gets in only between two waits.
-_LEADER_PATIENCE = 0.1
-_PROMPT_SECONDS = 0.003
+_CALLER_WAIT_SECONDS = 0.1
+_BUSY_WAIT_SECONDS = 0.003
+# In the selector, it stands for the connection that is reset when the service ends.
 _OWNER = object()
 
 
-def open_answer(answer: Answer, source: Borrower, where: str) -> tuple[Any, BaseException | None]:
-    try:
-        value = collate.unpack(answer.form, answer.leaves, source)
-    except Exception as error:
-        return None, TransferError(f"cannot unpickle the answer from {where}: {summarise_with_origin(error)}")
-    if answer.traceback is None:
-        return value, None
-    object.__setattr__(value, "__cause__", RemoteTraceback(f"in {where}:\n{answer.traceback.rstrip()}"))
-    return None, value
-
-
-class _Call:
-    __slots__ = ("future", "request", "retries", "row")
-
-    def __init__(self, request: Request, row: collate.Row, retries: int) -> None:
-        self.request, self.row, self.retries = request, row, retries
-        self.future: Future[Any] = Future()
-        self.future.set_running_or_notify_cancel()
-
-
-class _Line:
-    """A connection to one rank. It carries requests once it has that worker's board."""
-
-    def __init__(self, rank: int, handshake: Handshake) -> None:
-        self.rank, self.handshake, self.stream = rank, handshake, handshake.stream
-        self.channel: Channel | None = None
-        self.status_page: StatusPage | None = None
-        self.answers = Borrower()
-        self.calls: dict[int, _Call] = {}
-        self.last_used = random.random()
-        self.said_goodbye = False
-        self.trying = 0
-        # Who reads it: the client's thread, or a caller that is waiting anyway, which saves a hand-off.
-        self.is_watched, self.is_led, self.suits_leader = True, False, False
-        # Whether its last answer came soon enough to be worth staying awake for.
-        self.is_prompt = False
-
-    def break_off(self) -> None:
-        """After Ctrl-C, which may have come in the middle of a message; and to wake a leader."""
-        self.status_page = None
-        self.stream.shutdown()
-
-
-_Finished = list[tuple[_Call, Any, BaseException | None]]
-
-
-def _settle(finished: _Finished) -> None:
+def _complete(finished: Finished) -> None:
+    """This runs the user's callbacks, so the lock must not be held."""
     for call, value, error in finished:
-        call.future.set_result(value) if error is None else call.future.set_exception(error)
+        if error is None:
+            call.future.set_result(value)
+        else:
+            call.future.set_exception(error)
 
 
 class Client:
+    """This process's connections to the workers of one batched function, and its calls. One lock guards them all."""
+
     def __init__(self, directory: Directory, own_rank: int | None, on_end: Callable[[], object]) -> None:
-        """`own_rank` is the worker that this process is, which it does not wait for."""
-        self._directory, self._on_end = directory, on_end
-        self._to_dial = {rank for rank in range(len(directory.addresses)) if rank != own_rank}
-        if not self._to_dial:
+        """`own_rank` is the worker that this process is, which it does not wait for. `thread` has yet to be started."""
+        self._directory = directory
+        self._on_end = on_end
+        self._to_connect = {rank for rank in range(len(directory.addresses)) if rank != own_rank}
+        if not self._to_connect:
             raise GPUPoolError(
                 f"batched({directory.name}) cannot be called from a leftover thread of its only worker, "
                 "which would have to answer itself. Call it while the task runs."
             )
         self._lock = threading.Lock()
-        self._lines: list[_Line] = []
-        self._waiting: collections.deque[_Call] = collections.deque()
-        self._arena, self._serial = Arena(), itertools.count(1).__next__
+        self._connections: list[WorkerConnection] = []
+        # Calls that no worker has room for yet.
+        self._waiting: collections.deque[Call] = collections.deque()
+        self._arena = Arena()
+        self._next_id = itertools.count(1).__next__
         self._closed = False
-        self._settled_at = time.perf_counter() + _SECONDS_TO_REDIAL
-        self._selector, self._wakeup = Selector(), Wakeup()
+        # Until then, it is worth waiting for the first handshakes rather than loading one worker.
+        self._starting_until = time.perf_counter() + _RECONNECT_SECONDS
+        self._selector = Selector()
+        self._wakeup = Wakeup()
         self._wake = self._wakeup.wake
         self._selector.watch(self._wakeup, None)
         self.thread = threading.Thread(target=self._main, name="gpupool-batched", daemon=True)
@@ -111,59 +72,55 @@ class Client:
     # Any thread.
 
     def submit(self, args: tuple[Any, ...], kwargs: dict[str, Any], will_wait: bool) -> "Future[Any]":
-        row = collate.Row(self._arena)
-        form = row.add((args, kwargs) if kwargs else args)
-        call = _Call(Request(self._serial(), form, bool(kwargs), row.leaves), row, self._directory.retries)
+        """With `will_wait`, this may itself wait for the answer."""
+        row = OutgoingRow(self._arena)
+        request = row.pack_request(self._next_id(), args, kwargs)
+        call = Call(request, row.blocks, self._directory.retries)
+        to_read = None
         with self._lock:
             if self._closed:
                 raise closed_error(self._directory.name)
-            line = None if self._waiting or not will_wait else self._choose()
-            if line is not None and not line.calls and not line.is_led:
-                line.is_led = not line.is_watched
-                self._send(line, call)
-                line.suits_leader = True
-                line = line if line.is_led else None
+            connection = self._choose() if will_wait and not self._waiting else None
+            if connection is not None and not connection.calls and not connection.is_read_by_caller:
+                connection.is_read_by_caller = not connection.is_read_by_thread
+                self._send(connection, call)
+                connection.has_single_caller = True
+                if connection.is_read_by_caller:
+                    to_read = connection
             else:
-                line = None
                 self._waiting.append(call)
-                self._route()
+                self._send_waiting()
                 if len(self._waiting) == 1:
                     self._wake()
-        if line is not None:
-            self._lead(line, call)
+        if to_read is not None:
+            self._read_own_answer(to_read, call)
         return call.future
 
-    def _lead(self, line: _Line, call: _Call) -> None:
-        """Read the line until `call` is answered. Anything out of the ordinary is left to the client's thread."""
-        finished: _Finished = []
+    def _read_own_answer(self, connection: WorkerConnection, call: Call) -> None:
+        """Read until `call` is answered. Anything out of the ordinary is left to the client's thread."""
+        finished: Finished = []
         try:
-            while line.status_page is not None and line.channel is not None and not line.channel.has_unsent:
+            while connection.status_page is not None and not connection.has_unsent:
                 began = time.perf_counter()
-                if not (line.is_prompt and busy_wait(line.stream.wait, _PROMPT_SECONDS)):
-                    line.stream.wait(_LEADER_PATIENCE)
-                line.is_prompt = time.perf_counter() - began < _PROMPT_SECONDS
+                if not (connection.is_prompt and busy_wait(connection.stream.wait, _BUSY_WAIT_SECONDS)):
+                    connection.stream.wait(_CALLER_WAIT_SECONDS)
+                connection.is_prompt = time.perf_counter() - began < _BUSY_WAIT_SECONDS
                 with self._lock:
                     try:
-                        messages = line.channel.receive(wait=False)
-                        self._handle(line, messages, finished)
+                        connection.handle(connection.receive(), finished)
                     except (OSError, EOFError):
-                        line.status_page = None
+                        connection.status_page = None
                     except BaseException:
-                        line.break_off()
+                        connection.break_off()
                         raise
-                if finished or call.request.id not in line.calls:
+                if finished or call.request.id not in connection.calls:
                     break
         finally:
             with self._lock:
-                line.is_led = False
-                if (
-                    line.calls
-                    or line.status_page is None
-                    or self._waiting
-                    or (line.channel and line.channel.has_unsent)
-                ):
+                connection.is_read_by_caller = False
+                if connection.calls or connection.status_page is None or connection.has_unsent or self._waiting:
                     self._wake()
-            _settle(finished)
+            _complete(finished)
 
     def close(self) -> None:
         with self._lock:
@@ -172,43 +129,49 @@ class Client:
         if threading.current_thread() is not self.thread:
             self.thread.join()
 
-    def _choose(self) -> _Line | None:
-        """The free worker with the least of ours. If all are running tasks, the one whose task is youngest."""
-        best, least, incomplete = None, (float("inf"), 0, 0.0), False
-        for line in self._lines:
-            if line.status_page is None:
-                incomplete = True
+    # Any thread that holds the lock.
+
+    def _choose(self) -> WorkerConnection | None:
+        """The free worker with the fewest of our calls. If all are running tasks, the one whose task is youngest."""
+        best = None
+        least = math.inf, 0, 0.0
+        are_all_ready = True
+        for connection in self._connections:
+            if connection.status_page is None:
+                are_all_ready = False
                 continue
-            busy_since = line.status_page.busy_since
-            if (load := (busy_since and 1 / busy_since, len(line.calls), line.last_used)) < least:
-                best, least = line, load
-        if incomplete and (least[0] or least[1]) and time.perf_counter() < self._settled_at:
+            busy_since = connection.status_page.busy_since
+            # Zero without a task, and otherwise greater for an older one.
+            task_order = 1 / busy_since if busy_since else 0.0
+            load = task_order, len(connection.calls), connection.last_used
+            if load < least:
+                best = connection
+                least = load
+        task_order, in_flight, _ = least
+        if not are_all_ready and (task_order or in_flight) and time.perf_counter() < self._starting_until:
             return None  # another is about to be ready
         # What does not fit waits here, for whichever worker is the first to have room.
-        return best if least[1] < _BATCHES_AHEAD * self._directory.max_size else None
+        return best if in_flight < _BATCHES_AHEAD * self._directory.max_size else None
 
-    def _route(self) -> None:
-        while self._waiting and (line := self._choose()):
-            self._send(line, self._waiting.popleft())
+    def _send_waiting(self) -> None:
+        while self._waiting and (connection := self._choose()):
+            self._send(connection, self._waiting.popleft())
 
-    def _send(self, line: _Line, call: _Call) -> None:
-        assert line.channel is not None
-        line.calls[call.request.id], line.last_used = call, call.request.id
+    def _send(self, connection: WorkerConnection, call: Call) -> None:
         try:
-            for block in call.row.blocks:
-                line.channel.attach(block.segment)
-            line.channel.put(call.request)
-            line.channel.flush(wait=False)
-        except OSError:
-            line.status_page = None  # it had gone before it could see the call
-            self._waiting.appendleft(line.calls.pop(call.request.id))
+            connection.send(call)
+        except OSError:  # the worker had gone before it could see the call
+            connection.status_page = None
+            del connection.calls[call.request.id]
+            self._waiting.appendleft(call)
         except BaseException:
-            line.break_off()
-            line.is_led = False
+            connection.break_off()
+            connection.is_read_by_caller = False
             self._wake()
             raise
-        line.suits_leader = False
-        if line.channel.has_unsent or line.status_page is None or not (line.is_watched or line.is_led):
+        connection.has_single_caller = False
+        has_reader = connection.is_read_by_thread or connection.is_read_by_caller
+        if connection.has_unsent or connection.status_page is None or not has_reader:
             self._wake()
 
     # Its own thread.
@@ -229,15 +192,20 @@ class Client:
             self._end()
 
     def _turn(self) -> bool:
+        """Wait once, and see to what has come. Returns False when the service has ended."""
         with self._lock:
-            self._dial()
-            if not (self._lines or self._to_dial):
+            self._connect()
+            if not (self._connections or self._to_connect):
                 return False
-            for line in self._lines:
-                self._flush(line)
-        trim_at = self._arena.tidy()
-        timeout = _SECONDS_TO_REDIAL if self._to_dial or self._waiting else trim_at and trim_at - time.perf_counter()
-        finished: _Finished = []
+            for connection in self._connections:
+                self._flush_and_watch(connection)
+        tidy_at = self._arena.tidy()
+        timeout = None
+        if self._to_connect or self._waiting:
+            timeout = _RECONNECT_SECONDS
+        elif tidy_at is not None:
+            timeout = tidy_at - time.perf_counter()
+        finished: Finished = []
         events = self._selector.select(timeout)
         try:
             with self._lock:
@@ -248,82 +216,59 @@ class Client:
                         self._wakeup.clear()
                     elif mask & READ:
                         self._read(source, finished)
-                self._route()
+                self._send_waiting()
         finally:
-            _settle(finished)
+            _complete(finished)
         return True
 
-    def _dial(self) -> None:
-        for rank in list(self._to_dial):
-            address = self._directory.addresses[rank]
+    def _connect(self) -> None:
+        for rank in list(self._to_connect):
             try:
-                line = _Line(rank, Handshake(connect(address), self._directory.key, address, True))
+                connection = WorkerConnection(self._directory, rank, self._wake)
             except ConnectionError:  # out of service, or closed
-                self._to_dial.remove(rank)
+                self._to_connect.remove(rank)
             except OSError:
                 continue
             else:
-                self._to_dial.remove(rank)
-                self._lines.append(line)
-                self._selector.watch(line.stream, line)
+                self._to_connect.remove(rank)
+                self._connections.append(connection)
+                self._selector.watch(connection.stream, connection)
 
-    def _flush(self, line: _Line) -> None:
-        if line.channel is not None:
-            if line.channel.has_unsent:
-                with contextlib.suppress(OSError):
-                    line.channel.flush(wait=False)
-            is_quiet = (
-                line.suits_leader and line.status_page is not None and not (line.calls or line.channel.has_unsent)
-            )
-            line.is_watched = not (line.is_led or is_quiet)
-            if line.is_watched:
-                self._selector.watch(line.stream, line, READ | WRITE * line.channel.has_unsent)
-            else:
-                self._selector.ignore(line.stream)
-
-    def _read(self, line: _Line, finished: _Finished) -> None:
-        try:
-            if line.channel is None:
-                if line.handshake.advance():
-                    line.channel = Channel(line.stream, self._wake, READ_SIZE)
-                return
-            messages = line.channel.receive(wait=False)
-        except (OSError, EOFError) as error:
-            self._hang_up(line, finished, redial=not isinstance(error, PermissionError))
+    def _flush_and_watch(self, connection: WorkerConnection) -> None:
+        """Write what is left to write, and decide whether this thread reads the connection."""
+        channel = connection.channel
+        if channel is None:
             return
-        self._handle(line, messages, finished)
+        if channel.has_unsent:
+            with contextlib.suppress(OSError):
+                channel.flush(wait=False)
+        is_idle = connection.status_page is not None and not connection.calls and not channel.has_unsent
+        is_left_to_caller = connection.is_read_by_caller or (is_idle and connection.has_single_caller)
+        connection.is_read_by_thread = not is_left_to_caller
+        if is_left_to_caller:
+            self._selector.ignore(connection.stream)
+        else:
+            self._selector.watch(connection.stream, connection, READ | WRITE if channel.has_unsent else READ)
 
-    def _handle(self, line: _Line, messages: list[Message], finished: _Finished) -> None:
-        assert line.channel is not None
-        for message in messages:
-            match message:
-                case Answer():
-                    where = f"worker {line.rank}, on {self._directory.devices[line.rank]}"
-                    finished.append((line.calls.pop(message.id), *open_answer(message, line.answers, where)))
-                    for place in message.places:
-                        line.channel.put(Release(place, True))
-                case Welcome(fd) if fd >= 0:
-                    line.status_page = StatusPage.open(fd)
-                    line.status_page.segment.close_descriptor()
-                case Attach():
-                    line.answers.attach(message)
-                case Forget(id):
-                    line.answers.forget(id)
-                case Trying(id):
-                    line.trying = id
-                case Goodbye():
-                    line.said_goodbye, line.status_page = True, None
+    def _read(self, connection: WorkerConnection, finished: Finished) -> None:
+        try:
+            messages = connection.receive()
+        except (OSError, EOFError) as error:
+            self._drop(connection)
+            if not isinstance(error, PermissionError):  # which is a failed handshake
+                self._to_connect.add(connection.rank)
+            self._retry_or_fail(connection, finished)
+        else:
+            connection.handle(messages, finished)
 
-    def _hang_up(self, line: _Line, finished: _Finished, redial: bool) -> None:
-        self._drop(line)
-        if redial:
-            self._to_dial.add(line.rank)
-        name, device = self._directory.name, self._directory.devices[line.rank]
-        for call in line.calls.values():
-            may_have_run = not line.said_goodbye and (call.request.id == line.trying or not call.request.is_suspect)
-            if may_have_run:
+    def _retry_or_fail(self, connection: WorkerConnection, finished: Finished) -> None:
+        """For the calls that were in flight on a connection that has ended."""
+        name = self._directory.name
+        device = self._directory.devices[connection.rank]
+        for call in connection.calls.values():
+            if connection.may_have_run(call.request):
                 call.retries -= 1
-                call.request = call.request._replace(is_suspect=True)
+                call.request = call.request._replace(runs_alone=True)
             if call.retries >= 0:
                 self._waiting.append(call)
             else:
@@ -331,21 +276,21 @@ class Client:
                 advice = "It is being replaced. Give the pool retries= to have such calls sent again."
                 finished.append((call, None, WorkerCrashedError(f"{text} {advice}", function=name, device=device)))
 
-    def _drop(self, line: _Line) -> None:
-        self._lines.remove(line)
-        self._selector.ignore(line.stream)
-        line.break_off()
-        (line.channel or line.stream).close()
+    def _drop(self, connection: WorkerConnection) -> None:
+        self._connections.remove(connection)
+        self._selector.ignore(connection.stream)
+        connection.close()
 
     def _end(self) -> None:
         self._on_end()
         with self._lock:
             self._closed = True
-            calls = [*self._waiting, *(call for line in self._lines for call in line.calls.values())]
+            calls = list(self._waiting)
             self._waiting.clear()
-            for line in self._lines.copy():
-                self._drop(line)
+            for connection in self._connections.copy():
+                calls += connection.calls.values()
+                self._drop(connection)
             self._wakeup.close()
-            self._arena = Arena()
+            self._arena = Arena()  # to let go of its memory
         for call in calls:
             call.future.set_exception(closed_error(self._directory.name))

@@ -19,7 +19,7 @@ Result = tuple[Any, BaseException | None]
 
 
 class BatchedFunction:
-    """It is loaded again only if something else has run since its last batch."""
+    """The user's function in one worker. It is loaded again only if something else has run since its last batch."""
 
     def __init__(self, run: Run, worker: Worker) -> None:
         self._run = run
@@ -83,4 +83,5 @@ class BatchedFunction:
             runner.current = task
 
     def _unload(self) -> None:
-        self._function = self._loaded_at = None
+        self._function = None
+        self._loaded_at = None

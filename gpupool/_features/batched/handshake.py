@@ -10,13 +10,21 @@ import secrets
 
 from gpupool._os.ipc import Connection
 
+# The bytes of a key, a nonce and a proof alike.
 SIZE = 32
 
 
 class Handshake:
+    """One side of the exchange. It never waits: call `advance` whenever the stream can be read."""
+
     def __init__(self, stream: Connection, key: bytes, address: bytes, is_client: bool) -> None:
-        self.stream, self._key, self._address, self._is_client = stream, key, address, is_client
-        self._nonce, self._heard = secrets.token_bytes(SIZE), b""
+        self.stream = stream
+        self._key = key
+        self._address = address
+        self._is_client = is_client
+        self._nonce = secrets.token_bytes(SIZE)
+        # So far, of the peer's nonce and then its proof.
+        self._received = b""
         if is_client:
             stream.send(self._nonce)
 
@@ -25,13 +33,15 @@ class Handshake:
 
     def advance(self) -> bool:
         """Read once. Returns whether the peer has proved itself, and raises `OSError` if it cannot."""
-        before = len(self._heard)
+        before = len(self._received)
         buffer = memoryview(bytearray(2 * SIZE - before))
-        if (count := self.stream.receive_into(buffer, wait=False)) == 0:
+        count = self.stream.receive_into(buffer, wait=False)
+        if count == 0:
             raise ConnectionResetError
-        self._heard += buffer[: count or 0]
-        nonce, proof = self._heard[:SIZE], self._heard[SIZE:]
-        if not self._is_client and before < SIZE <= len(self._heard):
+        self._received += buffer[: count or 0]
+        nonce = self._received[:SIZE]
+        proof = self._received[SIZE:]
+        if not self._is_client and before < SIZE <= len(self._received):
             self.stream.send(self._nonce + self._proof(False, nonce))
         if len(proof) < SIZE:
             return False

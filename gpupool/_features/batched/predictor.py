@@ -3,15 +3,24 @@
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any
+from typing import Any, NamedTuple
 
 from gpupool._features.batched.client import Client
 from gpupool._features.batched.directory import Directory, closed_error
 from gpupool._os import forks, platform
 
-# In a worker, by key: its own rank in that service, and how a task there calls it without a socket.
-local: dict[bytes, tuple[int, Callable[[tuple[Any, ...], dict[str, Any]], "Future[Any] | None"]]] = {}
-# In the process that owns the pool, by key.
+
+class LocalService(NamedTuple):
+    """A batched function that this very process serves, as one of its workers."""
+
+    rank: int
+    # Runs a call of the current task at once, given its args and kwargs. Between tasks it returns None.
+    call: Callable[[tuple[Any, ...], dict[str, Any]], "Future[Any] | None"]
+
+
+# In a worker, by key.
+served_here: dict[bytes, LocalService] = {}
+# In the process that owns the pool, by key: what ends the service.
 closers: dict[bytes, Callable[[], None]] = {}
 # By key. They outlive their handles, since a task gets a new copy of its handle with every call.
 _clients: dict[bytes, Client] = {}
@@ -26,7 +35,8 @@ class Predictor:
 
     def __init__(self, directory: Directory, executor: object = None) -> None:
         """Holding `executor` keeps its pool open."""
-        self._directory, self._executor = directory, executor
+        self._directory = directory
+        self._executor = executor
         self._closed = False
 
     @property
@@ -56,20 +66,26 @@ class Predictor:
         if not args and not kwargs:
             raise TypeError(f"a call of batched({self._directory.name}) needs an argument to stack")
         own_rank = None
-        if here := local.get(key):
-            if (future := here[1](args, kwargs)) is not None:
+        if local := served_here.get(key):
+            if (future := local.call(args, kwargs)) is not None:
                 return future
-            own_rank = here[0]
-        if (client := _clients.get(key)) is None:
-            with _lock:
-                if (client := _clients.get(key)) is None:
-                    client = _clients[key] = Client(self._directory, own_rank, lambda: _clients.pop(key, None))
-                    client.thread.start()
+            own_rank = local.rank
+        client = _clients.get(key) or self._start_client(own_rank)
         return client.submit(args, kwargs, will_wait)
+
+    def _start_client(self, own_rank: int | None) -> Client:
+        key = self._directory.key
+        with _lock:
+            client = _clients.get(key)
+            if client is None:
+                client = _clients[key] = Client(self._directory, own_rank, lambda: _clients.pop(key, None))
+                client.thread.start()
+        return client
 
     def close(self) -> None:
         """In the process that owns the pool, end the service for everyone. Elsewhere, end this process's use."""
-        self._closed, self._executor = True, None
+        self._closed = True
+        self._executor = None
         if closer := closers.get(self._directory.key):
             closer()
         if client := _clients.get(self._directory.key):

@@ -1,91 +1,97 @@
 """Running one batch of a batched function, so that one bad request fails alone."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
-
-import torch
+from typing import Any, Protocol
 
 from gpupool._errors import TransferError, WrongRows, is_out_of_memory, summarise
-from gpupool._features.batched import collate
+from gpupool._features.batched import collate, worker_rows
 from gpupool._features.batched.function import BatchedFunction
 from gpupool._features.batched.messages import Answer, Request, Serve
-from gpupool._serialize import decode
-from gpupool._serialize.layout import Span
-from gpupool._shm.arena import Arena
+from gpupool._features.batched.rows import OutgoingRow
+from gpupool._protocol.payloads import make
+from gpupool._shm.arena import Arena, Block
 from gpupool._shm.lending import Borrower
 from gpupool._worker import tracebacks
 from gpupool._worker.loop import Worker
 
 
-class Asked(NamedTuple):
-    request: Request
-    # Where its large leaves are, and where those of its answer go.
-    source: Borrower
+class Requester(Protocol):
+    """Whoever waits for an answer: a client, or a task of this worker."""
+
+    # Where the large leaves of its requests are, and where those of its answers go.
+    borrower: Borrower
     arena: Arena
-    reply: Callable[[Answer, collate.Row], None]
+
+    def reply(self, answer: Answer, blocks: list[Block]) -> None:
+        """`blocks` are those that the answer lies in."""
 
 
-class Batches:
+Batch = list[tuple[Requester, Request]]
+
+
+class BatchRunner:
+    """Runs the batches of one function, and replies to every request in them."""
+
     def __init__(self, serve: Serve, worker: Worker) -> None:
         self._name = serve.name
         self._function = BatchedFunction(serve.run, worker)
         self._transfers = worker.transfers
         self._device = worker.transfers.device
-        self._to_device = serve.to_device and not self._device.is_host
+        # Where batches are uploaded to, if anywhere.
+        self._gpu = self._device if serve.to_device and not self._device.is_host else None
 
-    def answer(self, batch: list[Asked]) -> None:
-        """All of `batch` have one form."""
+    def answer(self, batch: Batch) -> None:
+        """All of `batch` have one form. If it fails, each half is run again, down to single requests."""
         error = self._attempt(batch)
         if error is None:
             return
         out_of_memory = is_out_of_memory(error)
-        if len(batch) == 1 or isinstance(error, WrongRows):
-            self._refuse(batch, error)
-            batch = []
-        error.__traceback__ = None
+        is_final = len(batch) == 1 or isinstance(error, WrongRows)
+        if is_final:
+            self._reply_with_error(batch, error)
+        error.__traceback__ = None  # its frames hold the batch's memory
         del error
         if out_of_memory:
             self._transfers.make_room()
-        if batch:
-            self.answer(batch[: len(batch) // 2])
-            self.answer(batch[len(batch) // 2 :])
+        if not is_final:
+            middle = len(batch) // 2
+            self.answer(batch[:middle])
+            self.answer(batch[middle:])
 
-    def _attempt(self, batch: list[Asked]) -> BaseException | None:
-        first = batch[0].request
+    def _attempt(self, batch: Batch) -> BaseException | None:
+        """Reply to all of `batch`, or to none and return why."""
+        _, first = batch[0]
 
         def call(function: Callable[..., Any]) -> Any:
-            leaves, sources = [one.request.leaves for one in batch], [one.source for one in batch]
-            stacked = collate.stack(first.form, leaves, sources, self._upload if self._to_device else None)
-            return function(*stacked[0], **stacked[1]) if first.has_keywords else function(*stacked)
+            leaves = [request.leaves for _, request in batch]
+            borrowers = [requester.borrower for requester, _ in batch]
+            stacked = worker_rows.stack(first.form, leaves, borrowers, self._gpu)
+            if not first.has_keywords:
+                return function(*stacked)
+            args, kwargs = stacked
+            return function(*args, **kwargs)
 
-        value, error = self._function.call(call)
+        output, error = self._function.call(call)
         if error is not None:
             return error
-        rows = [collate.Row(one.arena) for one in batch]
+        rows = [OutgoingRow(requester.arena) for requester, _ in batch]
         try:
-            form = collate.split(value, rows, self._read, self._name)
+            form = worker_rows.split(output, rows, self._device, self._name)
         except Exception as failure:
             return failure
-        for one, row in zip(batch, rows, strict=True):
-            places = [block.id for block in row.blocks] if row.blocks else []
-            one.reply(Answer(one.request.id, form, row.leaves, places, None), row)
+        for (requester, request), row in zip(batch, rows, strict=True):
+            block_ids = [block.id for block in row.blocks] if row.blocks else []
+            requester.reply(make(Answer, (request.id, form, row.leaves, block_ids, None)), row.blocks)
         return None
 
-    def _upload(self, data: bytes | torch.UntypedStorage) -> torch.UntypedStorage:
-        source, nbytes = (data, len(data)) if isinstance(data, bytes) else (data.data_ptr(), data.nbytes())
-        storage = decode.own_memory(nbytes, self._device.torch_device)
-        self._device.upload(storage, source, nbytes, data)
-        return storage
-
-    def _read(self, span: Span) -> bytes:
-        return self._device.read([span])[0]
-
-    def _refuse(self, batch: list[Asked], error: BaseException) -> None:
+    def _reply_with_error(self, batch: Batch, error: BaseException) -> None:
         tracebacks.annotate(error)
-        text = tracebacks.format_traceback(error)
-        try:
-            payload = collate.dump(error, "the exception")
-        except Exception as failure:
-            payload = collate.dump(TransferError(f"{self._name} raised {summarise(error)}; {failure}"), "")
-        for one in batch:
-            one.reply(Answer(one.request.id, (collate.OTHER,), [payload], [], text), collate.Row(one.arena))
+        traceback = tracebacks.format_traceback(error)
+        for requester, request in batch:
+            row = OutgoingRow(requester.arena)
+            try:
+                row.add_other(error, "the exception")
+            except Exception as failure:
+                row.add_other(TransferError(f"{self._name} raised {summarise(error)}; {failure}"), "the exception")
+            block_ids = [block.id for block in row.blocks]
+            requester.reply(Answer(request.id, collate.OTHER_FORM, row.leaves, block_ids, traceback), row.blocks)
