@@ -222,8 +222,8 @@ class Simulator:
         self._report(worker, ev.ContextLost("an assert", ""))
         assert worker.killed
 
-    def die(self, worker, final=False):
-        while worker.unreported:
+    def die(self, worker, final=False, loses_reports=False):
+        while worker.unreported and not loses_reports:
             self.report(worker)
         if final:
             self._report(worker, ev.StartFailed("it raised", ""))
@@ -411,6 +411,7 @@ class Simulator:
                 worker.stalled = True
             case ev.ConfirmOverrun(ticket):
                 assert task is worker.running and self.now >= worker.since + self.timeout, "timed out early"
+                assert not worker.signalled, "a time-out cuts short the grace of a stop"
                 self._take_back(worker)
                 worker.die_by = min(worker.die_by, self.now + OVERDUE_GRACE)
                 self._report(worker, ev.Overran(ticket))
@@ -479,10 +480,11 @@ class Simulator:
 
     def _cost_of_death(self, worker):
         cost = dict.fromkeys(worker.downloading, Fault.DOWNLOAD_LOST)
-        if worker.running and worker.running is worker.overdue:
-            cost[worker.running] = Fault.TIMED_OUT
-        elif worker.running:
-            cost[worker.running] = Fault.CONTEXT_LOST if worker.lost_context else Fault.CRASHED
+        for task in filter(None, [*worker.unreported, worker.running]):
+            if task is worker.overdue:
+                cost[task] = Fault.TIMED_OUT
+            else:
+                cost[task] = Fault.CONTEXT_LOST if worker.lost_context else Fault.CRASHED
         return dict.fromkeys(cost, Fault.TERMINATED) if self.terminated else cost
 
     def _may_retry(self, task):

@@ -37,8 +37,10 @@ def disturb(rng, sim, worker):
         sim.unlaunchable.add(worker.rank)
     elif choice < 0.67:
         worker.lingers = True
+    elif choice < 0.7:
+        sim.dismiss(worker)
     else:
-        sim.die(worker, final=rng.random() < 0.1)
+        sim.die(worker, final=rng.random() < 0.1, loses_reports=rng.random() < 0.3)
 
 
 def go_on(rng, sim, worker, scarcity):
