@@ -94,6 +94,7 @@ def test_calls_from_different_processes_share_a_batch(solo, serve, fork):
 
 @pytest.mark.smoke
 def test_large_frames_go_through_shared_memory_that_is_reused(solo, serve, fork):
+    solo.submit(int).result()  # the worker has started, whichever tests ran before
     predict = serve(solo, lambda frames: frames[:, 0])
 
     def blocks_used():
