@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from gpupool._internals import of_torch
 from gpupool._serialize import layout, torch_reducers
 from gpupool._shm import memmap, shared_ranges
 
@@ -76,7 +77,7 @@ def _describe_array(value: "np.ndarray[Any, Any]") -> Described:
 
 
 def _describe_tensor(value: torch.Tensor) -> Described:
-    with torch._C.DisableTorchFunctionSubclass():
+    with of_torch.ignoring_subclasses():
         plain = value.detach()
         if not torch_reducers.is_strided(plain):
             return Described(tuple(torch_reducers.reduce_unstrided(plain)[:3]))

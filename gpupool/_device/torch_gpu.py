@@ -9,6 +9,7 @@ import torch
 
 from gpupool._device.device import ENDED, Device, Event, Fence, Target
 from gpupool._errors import GPUPoolError
+from gpupool._internals import of_torch
 from gpupool._os.memory import Segment
 from gpupool._protocol.status_page import StatusPage
 from gpupool._serialize import decode
@@ -50,7 +51,7 @@ class TorchGPU(Device):
         return super().record_fence()
 
     def synchronize(self) -> None:
-        torch._C._cuda_synchronize()
+        of_torch.synchronize()
 
     def pin(self, segment: Segment) -> bool:
         return False

@@ -9,6 +9,7 @@ import sys
 import weakref
 from collections.abc import Mapping
 
+from gpupool._internals import of_python
 from gpupool._launch import interpreter
 from gpupool._os import forks, platform
 from gpupool._os.memory import system
@@ -50,7 +51,12 @@ class ForkServer:
         with theirs:
             theirs.setblocking(True)
             self._process = subprocess.Popen(
-                [sys.executable, *interpreter.flags(), "-c", interpreter.program("forkserver", (theirs.fileno(),))],
+                [
+                    sys.executable,
+                    *of_python.interpreter_flags(),
+                    "-c",
+                    interpreter.program("forkserver", (theirs.fileno(),)),
+                ],
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=self._log,

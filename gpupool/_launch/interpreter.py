@@ -1,16 +1,10 @@
 """The command for a new interpreter that runs gpupool's own code, and never the user's `__main__`."""
 
 import os
-import subprocess
 import sys
 
 # The package of the modules that a new interpreter starts in. Its name shows in that process's command line.
 ENTRY = "gpupool._worker_main"
-
-
-def flags() -> list[str]:
-    """This interpreter's own options, such as `-O` and `-W`, for a new one to share."""
-    return subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined,no-any-return]
 
 
 def _path() -> list[str]:

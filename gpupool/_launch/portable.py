@@ -6,6 +6,7 @@ import sys
 import threading
 from collections.abc import Mapping
 
+from gpupool._internals import of_python
 from gpupool._launch import interpreter
 from gpupool._launch.posix import PosixProcess, output_fd
 from gpupool._launch.process import Notify, posix_exit_status
@@ -27,7 +28,12 @@ class _SpawnedProcess(PosixProcess):
         lifeline = self._new_lifeline(theirs)
         self.sentinel = wakeup = self._own(Wakeup())
         child = subprocess.Popen(
-            [sys.executable, *interpreter.flags(), "-c", interpreter.program("portable", (tuple(fds), lifeline))],
+            [
+                sys.executable,
+                *of_python.interpreter_flags(),
+                "-c",
+                interpreter.program("portable", (tuple(fds), lifeline)),
+            ],
             stdin=subprocess.DEVNULL,
             stdout=output_fd(1, theirs),
             stderr=output_fd(2, theirs),

@@ -8,6 +8,7 @@ import subprocess
 import sys
 from collections.abc import Mapping
 
+from gpupool._internals import of_python
 from gpupool._launch import interpreter
 from gpupool._launch.process import FAULT_ADVICE, MEMORY_ADVICE, ExitStatus, LocalProcess, Notify
 from gpupool._os import win32
@@ -101,7 +102,7 @@ class _SpawnedProcess(LocalProcess):
         if not kernel.GetConsoleCP():
             flags |= subprocess.CREATE_NO_WINDOW
         self._child = child = subprocess.Popen(
-            [_python(self._environment), *interpreter.flags(), "-c", _READ_PROGRAM],
+            [_python(self._environment), *of_python.interpreter_flags(), "-c", _READ_PROGRAM],
             stdin=subprocess.PIPE,
             stdout=_output_fd(1),
             stderr=_output_fd(2),

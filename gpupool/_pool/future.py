@@ -1,13 +1,15 @@
 """The future that `submit` returns."""
 
 import functools
+import logging
 import threading
 import weakref
 from collections.abc import Callable
-from concurrent.futures import Future, _base
+from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from gpupool import _ipython as ipython
+from gpupool._internals import of_python
 from gpupool._os import forks, interruptible, platform
 from gpupool._pool import error_messages
 from gpupool._pool.supervisor import Supervisor
@@ -51,9 +53,9 @@ class TaskFuture(interruptible.Future[_T]):
     def running(self) -> bool:
         task = self.task
         with self._condition:
-            if self._state == _base.PENDING and task is not None and task.is_running():
-                self._state = _base.RUNNING
-            return self._state == _base.RUNNING
+            if self._state == of_python.PENDING and task is not None and task.is_running():
+                self._state = of_python.RUNNING
+            return self._state == of_python.RUNNING
 
     def cancel(self) -> bool:
         if self.task is not None and not self.running():
@@ -72,8 +74,8 @@ class TaskFuture(interruptible.Future[_T]):
 
     def _mark_running(self) -> None:
         with self._condition:
-            if self._state == _base.PENDING:
-                self._state = _base.RUNNING
+            if self._state == of_python.PENDING:
+                self._state = of_python.RUNNING
 
     def _when_free(self, change: Callable[..., None], *args: Any) -> None:
         """Ctrl-C inside `concurrent.futures.wait` can leave a future's lock held, and that may not stop the pool."""
@@ -123,7 +125,7 @@ class TaskFuture(interruptible.Future[_T]):
 
     def _mark_cancelled(self) -> None:
         with self._condition:
-            self._state = _base.CANCELLED
+            self._state = of_python.CANCELLED
             self.set_running_or_notify_cancel()
             self._condition.notify_all()
         if not self._cancelled_by_caller:
@@ -143,4 +145,4 @@ class TaskFuture(interruptible.Future[_T]):
             try:
                 callback(self)
             except Exception:
-                _base.LOGGER.exception("exception calling callback for %r", self)
+                logging.getLogger("concurrent.futures").exception("exception calling callback for %r", self)

@@ -12,6 +12,7 @@ from typing import Any
 from gpupool import _ipython as ipython
 from gpupool._code import per_worker
 from gpupool._code.caller.encoder import Encoder
+from gpupool._internals import of_python
 from gpupool._launch.backend import Backend
 from gpupool._options import Options
 from gpupool._os import forks, machine, platform
@@ -210,8 +211,7 @@ def _finish_at_exit() -> None:
             pool.abort()
 
 
-# The standard library's own hook: it runs while threads can still start, and in `multiprocessing` children too.
-threading._register_atexit(_finish_at_exit)  # type: ignore[attr-defined]
+of_python.before_threads_are_joined(_finish_at_exit)
 per_worker.listeners.append(_clear_everywhere)
 ipython.after_cell_callbacks.append(_after_cell)
 platform.at_fork(after_in_child=_live.clear)

@@ -9,8 +9,6 @@ from gpupool._protocol.wire_format import Flat, message
 
 # The kinds of segment that `share` makes.
 READ_ONLY, WRITABLE = "read-only", "writable"
-# What a task does instead of only calling its function: a step of a stream, or a call inside a process group.
-OPEN, ADVANCE, CLOSE, JOIN = "open", "advance", "close", "join"
 # What one call gave: a result and None, or an exception and the text of its traceback.
 Outcome = tuple[Payload, str | None]
 # A task's seconds of computing, the seconds that its worker was starved before it, and maybe its reserved GPU memory.
@@ -112,7 +110,7 @@ class Run(NamedTuple):
     # Whether the task may write to its arguments where they lie: not if it may have to run again.
     in_place: bool
     module_facts: tuple[ModuleFact, ...]
-    # OPEN, ADVANCE or CLOSE and a stream's id, or JOIN, a store's path or address, and a backend.
+    # What to do instead of only calling the function: a name in `Runner.actions`, and its details.
     action: tuple[Any, ...] | None
     items: list[Payload]
 

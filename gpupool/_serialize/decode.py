@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from gpupool._internals import of_torch
 from gpupool._protocol.payloads import PICKLE, PLAIN, TENSOR, InFile, InShared, Payload, Spec
 from gpupool._serialize import class_tokens
 from gpupool._serialize.layout import DTYPES, Array
@@ -146,8 +147,7 @@ def tensor_from(spec: Spec, memory: list[Memory]) -> torch.Tensor:
     result = torch.empty(0, dtype=DTYPES[dtype], device=storage.device)
     result.set_(storage, offset, shape, strides)
     if is_conj or is_neg:
-        torch._C._set_conj(result, is_conj)
-        torch._C._set_neg(result, is_neg)
+        of_torch.set_lazy_flags(result, is_conj, is_neg)
     return result
 
 

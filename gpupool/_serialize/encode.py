@@ -22,6 +22,7 @@ from gpupool._shm.arena import Arena, Block
 
 ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 _WORTH_A_THREAD = 512 << 10
+_ONE_TENSOR = (TENSOR,)
 
 # Large spans, each with the block that it is to be copied to.
 BlockCopies = list[tuple[Span, Block]]
@@ -114,6 +115,15 @@ def _plain_size(value: Any) -> int:
 
 def pack_plain(value: Any) -> OutgoingPayload:
     return OutgoingPayload(payloads.plain(value), _plain_size(value))
+
+
+def pack_small_argument(value: Any, on_device: bool) -> OutgoingPayload | None:
+    """The tuple `(value,)`, if that is one small tensor. It saves a map's commonest item the general steps."""
+    try:
+        payload = small_tensor.pack(_ONE_TENSOR, value, on_device, read_each) if is_simple(value) else None
+    except RuntimeError:  # a tensor with no storage, which pickling will report
+        return None
+    return None if payload is None else OutgoingPayload(payload, payload.buffers[0].nbytes)
 
 
 def read_each(spans: list[Span]) -> list[bytes]:

@@ -4,6 +4,8 @@ import copyreg
 import types
 from typing import Any
 
+from gpupool._internals import of_python
+
 # Set by the interpreter beside `args`, and left out of the standard pickle.
 _EXTRA = {AttributeError: ("name",), NameError: ("name",), StopIteration: ("value",), SystemExit: ("code",)}
 
@@ -16,7 +18,7 @@ def reduce_exception(error: BaseException) -> Any:
     standard: Any = error.__reduce__()
     _, arguments, *rest = standard
     attributes = dict(rest[0] or {}) if rest else {}
-    names = [*copyreg._slotnames(kind)]  # type: ignore[attr-defined]
+    names = [*of_python.slot_names(kind)]
     names += [name for base, extra in _EXTRA.items() if isinstance(error, base) for name in extra]
     attributes.update({name: getattr(error, name) for name in names if hasattr(error, name)})
     attributes["args"] = error.args

@@ -14,6 +14,7 @@ import numpy as np
 import torch
 
 from gpupool._errors import GPUPoolError
+from gpupool._internals import of_torch
 from gpupool._os.memory import Segment
 from gpupool._protocol.messages import WRITABLE
 from gpupool._protocol.payloads import InFile, InShared, Spec, make
@@ -103,7 +104,7 @@ class Span:
 
     def gpu_bytes(self) -> torch.Tensor:
         assert isinstance(self.owner, torch.Tensor)
-        with torch._C.DisableTorchFunctionSubclass():
+        with of_torch.ignoring_subclasses():
             storage = self.owner.untyped_storage()
         flat = torch.empty(0, dtype=torch.uint8, device=storage.device)
         return flat.set_(storage, self.address - storage.data_ptr(), (self.nbytes,), (1,))
@@ -307,7 +308,7 @@ def lay_out(
     """A span goes to the device if any tensor in it is on a GPU, or has its `id` in `moving`."""
     if not leaves:
         return (), []
-    with torch._C.DisableTorchFunctionSubclass():
+    with of_torch.ignoring_subclasses():
         if (apart := _lay_out_apart(leaves, moving, by_reference)) is not None:
             return apart
         layout = _Layout(moving, by_reference)

@@ -3,21 +3,20 @@
 import dataclasses
 import functools
 import os
-import random
 import types
 import typing
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 
+from gpupool._internals import of_libraries, of_python, of_torch
 from gpupool._serialize import by_value, class_tokens, torch_reducers
 
 # Each process has its own. `from random import random` is a method of one of these.
 SINGLETONS: dict[int, tuple[str, str]] = {
-    id(random._inst): ("random", "_inst"),
-    id(np.random.mtrand._rand): ("numpy.random.mtrand", "_rand"),
+    id(of_python.RANDOM): of_python.RANDOM_NAME,
+    id(of_libraries.NUMPY_RANDOM): of_libraries.NUMPY_RANDOM_NAME,
     id(torch.default_generator): ("torch", "default_generator"),
     id(os.environ): ("os", "environ"),
     id(dataclasses.MISSING): ("dataclasses", "MISSING"),
@@ -57,9 +56,8 @@ REDUCERS: dict[type, Callable[[Any], Any]] = {
     torch.UntypedStorage: torch_reducers.reduce_storage,
     torch.TypedStorage: torch_reducers.reduce_storage,
     torch.jit.ScriptFunction: torch_reducers.reduce_script_function,
-    torch._C.ScriptMethod: torch_reducers.reduce_script_method,
-    torch._ops.OpOverload: lambda obj: (_operator, (str(obj),)),
-    torch._ops.OpOverloadPacket: lambda obj: (_operator, (str(obj),)),
+    of_torch.ScriptMethod: torch_reducers.reduce_script_method,
+    **dict.fromkeys(of_torch.OPERATOR_TYPES, lambda obj: (_operator, (str(obj),))),
 }
 if variadic := getattr(typing, "TypeVarTuple", None):
     REDUCERS[variadic] = lambda obj: (type(obj), (obj.__name__,))

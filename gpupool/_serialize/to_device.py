@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from gpupool._errors import TransferError
+from gpupool._internals import of_torch
 from gpupool._protocol.messages import WRITABLE
 from gpupool._serialize import decode, nested, torch_reducers
 from gpupool._serialize.encode import ATOMS, is_plain
@@ -72,7 +73,7 @@ class DevicePlacement:
             function = function.func
         if isinstance(function, types.MethodType):
             function = function.__self__
-        if isinstance(function, torch._C.ScriptMethod):
+        if isinstance(function, of_torch.ScriptMethod):
             self.self_moving.append(function)
         elif isinstance(function, torch.nn.Module):
             self.add_arguments([function])
@@ -133,8 +134,8 @@ def _finish_move(value: Any, self_moving: list[Any], optimizers_and_schedulers: 
     schedulers = [one for one in optimizers_and_schedulers if hasattr(one, "optimizer")]
     replaced = {}
     for obj in self_moving:
-        if isinstance(obj, torch._C.ScriptMethod):
-            torch.jit._recursive.wrap_cpp_module(obj.owner).to(device)  # type: ignore[no-untyped-call]
+        if isinstance(obj, of_torch.ScriptMethod):
+            of_torch.owner_of(obj).to(device)
         elif isinstance(obj, torch.nn.Module) and any(weight.is_meta for weight in obj.parameters()):
             continue  # it has no values to move
         else:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.nn.utils import parametrize
 
+from gpupool._internals import of_torch
 from gpupool._serialize import decode
 
 Reduction = tuple[Any, ...]
@@ -67,7 +68,7 @@ def reduce_tensor(tensor: torch.Tensor, add_leaf: Callable[[torch.Tensor], int],
         source: Any = tensor if tensor.is_leaf else tensor.detach()
         own = _Reduced((source.cpu() if source.is_cuda else source).__reduce_ex__(5))
         return _move, (own, moving)
-    with torch._C.DisableTorchFunctionSubclass():
+    with of_torch.ignoring_subclasses():
         if is_strided(tensor):
             data = _Reduced((decode.tensor, (add_leaf(tensor),)))
         else:
@@ -77,7 +78,7 @@ def reduce_tensor(tensor: torch.Tensor, add_leaf: Callable[[torch.Tensor], int],
             data = _Reduced((_move, (own, (moving or tensor.is_cuda) and not tensor.is_meta)))
         is_leaf = tensor.is_leaf
         hooks = [*(tensor._backward_hooks or {}).values()] if is_leaf else []
-        state = tensor.grad if is_leaf else None, hooks, torch._utils._get_obj_state(tensor)  # type: ignore[no-untyped-call]
+        state = tensor.grad if is_leaf else None, hooks, of_torch.get_attributes(tensor)
         return with_class, (data, kind, is_leaf and tensor.requires_grad), state, None, None, _set_state
 
 
@@ -142,7 +143,7 @@ def _move(tensor: torch.Tensor, moving: bool) -> torch.Tensor:
 def with_class(data: torch.Tensor, kind: type[torch.Tensor], requires_grad: bool) -> torch.Tensor:
     if kind is torch.Tensor:
         return data.requires_grad_(requires_grad)
-    return torch.Tensor._make_subclass(kind, data, requires_grad)
+    return of_torch.make_subclass(kind, data, requires_grad)
 
 
 def _set_state(tensor: torch.Tensor, state: tuple[torch.Tensor | None, list[Any], Any]) -> None:
@@ -154,7 +155,7 @@ def _set_state(tensor: torch.Tensor, state: tuple[torch.Tensor | None, list[Any]
     if type(tensor).__setstate__ is not torch.Tensor.__setstate__:
         tensor.__setstate__(attributes)  # type: ignore[no-untyped-call]
     elif attributes:
-        torch._utils._set_obj_state(tensor, attributes)  # type: ignore[no-untyped-call]
+        of_torch.set_attributes(tensor, attributes)
 
 
 def reduce_storage(storage: torch.UntypedStorage | torch.TypedStorage) -> Reduction:
@@ -204,7 +205,7 @@ def reduce_script_function(function: Any) -> Reduction:
 
 
 def reduce_script_method(method: Any) -> Reduction:
-    return getattr, (torch.jit._recursive.wrap_cpp_module(method.owner), method.name)  # type: ignore[no-untyped-call]
+    return getattr, (of_torch.owner_of(method), method.name)
 
 
 def _script(archive: bytes, on_gpu: bool, weights: dict[str, torch.Tensor]) -> Any:
@@ -232,7 +233,5 @@ def set_weights(module: torch.nn.Module, weights: dict[str, torch.Tensor]) -> No
 
 def _parametrized(kind: type[torch.nn.Module], names: list[str]) -> torch.nn.Module:
     module = kind.__new__(kind)
-    parametrize._inject_new_class(module)
-    for name in names:
-        parametrize._inject_property(module, name)
+    of_torch.make_parametrized(module, names)
     return module

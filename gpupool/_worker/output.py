@@ -11,6 +11,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
+from gpupool._internals import of_python
 from gpupool._os import forks
 from gpupool._protocol.messages import Logged, Printed, Warned
 from gpupool._protocol.wire_format import Message
@@ -156,7 +157,7 @@ class OutputCapture:
             self._warned = True
         if self._warned:  # let the next task give the same warning
             self._warned = False
-            warnings._filters_mutated()  # type: ignore[attr-defined]
+            of_python.forget_shown_warnings()
 
     def _warn(self, message: Any, category: type[Warning], filename: str, lineno: int, *rest: Any, **more: Any) -> None:
         if forks.pid != self._pid:

@@ -6,7 +6,6 @@ It runs no user code, never touches CUDA and computes nothing, so that its forks
 import contextlib
 import ctypes
 import fcntl
-import multiprocessing
 import os
 import select
 import signal
@@ -17,6 +16,7 @@ import traceback
 from pathlib import Path
 from typing import NoReturn
 
+from gpupool._internals import of_python
 from gpupool._protocol.worker_fds import STATUS, ForkFds, WorkerFds
 from gpupool._worker_main import startup
 
@@ -61,7 +61,7 @@ def _prepare() -> None:
     """Runs in a new worker, once it has the caller's environment."""
     time.tzset()
     # Python 3.14 would start a task's `DataLoader` workers afresh, where no class from a script or cell exists.
-    multiprocessing.context._default_context._default_context = multiprocessing.get_context("fork")  # type: ignore[attr-defined,unused-ignore]
+    of_python.fork_by_default()
 
 
 class _Server:

@@ -1,12 +1,10 @@
 """A new worker's first and last steps. It takes its environment, which assigns its GPU, before it touches CUDA."""
 
-import atexit
 import contextlib
 import functools
 import gc
 import os
 import sys
-import threading
 import traceback
 import types
 import warnings
@@ -24,6 +22,7 @@ from gpupool._errors import summarise
 from gpupool._features.batched import worker as batched
 from gpupool._features.run_all import worker as run_all
 from gpupool._features.stream import worker as stream
+from gpupool._internals import of_python, of_torch
 from gpupool._os import forks
 from gpupool._os.ipc import Connection, Pipe
 from gpupool._protocol.channel import Channel
@@ -99,8 +98,7 @@ def _run(fds: WorkerFds, caller: int, prepare: Callable[[], None]) -> None:
     for feature in _FEATURES:
         feature.install(worker)
     worker.run(messages[1:])
-    threading._shutdown()  # type: ignore[attr-defined]
-    atexit._run_exitfuncs()
+    of_python.finish_as_at_exit()
     for output in (sys.stdout, sys.stderr):
         with contextlib.suppress(Exception):
             output.flush()
@@ -116,7 +114,7 @@ def _probe() -> GPUCount:
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         if torch.cuda.is_available():
-            return GPUCount(torch._C._cuda_getDeviceCount(), "")
+            return GPUCount(of_torch.gpu_count(), "")
     return GPUCount(0, "; ".join(str(warning.message) for warning in caught))
 
 

@@ -13,7 +13,7 @@ from tests.support.tasks import throw
 TASKS = 300
 
 
-def test_a_full_device_is_rested_and_comes_back_when_it_has_room(new_pool, gates, notices, tmp_path):
+def test_a_full_device_backs_off_and_comes_back_when_it_has_room(new_pool, gates, notices, tmp_path):
     def task():
         if current_worker().rank == 1:
             return healthy.hold()
@@ -26,8 +26,9 @@ def test_a_full_device_is_rested_and_comes_back_when_it_has_room(new_pool, gates
     executor.run_all(int)
     futures = [executor.submit(task) for _ in range(TASKS)]
     eventually(lambda: notices("memory"), "the warning", patience=20)
+    eventually(lambda: executor.stats()[0].state == "resting", "stats to show it")
     room.open()
-    eventually(lambda: sum(future.done() for future in futures) >= TASKS - 1, "the rested worker to do the rest")
+    eventually(lambda: sum(future.done() for future in futures) >= TASKS - 1, "that worker to do the rest")
     healthy.open()
     assert 2 <= sum(future.exception() is not None for future in futures) <= 10
     attempts = map(float, log.read_text().split())
@@ -49,7 +50,7 @@ def test_with_retries_no_task_is_lost(new_pool, gate, notices):
 @pytest.mark.parametrize(
     ("workers", "error"), [(1, torch.OutOfMemoryError), (2, ValueError)], ids=["no other worker", "another error"]
 )
-def test_no_rest_where_it_would_not_help(new_pool, notices, workers, error):
+def test_no_back_off_where_it_would_not_help(new_pool, notices, workers, error):
     with new_pool(workers) as executor:
         executor.run_all(int)
         results = list(executor.map(throw, [error("failed")] * 20, return_exceptions=True))

@@ -265,6 +265,8 @@ class MapEncoder:
         """With `on_copied`, the bytes of `args` may be read later."""
         if encode.is_plain(args):
             return encode.pack_plain(args)
+        if len(args) == 1 and (small := encode.pack_small_argument(args[0], self._encoder.to_device)):
+            return small
         value = encode.as_tensors(args, self._encoder.to_device) or self._pickle_item(args)
         packer = self._encoder.packer
         return packer.pack(value) if on_copied is None else packer.pack_later(value, on_copied)

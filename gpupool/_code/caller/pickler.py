@@ -18,13 +18,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from cloudpickle.cloudpickle import _dynamic_class_reduce
 
 from gpupool._code.caller import importable
 from gpupool._code.caller.module_drift import ModuleFacts
 from gpupool._code.introspect import cell_contents, closure_values, is_library, names_in
 from gpupool._code.per_worker import Loader
 from gpupool._ids import new_id
+from gpupool._internals import of_libraries, of_torch
 from gpupool._protocol.code import GlobalName
 from gpupool._serialize import by_value, class_tokens, decode
 from gpupool._serialize.encode import is_plain
@@ -116,7 +116,7 @@ class ClassByValue:
 
     def __reduce__(self) -> tuple[Any, ...]:
         cls = self._cls
-        make, arguments, (members, slots), _, _, fill = _dynamic_class_reduce(cls)
+        make, arguments, (members, slots), _, _, fill = of_libraries.reduce_class(cls)
         members.pop("__slotnames__", None)  # pickling an instance adds it, and that is no change
         enum_attributes = {}
         if issubclass(cls, enum.Enum):
@@ -220,7 +220,7 @@ class PickledCall(PickledValue):
         return NotImplemented
 
     def mutable_ids(self) -> MutableIds:
-        with torch._C.DisableTorchFunctionSubclass():
+        with of_torch.ignoring_subclasses():
             storages = {_storage_id(leaf) for leaf in self.leaves}
         # Pickle's memo has every object that it met, by `id`.
         objects = {key for key, (_, obj) in self.memo.copy().items() if _is_mutable(obj)}

@@ -8,6 +8,7 @@ from typing import Any
 
 from gpupool._code import torch_modes
 from gpupool._code.caller import reloads
+from gpupool._internals import of_python
 
 # A level that nobody else asks about, so it stays in the root logger's cache until that is emptied.
 _PROBE_LEVEL = -0x6770
@@ -20,7 +21,7 @@ def _log_levels() -> dict[str, int]:
     """The level of each logger that has one."""
     global _levels
     # Any `setLevel` empties the root's cache, and looking at every logger would cost more than a small task.
-    if _PROBE_LEVEL not in getattr(logging.root, "_cache", ()):
+    if not of_python.is_level_cached(_PROBE_LEVEL):
         logging.root.isEnabledFor(_PROBE_LEVEL)
         loggers = [logging.root, *list(logging.root.manager.loggerDict.values())]
         _levels = {one.name: one.level for one in loggers if isinstance(one, logging.Logger)}

@@ -8,21 +8,16 @@ import pickle
 import sys
 import time
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 
 from gpupool._code import torch_modes
 from gpupool._code.worker.reloads import Reloader
+from gpupool._internals import of_torch
 from gpupool._protocol.code import CallerContext
 
 # How long `get_ready` holds good. After that, the folder may have been replaced.
 _SECONDS_READY = 0.1
-
-
-def _default_device() -> Any:
-    """An object that is replaced whenever the default device is set."""
-    return getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
 
 
 class TaskContext:
@@ -48,18 +43,15 @@ class TaskContext:
         self._default_modes = torch_modes.read()
         self._own_modes = self._default_modes
         self._modes = self._default_modes
+        self.inference = False
         # What `leave` goes back to.
-        self._device = _default_device()
+        self._device = of_torch.default_device_mode()
         self._threads = torch.get_num_threads()
 
         self._folder = ""
         self._callers_folder = ""
         # Where the initializer moved to, by the caller's folder at the time, which it stands in for.
         self._initializers_folder: dict[str, str] = {}
-
-    @property
-    def inference(self) -> bool:
-        return bool(self._modes[torch_modes.INFERENCE])
 
     def get_ready(self, pickled: bytes) -> None:
         """Do the next `enter` now, while the GPU is busy. No task may run in between."""
@@ -91,9 +83,9 @@ class TaskContext:
         torch.clear_autocast_cache()
         if torch.get_num_threads() != self._threads:
             torch.set_num_threads(self._threads)
-        if _default_device() is not self._device:
+        if of_torch.default_device_mode() is not self._device:
             torch.set_default_device(self._device and self._device.device)
-            self._device = _default_device()
+            self._device = of_torch.default_device_mode()
 
     @contextlib.contextmanager
     def aside(self) -> Iterator[None]:
@@ -111,7 +103,7 @@ class TaskContext:
     def keep(self) -> None:
         """Call it after the initializer, so that what that has set stays."""
         self._own_modes = torch_modes.overlay(self._default_modes, self._modes, torch_modes.read())
-        self._device = _default_device()
+        self._device = of_torch.default_device_mode()
         self._threads = torch.get_num_threads()
         with contextlib.suppress(OSError):
             self._initializers_folder[self._callers_folder] = os.getcwd()
@@ -125,6 +117,7 @@ class TaskContext:
         self._callers_folder = context.folder
         self._folder = self._initializers_folder.get(context.folder, context.folder)
         self._modes = torch_modes.overlay(self._own_modes, self._default_modes, context.modes)
+        self.inference = self._modes[torch_modes.INFERENCE]
         for name in self._log_levels.keys() | context.log_levels.keys():
             level = context.log_levels.get(name)
             if level != self._log_levels.get(name):

@@ -14,9 +14,10 @@ import torch
 
 from gpupool._device.device import Event
 from gpupool._device.nvidia import driver
-from gpupool._device.nvidia.driver import check, current_stream
+from gpupool._device.nvidia.driver import check
 from gpupool._device.nvidia.pinning import PinnedSegments
 from gpupool._errors import GPUPoolError
+from gpupool._internals.of_torch import current_stream
 from gpupool._protocol.messages import DOWNLOAD, UPLOAD
 from gpupool._protocol.status_page import DOWNLOADS_OFFSET, StatusPage
 

@@ -8,9 +8,10 @@ import torch
 from gpupool._device.device import Event, Fence, Target
 from gpupool._device.nvidia import driver
 from gpupool._device.nvidia.copy_streams import CopyStreams
-from gpupool._device.nvidia.driver import check, current_stream
+from gpupool._device.nvidia.driver import check
 from gpupool._device.nvidia.pinning import PinnedSegments
 from gpupool._device.torch_gpu import TorchGPU
+from gpupool._internals.of_torch import current_stream
 from gpupool._os.memory import Segment
 from gpupool._protocol.status_page import StatusPage
 from gpupool._serialize import decode, encode

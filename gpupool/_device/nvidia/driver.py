@@ -4,8 +4,6 @@ import ctypes
 import functools
 from ctypes import c_size_t, c_uint, c_void_p
 
-import torch
-
 from gpupool._os import platform
 
 _COPY = c_void_p, c_void_p, c_size_t, c_void_p
@@ -48,7 +46,3 @@ def new(function: str, *flags: int) -> int:
     """The handle that `function` gives."""
     check(getattr(load(), function)(ctypes.byref(handle := c_void_p()), *flags))
     return handle.value or 0
-
-
-def current_stream() -> int:
-    return torch._C._cuda_getCurrentRawStream(0)

@@ -14,8 +14,9 @@ import torch
 import torch.distributed as dist
 
 from gpupool._errors import GPUPoolError
+from gpupool._features.run_all import JOIN
 from gpupool._os import ipc
-from gpupool._protocol.messages import JOIN, Failed, Outcome, Run
+from gpupool._protocol.messages import Failed, Outcome, Run
 from gpupool._worker.loop import Worker
 from gpupool._worker_info import current_worker
 

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from gpupool._code import fingerprint_tensors
+from gpupool._internals import of_torch
 from gpupool._os import machine
 from gpupool._os.memory import Segment, round_up
 from gpupool._protocol.messages import READ_ONLY, WRITABLE
@@ -87,7 +88,7 @@ def _copy_in(leaves: list[Leaf], sharing: str) -> list[Leaf]:
 
 def _share_leaves(leaves: list[Leaf], writable: bool, memo: _Memo) -> None:
     """Add each leaf's shared copy to `memo`. A tensor keeps its class, its attributes and `requires_grad`."""
-    with torch.inference_mode(False), torch._C.DisableTorchFunctionSubclass():
+    with torch.inference_mode(False), of_torch.ignoring_subclasses():
         copies = _copy_in(leaves, WRITABLE if writable else READ_ONLY)
         for leaf, shared in zip(leaves, copies, strict=True):
             if isinstance(leaf, torch.Tensor) and isinstance(shared, torch.Tensor):

@@ -59,7 +59,7 @@ class Stats(Sequence[WorkerStats]):
         total = computing + copying + starved or 1.0
         if not tasks:
             return "No task has finished yet, so run some work and ask again."
-        if absent := [one for one in self if one.state in ("out of service", "is_backing_off")]:
+        if absent := [one for one in self if one.state in ("out of service", "resting")]:
             return (
                 f"Worker {absent[0].rank}, on {absent[0].device}, is {absent[0].state} and limits the job: "
                 "see its warning, and run `python -m gpupool`."

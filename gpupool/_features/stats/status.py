@@ -27,7 +27,7 @@ def worker_status(pool: Pool, slot: WorkerSlot) -> WorkerStatus:
     if slot.is_absent:
         return WorkerStatus("waiting for room")
     if slot.is_backing_off:
-        return WorkerStatus("is_backing_off", worker.process.pid)
+        return WorkerStatus("resting", worker.process.pid)
     return WorkerStatus("idle" if slot.state is State.READY else slot.state.value, worker.process.pid)
 
 

@@ -12,11 +12,11 @@ from typing import Any, TypeVar
 
 from gpupool import _ipython as ipython
 from gpupool._code.caller.encoder import Call
+from gpupool._features.stream import ADVANCE, CLOSE, OPEN
 from gpupool._ids import new_id
 from gpupool._os import interruptible
 from gpupool._pool.pool import INTERRUPT_GRACE, Pool
 from gpupool._pool.task import Results, Task
-from gpupool._protocol.messages import ADVANCE, CLOSE, OPEN
 from gpupool._scheduler.lifecycle import EXPENDABLE_PATIENCE
 from gpupool._serialize.encode import OutgoingPayload
 

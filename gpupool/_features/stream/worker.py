@@ -10,53 +10,36 @@ from typing import Any
 import torch
 
 from gpupool._code import torch_modes
-from gpupool._protocol.messages import ADVANCE, CLOSE, OPEN
+from gpupool._features.stream import ADVANCE, CLOSE, OPEN
+from gpupool._internals import of_torch
 from gpupool._worker.loop import Worker
-
-_C: Any = torch._C
 
 
 class _Paused:
     """What a generator had set when it yielded. Making one takes all that away from the tasks that follow."""
 
-    def __init__(self, function_modes: list[Any], device_context: Any) -> None:
-        self._modes, self._folder = torch_modes.read(), "/"
+    def __init__(self, outside: of_torch.FunctionModes) -> None:
+        self._modes = torch_modes.read()
+        self._folder = "/"
         with contextlib.suppress(OSError):
             self._folder = os.getcwd()
         self._output = sys.stdout, sys.stderr
         self._stream = torch.cuda.current_stream() if torch.cuda.is_initialized() else None  # type: ignore[no-untyped-call]
         if self._stream is not None:
             torch.cuda.set_stream(torch.cuda.default_stream())
-        self._function_modes, self._device_context = _swap_function_modes(function_modes, device_context)
-        # Leaving this guard restores the thread's autograd state exactly as it is now.
-        self._guard = _C._InferenceMode(False)
+        self._function_modes = of_torch.swap_function_modes(outside)
+        self._guard = of_torch.InferenceMode(False)
         self._guard.__enter__()
 
     def resume(self) -> None:
         self._guard.__exit__(None, None, None)
-        _swap_function_modes(self._function_modes, self._device_context)
+        of_torch.swap_function_modes(self._function_modes)
         if self._stream is not None:
             torch.cuda.set_stream(self._stream)
         with contextlib.suppress(OSError):
             os.chdir(self._folder)
         sys.stdout, sys.stderr = self._output
         torch_modes.write(self._modes)
-
-
-def _function_modes() -> tuple[list[Any], Any]:
-    """Torch keeps the default device as one of these."""
-    stack = [_C._get_function_stack_at(index) for index in range(_C._len_torch_function_stack())]
-    return stack, getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
-
-
-def _swap_function_modes(stack: list[Any], device_context: Any) -> tuple[list[Any], Any]:
-    before = _function_modes()
-    for _ in before[0]:
-        _C._pop_torch_function_stack()
-    for mode in stack:
-        _C._push_on_torch_function_stack(mode)
-    torch._GLOBAL_DEVICE_CONTEXT.device_context = device_context
-    return before
 
 
 class _Generators:
@@ -89,16 +72,16 @@ class _Generators:
                 self.close(id)
 
     def _within(self, id: int, step: Callable[[], Any], last: bool = False) -> Any:
-        outside = _function_modes()
+        outside = of_torch.function_modes()
         if paused := self._paused.pop(id, None):
             paused.resume()
         try:
             return step()
         finally:
             if last:
-                _swap_function_modes(*outside)
+                of_torch.swap_function_modes(outside)
             else:
-                self._paused[id] = _Paused(*outside)
+                self._paused[id] = _Paused(outside)
 
 
 def install(worker: Worker) -> None:

@@ -80,7 +80,7 @@ class RemoteChannel(BaseChannel):
         self._deliver(delivery)
 
     def arrive(self, data: bytes, arrays: list[Bytes], clock_offset: float) -> None:
-        """Take in a report's messages and buffers, on its process's thread. `clock_offset` turns its times into ours."""
+        """Take in a report's messages and buffers, on its process's thread. `clock_offset` corrects its times."""
 
         def copy_out(remote: BlockId, nbytes: int) -> BlockId:
             _, index = remote

@@ -67,7 +67,7 @@ class ObjectStore(Arena):
     def require(self, nbytes: int) -> None:
         """Ray spills to disk what does not fit."""
 
-    def pack(self, value: encode.Unoutgoing) -> encode.OutgoingPayload:
+    def pack(self, value: encode.Unpacked) -> encode.OutgoingPayload:
         outgoing = encode.pack(value, self, write=self._write, by_reference=ByReference.READ_ONLY)
         for segment in outgoing.segments:
             # Now, so that a store with no room fails this call, and not the pool.

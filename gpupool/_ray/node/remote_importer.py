@@ -36,7 +36,7 @@ class _Loader(importlib.abc.SourceLoader):
 
 
 class RemoteImporter(importlib.abc.MetaPathFinder):
-    """Asks the caller for each module. It comes before the search of this machine's files, where a copy may be out of date."""
+    """Asks the caller for each module. It comes before this machine's files, where a copy may be out of date."""
 
     def __init__(self, address: str, key: bytes, rank: int) -> None:
         self._address = address

@@ -1,0 +1,54 @@
+"""Private names of the standard library. They have run on CPython 3.10, 3.11, 3.12 and 3.14.
+
+`_pool/future.py` also subclasses `Future`, and so uses its `_state`, `_condition`, `_waiters` and `_done_callbacks`.
+"""
+
+import atexit
+import copyreg
+import logging
+import multiprocessing
+import random
+import subprocess
+import threading
+import warnings
+from collections.abc import Callable
+from concurrent.futures import _base
+
+PENDING, RUNNING, CANCELLED = _base.PENDING, _base.RUNNING, _base.CANCELLED
+# The generator behind the functions of `random`, and how to import it.
+RANDOM = random._inst
+RANDOM_NAME = "random", "_inst"
+
+
+def slot_names(cls: type) -> list[str]:
+    return copyreg._slotnames(cls)  # type: ignore[attr-defined,no-any-return]
+
+
+def interpreter_flags() -> list[str]:
+    """The options that give a new interpreter this one's settings."""
+    return subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined,no-any-return]
+
+
+def before_threads_are_joined(hook: Callable[[], None]) -> None:
+    """Unlike `atexit`, it runs while threads can still start, and in `multiprocessing` children too."""
+    threading._register_atexit(hook)  # type: ignore[attr-defined]
+
+
+def finish_as_at_exit() -> None:
+    """Join the threads and run the exit handlers, for a process that will end by `os._exit`."""
+    threading._shutdown()  # type: ignore[attr-defined]
+    atexit._run_exitfuncs()
+
+
+def fork_by_default() -> None:
+    """Unlike `set_start_method`, it leaves user code free to choose another."""
+    multiprocessing.context._default_context._default_context = multiprocessing.get_context("fork")  # type: ignore[attr-defined,unused-ignore]
+
+
+def forget_shown_warnings() -> None:
+    warnings._filters_mutated()  # type: ignore[attr-defined]
+
+
+def is_level_cached(level: int) -> bool:
+    """Whether the root logger has been asked about `level` since any logger's level last changed."""
+    return level in getattr(logging.root, "_cache", ())
