@@ -11,7 +11,7 @@ STEPS, BATCH_SIZE = 600, 64
 
 
 def train(model: nn.Module, images: torch.Tensor, labels: torch.Tensor) -> None:
-    # The weights are live, and CUDA tensors in a GPU worker. The gradients are this worker's own.
+    # The weights are shared, and CUDA tensors in a GPU worker. The gradients are this worker's own.
     optimizer = torch.optim.SGD(model.parameters(), lr=0.2)
     for _ in range(STEPS):
         batch = torch.randint(len(images), (BATCH_SIZE,), device=images.device)

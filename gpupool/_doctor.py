@@ -204,7 +204,7 @@ def _try_worker(report: Report, found: DeviceReport, executor: GPUPoolExecutor) 
     found.works = True
     if on_gpu and (error := executor.submit(_pin_some_memory).exception(_STEP_TIMEOUT)) is not None:
         report.add(
-            f"memory cannot be page-locked for {found.device}, so copies are slow: {summarise(error)}",
+            f"memory cannot be pinned for {found.device}, so copies are slow: {summarise(error)}",
             "Raise the limit with `ulimit -l unlimited`, or start the container with `--ulimit memlock=-1`.",
         )
 

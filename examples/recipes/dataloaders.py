@@ -36,7 +36,7 @@ training, held_out = make_dataset(4096), make_dataset(2048)
 with GPUPoolExecutor() as ex:
     model = ex.submit(train, nn.Linear(8, 2), training).result()
 
-    # With a buffersize, batches are drawn only as results are read, so the loader may be of any length.
+    # With a buffersize, batches are loaded only as results are read, so the loader may be of any length.
     loader = DataLoader(held_out, batch_size=256)
     with torch.no_grad():
         right = sum(ex.map(partial(count_right, model), loader, buffersize=8))

@@ -57,7 +57,7 @@ class TorchGPU(Device):
         return False
 
     def map_shared(self, segment: Segment, offset: int, nbytes: int) -> torch.UntypedStorage:
-        raise GPUPoolError("share(..., writable=True) reaches a GPU only through NVIDIA's driver. Use a snapshot.")
+        raise GPUPoolError("share(..., writable=True) reaches a GPU only through NVIDIA's driver. Share it read-only.")
 
     def free_memory(self) -> int:
         figures = _allocator_figures()

@@ -34,13 +34,13 @@ DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
 
 
 WRITE_TO_READ_ONLY = (
-    "a tensor from share(...) has been written to, and a snapshot is read-only. To update it, share again; "
+    "a tensor from share(...) has been written to, and it is read-only. To update it, share again; "
     "to write to it, use a .clone() or share(..., writable=True); a shared model may need .eval() first"
 )
 
 _WRITABLE_IS_LOCAL = (
-    "share(..., writable=True) is live memory of one machine, and cannot cross a cluster. Use GPUPoolExecutor for it, "
-    "or send a snapshot with share(...) and return what changes."
+    "share(..., writable=True) is the memory of one machine, and cannot cross a cluster. Use GPUPoolExecutor for it, "
+    "or send read-only data with share(...) and return what changes."
 )
 
 
@@ -215,6 +215,8 @@ def _groups(extents: list[_Extent]) -> Iterator[list[_Extent]]:
 
 
 class _Layout:
+    """Collects the specs and spans of one value, a group of overlapping leaves at a time."""
+
     def __init__(self, moving: Container[int], by_reference: ByReference | None) -> None:
         # By the index of the leaf.
         self.specs: dict[int, Spec] = {}

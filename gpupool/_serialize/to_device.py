@@ -7,7 +7,6 @@ as the call is unpickled: objects with their own `.to` move themselves, and opti
 import collections
 import functools
 import types
-import weakref
 from collections.abc import Iterable
 from typing import Any
 
@@ -16,7 +15,7 @@ import torch
 from gpupool._errors import TransferError
 from gpupool._internals import of_torch
 from gpupool._protocol.messages import WRITABLE
-from gpupool._serialize import decode, nested, torch_reducers
+from gpupool._serialize import decode, nested, optimizers, torch_reducers
 from gpupool._serialize.encode import ATOMS, is_plain
 from gpupool._serialize.pickler import PickledValue
 from gpupool._shm import shared_ranges
@@ -130,8 +129,6 @@ class DevicePlacement:
 def _finish_move(value: Any, self_moving: list[Any], optimizers_and_schedulers: list[Any]) -> Any:
     """In the worker, once `value` has been unpickled with its tensors on the device."""
     device = decode.target_device()
-    optimizers = [one for one in optimizers_and_schedulers if isinstance(one, torch.optim.Optimizer)]
-    schedulers = [one for one in optimizers_and_schedulers if hasattr(one, "optimizer")]
     replaced = {}
     for obj in self_moving:
         if isinstance(obj, of_torch.ScriptMethod):
@@ -142,41 +139,8 @@ def _finish_move(value: Any, self_moving: list[Any], optimizers_and_schedulers: 
             moved = obj.to(device)
             if moved is not None and moved is not obj:
                 replaced[id(obj)] = moved
-    for optimizer in optimizers:
-        _follow_parameters(optimizer)
-    for scheduler in schedulers:
-        _watch_steps(scheduler.optimizer)
+    optimizers.follow_move(optimizers_and_schedulers)
     return _Substitution(replaced).apply(value) if replaced else value
-
-
-def _watch_steps(optimizer: Any) -> None:
-    """A scheduler wraps its optimizer's `step`. That does not pickle, and without it the scheduler warns."""
-    if not hasattr(optimizer.step, "_wrapped_by_lr_sched"):
-        # Weakly, or the optimizer and its state would stay on the GPU until the next collection.
-        step = type(optimizer).step
-        owner = weakref.ref(optimizer)
-
-        @functools.wraps(step)
-        def watched(*args: Any, **kwargs: Any) -> Any:
-            vars(owner())["_opt_called"] = True
-            return step(owner(), *args, **kwargs)
-
-        vars(watched)["_wrapped_by_lr_sched"] = True
-        optimizer.step = watched
-
-
-def _follow_parameters(optimizer: torch.optim.Optimizer) -> None:
-    """Put the optimizer's state for each parameter on that parameter's device."""
-    for group in optimizer.param_groups:
-        # Torch keeps step counts on the CPU, except for these kernels.
-        stays = None if group.get("capturable") or group.get("fused") else "step"
-        for parameter in group["params"]:
-            state = optimizer.state.get(parameter, {})
-            for key, value in state.items():
-                if key != stays and isinstance(value, torch.Tensor):
-                    state[key] = value.to(parameter.device)
-                elif isinstance(value, list):
-                    value[:] = [one.to(parameter.device) if torch.is_tensor(one) else one for one in value]
 
 
 class _Substitution:

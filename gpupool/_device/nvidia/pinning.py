@@ -38,7 +38,7 @@ class PinnedSegments:
         if code:
             raise GPUPoolError(
                 f"share(..., writable=True) needs its {machine.size_in_words(segment.size)} pinned and mapped "
-                f"into the GPU, and the driver will not (error {code}). Share less, or use a snapshot."
+                f"into the GPU, and the driver will not (error {code}). Share less, or share it read-only."
             )
         return address.value or 0
 

@@ -1,4 +1,4 @@
-"""`share(obj)`: a snapshot, held once."""
+"""`share(obj)`: read-only, and held once."""
 
 import collections
 import copy

@@ -1,4 +1,4 @@
-"""What cannot be live memory is refused, since writes to it would be lost in silence."""
+"""What cannot be shared as writable is refused, since writes to it would be lost in silence."""
 
 import numpy as np
 import pytest
@@ -21,5 +21,5 @@ class Copying:
     "odd", [Copying(), np.ma.ones(2), torch.eye(2).to_sparse()], ids=["copying", "masked", "sparse"]
 )
 def test_a_part_that_would_not_be_live_is_an_error(odd):
-    with pytest.raises(TypeError, match="live"):
+    with pytest.raises(TypeError, match="shared as writable"):
         share([torch.ones(2), odd], writable=True)

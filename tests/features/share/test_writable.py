@@ -1,4 +1,4 @@
-"""`share(obj, writable=True)`: live memory."""
+"""`share(obj, writable=True)`: memory that all can write."""
 
 import numpy as np
 import pytest
