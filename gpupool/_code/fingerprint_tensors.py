@@ -11,7 +11,8 @@ import numpy as np
 import torch
 
 from gpupool._internals import of_torch
-from gpupool._serialize import layout, torch_reducers
+from gpupool._serialize import layout
+from gpupool._serialize.reducers import torch_reducers
 from gpupool._shm import memmap, shared_ranges
 
 

@@ -19,11 +19,12 @@ from gpupool._device.device import Device, Event
 from gpupool._device.inputs import Inputs
 from gpupool._os.memory import Segment
 from gpupool._protocol.payloads import PLAIN, TENSOR, TENSORS, BlockId, Payload, make
-from gpupool._serialize import decode, encode, small_tensor, torch_reducers
+from gpupool._serialize import decode, encode, small_tensor
 from gpupool._serialize.decode import LoadedTensors, Memory
 from gpupool._serialize.encode import BlockCopies
 from gpupool._serialize.layout import LARGE, ByReference
 from gpupool._serialize.pickler import PickledValue
+from gpupool._serialize.reducers import torch_reducers
 from gpupool._shm import shared_ranges
 from gpupool._shm.arena import Arena
 from gpupool._shm.lending import Lender

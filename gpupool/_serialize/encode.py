@@ -16,7 +16,7 @@ from gpupool._protocol.payloads import PICKLE, TENSOR, TENSORS, Buffer, InBlock,
 from gpupool._serialize import small_tensor
 from gpupool._serialize.layout import LARGE, ByReference, Span, lay_out
 from gpupool._serialize.pickler import PickledValue
-from gpupool._serialize.torch_reducers import is_simple
+from gpupool._serialize.reducers.torch_reducers import is_simple
 from gpupool._shm import parallel_copy
 from gpupool._shm.arena import Arena, Block
 

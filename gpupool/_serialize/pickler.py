@@ -12,8 +12,9 @@ import torch
 
 from gpupool._errors import TransferError, summarise
 from gpupool._protocol.payloads import PICKLE
-from gpupool._serialize import class_tokens, decode, exception_reducer, other_reducers, torch_reducers
+from gpupool._serialize import class_tokens, decode
 from gpupool._serialize.layout import Leaf, holds_only_bytes
+from gpupool._serialize.reducers import exception_reducer, other_reducers, torch_reducers
 
 _CachedFunction = type(functools.cache(len))
 

@@ -15,9 +15,10 @@ import torch
 from gpupool._errors import TransferError
 from gpupool._internals import of_torch
 from gpupool._protocol.messages import WRITABLE
-from gpupool._serialize import decode, nested, optimizers, torch_reducers
+from gpupool._serialize import decode, nested, optimizers
 from gpupool._serialize.encode import ATOMS, is_plain
 from gpupool._serialize.pickler import PickledValue
+from gpupool._serialize.reducers import torch_reducers
 from gpupool._shm import shared_ranges
 
 _WALKER = nested.Walker(sequences=(list, tuple, collections.deque), mappings=dict, opens_dataclasses=True)

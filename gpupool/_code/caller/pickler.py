@@ -29,8 +29,8 @@ from gpupool._protocol.code import GlobalName
 from gpupool._serialize import by_value, class_tokens, decode
 from gpupool._serialize.encode import is_plain
 from gpupool._serialize.layout import Leaf
-from gpupool._serialize.other_reducers import SINGLETONS
 from gpupool._serialize.pickler import PickledValue
+from gpupool._serialize.reducers.other_reducers import SINGLETONS
 
 # The flag of a class that was made at run time, and not compiled in.
 _HEAP_TYPE = 1 << 9

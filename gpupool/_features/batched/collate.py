@@ -21,9 +21,10 @@ import numpy as np
 import torch
 
 from gpupool._errors import WrongRows
-from gpupool._serialize import by_value, class_tokens, encode, nested, torch_reducers
+from gpupool._serialize import by_value, class_tokens, encode, nested
 from gpupool._serialize.decode import CPU
 from gpupool._serialize.layout import DTYPE_NAMES, DTYPES, Span
+from gpupool._serialize.reducers import torch_reducers
 
 # The kinds of form. An OTHER is any value that is not stacked but listed, such as a string or a list.
 TENSOR, ARRAY, NUMBER, OTHER, TUPLE, DICT = range(6)

@@ -13,9 +13,10 @@ from gpupool._internals import of_torch
 from gpupool._os import machine
 from gpupool._os.memory import Segment, round_up
 from gpupool._protocol.messages import READ_ONLY, WRITABLE
-from gpupool._serialize import decode, torch_reducers
+from gpupool._serialize import decode
 from gpupool._serialize.encode import ATOMS
 from gpupool._serialize.layout import Leaf, holds_only_bytes, lay_out
+from gpupool._serialize.reducers import torch_reducers
 from gpupool._shm import memmap
 from gpupool._shm.shared_ranges import ALIGNMENT, SharedMapping
 

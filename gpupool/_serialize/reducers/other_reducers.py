@@ -11,7 +11,8 @@ from typing import Any
 import torch
 
 from gpupool._internals import of_libraries, of_python, of_torch
-from gpupool._serialize import by_value, class_tokens, torch_reducers
+from gpupool._serialize import by_value, class_tokens
+from gpupool._serialize.reducers import torch_reducers
 
 # Each process has its own. `from random import random` is a method of one of these.
 SINGLETONS: dict[int, tuple[str, str]] = {

@@ -1,0 +1,1 @@
+"""How each kind of value pickles, where its own way fails, is wrong or is slow. `pickler.py` chooses among them."""
