@@ -12,7 +12,7 @@ from types import TracebackType
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 from gpupool._launch.launcher import Launcher
-from gpupool._options import LONGEST_TIMEOUT, Options, count, optional_count, seconds
+from gpupool._options import LONGEST_TIMEOUT, Options, ToDevice, count, optional_count, seconds
 from gpupool._table import Table
 
 if TYPE_CHECKING:
@@ -39,7 +39,8 @@ class GPUPoolExecutor(Executor):
         max_tasks_per_child: Replace a worker after this many tasks.
         retries: How often to run a task again after a crash, time-out, CUDA fault or out-of-memory.
         task_timeout: Seconds of running time after which a task is stopped.
-        to_device: Whether tensors among the arguments arrive on the worker's device.
+        to_device: Whether tensors among the arguments arrive on the worker's device. With `"all"`, so does every
+            tensor and module that the call reaches, such as a global model, except those in datasets.
     """
 
     def __init__(
@@ -53,7 +54,7 @@ class GPUPoolExecutor(Executor):
         max_tasks_per_child: int | None = None,
         retries: int = 0,
         task_timeout: float | None = None,
-        to_device: bool = True,
+        to_device: ToDevice = True,
     ) -> None:
         options = Options(
             max_workers,

@@ -3,7 +3,9 @@
 import numbers
 import operator
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, Literal
+
+ToDevice = bool | Literal["all"]
 
 
 class Options:
@@ -18,7 +20,7 @@ class Options:
         max_tasks_per_child: int | None,
         retries: int,
         task_timeout: float | None,
-        to_device: bool,
+        to_device: ToDevice,
     ) -> None:
         if max_workers is not None and workers_per_device is not None:
             raise ValueError("max_workers and workers_per_device both say how many workers: give only one of them")
@@ -31,7 +33,7 @@ class Options:
         self.max_tasks_per_child = optional_count("max_tasks_per_child", max_tasks_per_child)
         self.retries = count("retries", retries, least=0)
         self.task_timeout = optional_seconds("task_timeout", task_timeout)
-        self.to_device = bool(to_device)
+        self.to_device: ToDevice = "all" if to_device == "all" else bool(to_device)
 
 
 # Seconds. It stands for infinity, which no system call takes.

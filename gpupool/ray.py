@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 from gpupool._errors import GPUPoolError
 from gpupool._executor import GPUPoolExecutor
-from gpupool._options import Options
+from gpupool._options import Options, ToDevice
 
 try:
     from gpupool._ray.caller.backend import RayBackend
@@ -47,7 +47,7 @@ class RayGPUPoolExecutor(GPUPoolExecutor):
         max_tasks_per_child: int | None = None,
         retries: int = 0,
         task_timeout: float | None = None,
-        to_device: bool = True,
+        to_device: ToDevice = True,
     ) -> None:
         options = Options(
             max_workers,

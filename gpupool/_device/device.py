@@ -17,6 +17,7 @@ from gpupool._protocol.status_page import StatusPage
 from gpupool._serialize import decode, encode
 from gpupool._serialize.encode import BlockCopies
 from gpupool._serialize.layout import Span
+from gpupool._serialize.small_tensor import ReadGPU
 from gpupool._shm import parallel_copy
 from gpupool._shm.lending import bytes_at
 
@@ -50,6 +51,8 @@ class Device:
     is_host = True
     # Whether it holds memory for copies in the background, until the next wait for a fence or `synchronize`.
     is_copying = False
+    # If there is one: the quickest way to a few bytes of an idle GPU.
+    read_small: ReadGPU | None = None
 
     def __init__(self, status_page: StatusPage) -> None:
         self._status_page = status_page
@@ -102,6 +105,8 @@ class Device:
     def synchronize(self) -> None:
         """Wait for all kernels and copies, on every stream. Raises if the device is beyond use.
 
+        Like `record_fence`, it first undoes any lesser harm that user code has done.
+
         The caller knows a worker that is stuck in a kernel by this name on top of its stack, or `wait_for_fence`.
         """
 
@@ -120,6 +125,19 @@ class Device:
 
     def tidy(self) -> None:
         """Finish unpinning what tensors were still using."""
+
+    # What user code has done with it.
+
+    def count_uses(self) -> int:
+        """It grows when tasks compute on a GPU, and not with our own copies. 0 if unknown. Any thread may ask."""
+        return 0
+
+    def variables_set_too_late(self) -> list[str]:
+        """Those that have changed since the last call, and are read only when the device is opened."""
+        return []
+
+    def adopt_thread(self) -> None:
+        """Let the calling thread use the methods above."""
 
     # The device's own memory.
 

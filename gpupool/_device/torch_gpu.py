@@ -3,6 +3,7 @@
 ROCm takes this form.
 """
 
+import os
 from typing import Any
 
 import torch
@@ -15,6 +16,17 @@ from gpupool._protocol.status_page import StatusPage
 from gpupool._serialize import decode
 from gpupool._serialize.encode import BlockCopies
 from gpupool._shm.lending import bytes_at
+
+_READ_ONCE = (
+    "CUDA_DEVICE_ORDER",
+    "CUDA_LAUNCH_BLOCKING",
+    "CUDA_VISIBLE_DEVICES",
+    "HIP_VISIBLE_DEVICES",
+    "PYTORCH_ALLOC_CONF",
+    "PYTORCH_CUDA_ALLOC_CONF",
+    "PYTORCH_HIP_ALLOC_CONF",
+    "PYTORCH_NO_CUDA_MEMORY_CACHING",
+)
 
 
 def _allocator_figures() -> Any:
@@ -31,10 +43,14 @@ class TorchGPU(Device):
         super().__init__(status_page)
         self.torch_device = torch.device("cuda", 0)
         torch.ones(1, device=self.torch_device).item()  # a GPU that cannot run a kernel fails here
+        self._variables = {name: os.environ.get(name) for name in _READ_ONCE}
+        # Each copy of ours has one, for its target.
+        self._own_allocations = 0
 
     def upload(
         self, target: Target, source: bytes | int, nbytes: int, owner: object = None, background: bool = False
     ) -> Event:
+        self._own_allocations += 1
         if isinstance(source, bytes):
             on_host = decode.own_copy(source)
         else:
@@ -58,6 +74,15 @@ class TorchGPU(Device):
 
     def map_shared(self, segment: Segment, offset: int, nbytes: int) -> torch.UntypedStorage:
         raise GPUPoolError("share(..., writable=True) reaches a GPU only through NVIDIA's driver. Share it read-only.")
+
+    def count_uses(self) -> int:
+        allocations: int = _allocator_figures()["allocation"]["all"]["allocated"]
+        return allocations - self._own_allocations
+
+    def variables_set_too_late(self) -> list[str]:
+        changed = [name for name, value in self._variables.items() if os.environ.get(name) != value]
+        self._variables.update({name: os.environ.get(name) for name in changed})
+        return changed
 
     def free_memory(self) -> int:
         figures = _allocator_figures()

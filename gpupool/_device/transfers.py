@@ -34,7 +34,7 @@ _SHARE_FOR_OVERLAP = 10
 # Asking the driver how much is free costs as much as a small task.
 _BUDGET_SECONDS = 0.25
 # A smaller copy is over sooner than it could be arranged to run in the background.
-_WORTH_OVERLAPPING = 2 << 20
+WORTH_OVERLAPPING = 2 << 20
 
 # An item yet to run, and whether its task may use its blocks in place.
 Upcoming = tuple[Payload, bool]
@@ -126,7 +126,7 @@ class Transfers:
                 continue
             nbytes = sum([payload.buffers[index].nbytes for index in sources])
             held = sum([other.nbytes for other in self._prefetched.values()])
-            if nbytes >= _WORTH_OVERLAPPING and self._can_overlap(held + nbytes):
+            if nbytes >= WORTH_OVERLAPPING and self._can_overlap(held + nbytes):
                 prefetch = self._prefetched[id(payload)] = _Prefetch(payload, nbytes)
                 self._start_uploads(prefetch, sources)
 
@@ -157,9 +157,6 @@ class Transfers:
 
     # From the device.
 
-    def is_worth_a_fence(self, value: torch.Tensor) -> bool:
-        return self.can_pack_behind_fence(value, least=_WORTH_OVERLAPPING)
-
     def can_pack_behind_fence(self, value: Any, least: int = LARGE) -> bool:
         """Whether packing `value` only copies bytes of the device, and so need not wait for its kernels."""
         try:
@@ -181,7 +178,9 @@ class Transfers:
         self.download = None
         if encode.is_plain(value):
             return make(Payload, (PLAIN, value, (), ()))
-        if torch_reducers.is_simple(value) and (payload := small_tensor.pack(TENSOR, value, False, self.device.read)):
+        if torch_reducers.is_simple(value) and (
+            payload := small_tensor.pack(TENSOR, value, False, self.device.read_small)
+        ):
             return payload
         unpacked = encode.as_tensors(value, on_device=False) or PickledValue(value, what)
         self._may_download_in_background = background
@@ -198,7 +197,7 @@ class Transfers:
         nbytes = sum([span.nbytes for span, _ in copies])
         background = (
             self._may_download_in_background
-            and nbytes >= _WORTH_OVERLAPPING
+            and nbytes >= WORTH_OVERLAPPING
             # The caller opens shared data when it reads the result, which must be before we forget the segment.
             and not (self.returned_segments or shared_ranges.any_made_here())
             and self._can_overlap(nbytes)

@@ -12,6 +12,7 @@ from gpupool._shm.shared_ranges import ALIGNMENT
 
 # Besides what the current task uses, one part in this many of the device's free memory may be kept.
 _SHARE_KEPT = 4
+_WIDTH = 1021
 
 
 class _Range(NamedTuple):
@@ -30,16 +31,27 @@ class _Range(NamedTuple):
 
 
 class _Upload:
-    """A range's bytes on the device, with their checksum. Taking that waits for the upload."""
+    """A range's bytes on the device, with their checksums."""
 
     def __init__(self, storage: torch.UntypedStorage) -> None:
         self.storage = storage
         self._words = torch.empty(0, dtype=torch.int64, device=storage.device).set_(storage)
-        self._sum = self._words.sum().item()
+        self._checksums = checksums(self._words)
 
     def is_intact(self) -> bool:
         """A version counter would miss a fused optimizer's write, and the next task would see it."""
-        return bool(self._words.sum().item() == self._sum)
+        return torch.equal(checksums(self._words), self._checksums)
+
+
+def checksums(words: torch.Tensor) -> torch.Tensor:
+    """The sum of each row and of each column of a table of the words, and those that are left over.
+
+    One sum would miss words that change places, and an even number of sign bits. With a prime width, no regular
+    pattern of either cancels in both directions. A true hash would need several passes, and memory for each.
+    """
+    height = len(words) // _WIDTH
+    table = words[: height * _WIDTH].view(height, _WIDTH)
+    return torch.cat([table.sum(0), table.sum(1), words[height * _WIDTH :]])
 
 
 def _ranges(segment: Segment, buffers: list[InShared]) -> list[_Range]:
@@ -86,8 +98,10 @@ class UploadCache:
         if 2 * key.nbytes < key.segment.size:  # pinning pays only if more of the segment is to come
             self._device.pin(key.segment)
         storage = decode.own_memory(key.nbytes, self._device.torch_device)
-        self._device.upload(storage, key.segment.address + key.start, key.nbytes, key.segment)
-        return _Upload(storage)
+        uploaded = self._device.upload(storage, key.segment.address + key.start, key.nbytes, key.segment)
+        upload = _Upload(storage)
+        uploaded.wait()  # the task may read it on any stream
+        return upload
 
     def forget(self, segment: Segment) -> None:
         self._uploads = {key: upload for key, upload in self._uploads.items() if key.segment is not segment}

@@ -5,6 +5,7 @@ The serializers also read these private attributes of torch's objects: a tensor'
 and `_c`; and an optimizer's `_opt_called`.
 """
 
+import contextlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -100,3 +101,16 @@ def current_stream() -> int:
 
 def synchronize() -> None:
     _torch._C._cuda_synchronize()
+
+
+def has_context(index: int) -> bool:
+    """Whether this process has made a context on that GPU. Asking makes none."""
+    return bool(_torch._C._cuda_hasPrimaryContext(index))
+
+
+def close_graph_pool(pool: Any) -> None:
+    """Stop allocating from a capture's pool, and let its memory go. A capture that ends well does that itself."""
+    end = getattr(_torch._C, "_cuda_endAllocateToPool", None) or _torch._C._cuda_endAllocateCurrentStreamToPool
+    with contextlib.suppress(RuntimeError):  # it got as far as that
+        end(0, pool)
+        _torch._C._cuda_releasePool(0, pool)

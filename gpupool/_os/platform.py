@@ -19,6 +19,7 @@ if sys.platform == "win32":
     # The value of CUDA_VISIBLE_DEVICES that hides every GPU. An empty variable would count as unset.
     NO_GPU = "-1"
     CUDA_DRIVER = "nvcuda.dll"
+    CUDA_RUNTIME = "cudart64_{}.dll"
     # The C runtime removes a handler while it runs, and a second signal in that moment would end the process.
     _raising = threading.Lock()
 
@@ -42,6 +43,7 @@ else:
     LONGEST_SLEEP: float | None = None
     NO_GPU = ""
     CUDA_DRIVER = "libcuda.so.1"
+    CUDA_RUNTIME = "libcudart.so.{}"
     # Makes the worker dump its stack, even from C code that holds the GIL.
     DUMP_SIGNAL = signal.SIGUSR2
 

@@ -16,6 +16,7 @@ class Counters:
     computing: float = 0.0
     copying: float = 0.0
     starved: float = 0.0
+    cpu_model: str | None = None
 
     def record(self, done: Done) -> None:
         computing, starved, gpu_memory = done.usage

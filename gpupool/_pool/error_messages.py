@@ -118,6 +118,15 @@ def backing_off(rank: int, device: str) -> str:
     )
 
 
+def model_on_cpu(name: str, device: str) -> str:
+    """The text of a warning."""
+    return (
+        f"the worker on {device} has computed for seconds without using its GPU, and its {name} is on the CPU. "
+        'Pass to_device="all" to move the models that a function captures or holds. Move one that the worker loads '
+        'itself with .to(current_worker().device). To stay on the CPU, pass devices="cpu".'
+    )
+
+
 def terminated(task: Task, device: str) -> BrokenPoolError:
     return Terminated(f"The pool's workers were ended on request while {task.call.origin.name} ran on {device}.")
 

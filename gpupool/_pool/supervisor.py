@@ -18,7 +18,7 @@ from gpupool._launch.backend import Backend
 from gpupool._os import forks, interruptible
 from gpupool._os.ipc import READ, WRITE, Selector
 from gpupool._os.ipc.busy_wait import busy_wait, select_precisely
-from gpupool._pool import worker_output
+from gpupool._pool import error_messages, worker_output
 from gpupool._pool.counters import Counters
 from gpupool._pool.dispatcher import Dispatcher
 from gpupool._pool.helper_threads import Callbacks, Stragglers
@@ -33,6 +33,7 @@ from gpupool._protocol.messages import (
     Done,
     Failed,
     Logged,
+    ModelOnCPU,
     NoRoom,
     Notice,
     Printed,
@@ -328,6 +329,11 @@ class Supervisor:
                 if key not in self._noticed:
                     self._noticed.add(key)
                     worker.variables_of(ticket).run(warn_without_raising, text)
+            case ModelOnCPU(name):
+                worker.counters.cpu_model = name
+                if name is not None:
+                    text = error_messages.model_on_cpu(name, worker.device)
+                    self._on_other(worker, Notice(worker.process.status_page.started, "model on the CPU", text))
             case TakenBack(tickets):
                 if tasks := worker.remove(tickets):
                     self.scheduler.taken_back(worker.rank, tasks)

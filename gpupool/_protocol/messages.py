@@ -255,6 +255,13 @@ class Notice(NamedTuple):
 
 
 @message
+class ModelOnCPU(NamedTuple):
+    """A GPU worker computes with a model of this class on the CPU. With None, it has since used its GPU."""
+
+    name: str | None
+
+
+@message
 class ContextLost(NamedTuple):
     """The running task ruined the CUDA context. The worker exits."""
 

@@ -120,7 +120,7 @@ def pack_plain(value: Any) -> OutgoingPayload:
 def pack_small_argument(value: Any, on_device: bool) -> OutgoingPayload | None:
     """The tuple `(value,)`, if that is one small tensor. It saves a map's commonest item the general steps."""
     try:
-        payload = small_tensor.pack(_ONE_TENSOR, value, on_device, read_each) if is_simple(value) else None
+        payload = small_tensor.pack(_ONE_TENSOR, value, on_device) if is_simple(value) else None
     except RuntimeError:  # a tensor with no storage, which pickling will report
         return None
     return None if payload is None else OutgoingPayload(payload, payload.buffers[0].nbytes)
@@ -160,7 +160,7 @@ def pack(
     nbytes = len(value.data) if value.encoding == PICKLE else _plain_size(value.data)
     if value.encoding == TENSORS and len(value.leaves) == 1:
         tensor: Any = value.leaves[0]
-        if payload := small_tensor.pack(value.data, tensor, bool(value.moving), read):
+        if payload := small_tensor.pack(value.data, tensor, bool(value.moving)):
             return OutgoingPayload(payload, nbytes + payload.buffers[0].nbytes)
     specs, spans = lay_out(value.leaves, value.moving, by_reference)
     small: list[Span] = []

@@ -14,7 +14,7 @@ from gpupool._errors import TransferError, summarise
 from gpupool._protocol.payloads import PICKLE
 from gpupool._serialize import class_tokens, decode
 from gpupool._serialize.layout import Leaf, holds_only_bytes
-from gpupool._serialize.reducers import exception_reducer, other_reducers, torch_reducers
+from gpupool._serialize.reducers import exception_reducer, other_reducers, pipelines, torch_reducers
 
 _CachedFunction = type(functools.cache(len))
 
@@ -73,6 +73,8 @@ class PickledValue(cloudpickle.Pickler):  # type: ignore[misc]
             return other_reducers.cached_function, (obj.__wrapped__, obj.cache_parameters())
         if id(obj) in other_reducers.SINGLETONS:
             return other_reducers.reduce_singleton(obj)
+        if pipelines.is_pipeline(obj):
+            return pipelines.reduce_pipeline(obj)
         reducer = other_reducers.REDUCERS.get(kind)
         return reducer(obj) if reducer else self.reduce_other(obj)
 

@@ -11,11 +11,14 @@ import torch
 
 from gpupool._protocol.payloads import TENSOR, TENSORS, Inline, Payload, Spec, make
 from gpupool._serialize.decode import CPU
-from gpupool._serialize.layout import DTYPE_NAMES, DTYPES, LARGE, Span
+from gpupool._serialize.layout import DTYPE_NAMES, DTYPES, LARGE
 from gpupool._shm import shared_ranges
 
+# From an address and a size.
+ReadGPU = Callable[[int, int], bytes]
 
-def pack(data: Any, tensor: torch.Tensor, on_device: bool, read: Callable[[list[Span]], list[bytes]]) -> Payload | None:
+
+def pack(data: Any, tensor: torch.Tensor, on_device: bool, read_gpu: ReadGPU | None = None) -> Payload | None:
     """`data` is the payload's. None if the tensor needs the general code."""
     if type(tensor) is not torch.Tensor:  # an array
         return None
@@ -27,8 +30,10 @@ def pack(data: Any, tensor: torch.Tensor, on_device: bool, read: Callable[[list[
         return None
     if tensor.is_cpu:
         buffer = make(Inline, (nbytes, on_device, ctypes.string_at(address, nbytes)))
+    elif read_gpu is not None:
+        buffer = make(Inline, (nbytes, True, read_gpu(address, nbytes)))
     else:
-        buffer = make(Inline, (nbytes, True, read([Span(tensor, address, nbytes, True)])[0]))
+        return None
     spec = make(Spec, (0, 0, tuple(tensor.shape), tensor.stride(), DTYPE_NAMES[tensor.dtype], False, False))
     return make(Payload, (TENSORS, data, (spec,), (buffer,)))
 

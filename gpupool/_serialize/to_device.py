@@ -1,24 +1,29 @@
-"""Which tensors of a call go to the worker's device: those in arguments, and not those merely captured.
+"""Which tensors of a call go to the worker's device: those in its arguments, and in a model that it calls.
 
 The caller finds them, and their buffers are marked to be uploaded. What an upload cannot do is finished in the worker,
 as the call is unpickled: objects with their own `.to` move themselves, and optimizers follow their parameters.
+
+With `to_device="all"`, `_code/caller/placement.py` adds whatever else the call reaches.
 """
 
 import collections
+import contextlib
 import functools
+import inspect
+import logging
 import types
 from collections.abc import Iterable
 from typing import Any
 
 import torch
 
-from gpupool._errors import TransferError
+from gpupool._errors import PACKAGE, TransferError
 from gpupool._internals import of_torch
 from gpupool._protocol.messages import WRITABLE
 from gpupool._serialize import decode, nested, optimizers
 from gpupool._serialize.encode import ATOMS, is_plain
 from gpupool._serialize.pickler import PickledValue
-from gpupool._serialize.reducers import torch_reducers
+from gpupool._serialize.reducers import pipelines, torch_reducers
 from gpupool._shm import shared_ranges
 
 _WALKER = nested.Walker(sequences=(list, tuple, collections.deque), mappings=dict, opens_dataclasses=True)
@@ -31,6 +36,17 @@ def _holds_tensors(value: object) -> bool:
         return any(isinstance(leaf, torch.Tensor) for leaf in PickledValue(value, "an argument").leaves)
     except TransferError:
         return False  # pickling the whole call will name the cause
+
+
+def moves_itself(value: object) -> bool:
+    return callable(getattr(type(value), "to", None)) and _holds_tensors(value)
+
+
+def _wrapped_by(function: types.FunctionType) -> Any:
+    """What a decorator such as `torch.no_grad()` was given. `split_on_oom` keeps that in its closure alone."""
+    if function.__code__.co_filename.startswith(PACKAGE) and "function" in function.__code__.co_freevars:
+        return inspect.getclosurevars(function).nonlocals["function"]
+    return vars(function).get("__wrapped__")
 
 
 def _has_own_way_to_move(root: torch.nn.Module) -> bool:
@@ -68,14 +84,17 @@ class DevicePlacement:
         self._has_module = False
 
     def add_function(self, function: Any) -> None:
-        while isinstance(function, functools.partial):
-            self.add_arguments((*function.args, *function.keywords.values()))
-            function = function.func
+        while isinstance(function, functools.partial | types.FunctionType):
+            if isinstance(function, functools.partial):
+                self.add_arguments((*function.args, *function.keywords.values()))
+                function = function.func
+            else:
+                function = _wrapped_by(function)
         if isinstance(function, types.MethodType):
             function = function.__self__
         if isinstance(function, of_torch.ScriptMethod):
             self.self_moving.append(function)
-        elif isinstance(function, torch.nn.Module):
+        elif isinstance(function, torch.nn.Module) or pipelines.is_pipeline(function):
             self.add_arguments([function])
 
     def add_arguments(self, values: Iterable[Any]) -> None:
@@ -108,10 +127,12 @@ class DevicePlacement:
             if not in_module and _has_own_way_to_move(value) and not any(map(_is_writable_shared, value.parameters())):
                 self.self_moving.append(value)
             return list(vars(value).values()), True
-        if callable(getattr(type(value), "to", None)) and _holds_tensors(value):
+        if pipelines.is_pipeline(value):
+            return list(vars(value).values()), in_module
+        if moves_itself(value):
             self.self_moving.append(value)
             return (), False
-        if isinstance(value, functools.partial):
+        if isinstance(value, functools.partial | types.FunctionType):
             self.add_function(value)
         members = _WALKER.members(value)
         return () if members is None else members, in_module
@@ -173,10 +194,17 @@ class _Substitution:
         elif isinstance(value, functools.partial):
             state = self.apply((value.func, value.args, value.keywords))
             value.__setstate__((*state, vars(value)))  # type: ignore[attr-defined]
-        elif isinstance(value, torch.nn.Module):
-            self.apply(vars(value))
+        elif isinstance(value, types.FunctionType):
+            self.apply(value.__closure__)
+        elif isinstance(value, types.MethodType):
+            self.apply(value.__self__)
+        elif isinstance(value, types.CellType):
+            with contextlib.suppress(ValueError):  # it is empty
+                value.cell_contents = self.apply(value.cell_contents)
         elif items := _WALKER.items(value):
             for key, old in items.items():
                 new = self.apply(old)
                 if new is not old:
                     _WALKER.set_item(value, key, new)
+        elif not isinstance(value, type | types.ModuleType | logging.Logger):
+            self.apply(getattr(value, "__dict__", None))

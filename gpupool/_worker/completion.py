@@ -9,16 +9,17 @@ from typing import Any
 from torch import Tensor
 
 from gpupool._code.worker.task_context import TaskContext
-from gpupool._device.transfers import Transfers
+from gpupool._device.transfers import WORTH_OVERLAPPING, Transfers
 from gpupool._errors import TransferError, is_out_of_memory, summarise
-from gpupool._protocol.messages import COMPUTE, DOWNLOAD, ContextLost, Outcome, Run
+from gpupool._protocol.messages import COMPUTE, DOWNLOAD, ContextLost, Notice, Outcome, Run
 from gpupool._worker import tracebacks
 from gpupool._worker.inbox import Inbox
 from gpupool._worker.interrupts import Interrupts
+from gpupool._worker.outbox import Outbox
 from gpupool._worker.timing import TaskTimer
 
-# A task quicker than this has not set up a framework that takes SIGINT, and cannot spare the system call.
-_TOO_SHORT_FOR_SIGNALS = 0.005
+# A task quicker than this has not set up a framework, and cannot spare the time for `take_back_process`.
+_TOO_SHORT_TO_SET_UP = 0.005
 _SLOWEST_BUS = 2e9  # bytes a second
 
 
@@ -34,11 +35,18 @@ class Completion:
     """Completes each item of a task."""
 
     def __init__(
-        self, transfers: Transfers, inbox: Inbox, timer: TaskTimer, interrupts: Interrupts, context: TaskContext
+        self,
+        transfers: Transfers,
+        inbox: Inbox,
+        outbox: Outbox,
+        timer: TaskTimer,
+        interrupts: Interrupts,
+        context: TaskContext,
     ) -> None:
         self._transfers = transfers
         self._device = transfers.device
         self._inbox = inbox
+        self._outbox = outbox
         self._timer = timer
         self._interrupts = interrupts
         self._context = context
@@ -49,10 +57,11 @@ class Completion:
         """The item at `index` has returned `value`, or raised `error`."""
         timer = self._timer
         is_last = index == len(run.items) - 1
-        if is_last and time.perf_counter() - timer.began > _TOO_SHORT_FOR_SIGNALS:
-            self._interrupts.listen()
+        if is_last and time.perf_counter() - timer.began > _TOO_SHORT_TO_SET_UP:
+            self.take_back_process(run)
         outcome = None
-        if self._device.is_copying or (type(value) is Tensor and self._transfers.is_worth_a_fence(value)):
+        is_large = type(value) is Tensor and self._transfers.can_pack_behind_fence(value, least=WORTH_OVERLAPPING)
+        if is_large or self._device.is_copying:
             outcome = self._work_while_waiting(run, index, is_last, value, error)
             now = time.perf_counter()
         else:
@@ -64,6 +73,16 @@ class Completion:
             outcome = self._pack_result(value, is_last) if error is None else self._pack_error(error)
         timer.lap(DOWNLOAD if self._transfers.download is None else None)
         return outcome
+
+    def take_back_process(self, run: Run) -> None:
+        """After user code that may have taken SIGINT for itself, or set a variable for CUDA."""
+        self._interrupts.listen()
+        for name in self._device.variables_set_too_late():
+            text = (
+                f"{name} was set in a worker, where CUDA had already read it, so it has no effect there. Set it before "
+                "the pool is made, or in the shell. To choose GPUs, pass devices=[...]."
+            )
+            self._outbox.put(Notice(run.ticket, name, text))
 
     def _work_while_waiting(
         self, run: Run, index: int, is_last: bool, value: Any, error: BaseException | None

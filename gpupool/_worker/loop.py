@@ -86,6 +86,7 @@ class Worker:
         self._is_worth_busy_waiting = False
 
     def run(self, first_messages: list[Message]) -> None:
+        self.runner.cpu_models.start()
         try:
             self._inbox.others += first_messages
             self._handle_messages()

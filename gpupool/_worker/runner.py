@@ -1,5 +1,6 @@
 """Running one task: for each of its items, load the arguments, call the function, and have the outcome packed."""
 
+import contextlib
 import os
 import sys
 from collections.abc import Callable
@@ -16,11 +17,13 @@ from gpupool._errors import GPUPoolError, is_out_of_memory
 from gpupool._os import forks
 from gpupool._protocol.messages import UPLOAD, Done, Notice, Outcome, Run
 from gpupool._protocol.payloads import PICKLE, TENSORS, BlockId, Payload, make
+from gpupool._protocol.wire_format import Message
 from gpupool._serialize.by_value import OwnFunction
 from gpupool._serialize.decode import LoadedTensors, Memory
 from gpupool._serialize.layout import LARGE, WRITE_TO_READ_ONLY
 from gpupool._worker import tracebacks
 from gpupool._worker.completion import Completion
+from gpupool._worker.cpu_models import CPUModelWatch
 from gpupool._worker.inbox import Inbox
 from gpupool._worker.interrupts import Interrupt, Interrupts
 from gpupool._worker.outbox import Outbox
@@ -57,7 +60,9 @@ class Runner:
         self._pid = forks.pid
         self.context = TaskContext(Reloader(on_lost=definitions.unbind), is_remote)
         self.timer = TaskTimer(transfers.device, outbox)
-        self.completion = Completion(transfers, inbox, self.timer, interrupts, self.context)
+        self.completion = Completion(transfers, inbox, outbox, self.timer, interrupts, self.context)
+
+        self.cpu_models = CPUModelWatch(transfers.device.count_uses, lambda: self.current is not None, self._send_now)
 
         # For features: their actions by name, and what an action wants done with its task's outcomes, once.
         self.actions: dict[str, Action] = {}
@@ -69,6 +74,11 @@ class Runner:
         # The running item's arguments that are shared as read-only.
         self._read_only: WriteDetector | None = None
 
+    def _send_now(self, message: Message) -> None:
+        self._outbox.put(message)
+        with contextlib.suppress(OSError):  # the loop will find that the caller has gone
+            self._outbox.flush()
+
     def initialize(self, run: Run) -> BaseException | None:
         """Run the initializer, and keep what it has set."""
         _, error = self._run_item(run, 0, None)
@@ -76,7 +86,7 @@ class Runner:
         if self._wrote_to_read_only(run) and error is None:
             error = GPUPoolError(WRITE_TO_READ_ONLY)
         self.completion.wait_for_kernels(error)
-        self._interrupts.listen()
+        self.completion.take_back_process(run)
         return error
 
     def run(self, run: Run) -> Done:
@@ -108,6 +118,8 @@ class Runner:
         seconds, usage = self.timer.end(run.ticket, is_last=not self._inbox.runs)
         if self._definitions.wrote_to_map_function(run):
             self._outbox.put(Notice(run.ticket, f"write {run.function}", _WRITE_WARNING))
+        if self.cpu_models.wants_search:
+            self.cpu_models.search()
         is_downloading = download is not None
         return make(Done, (run.ticket, seconds, usage, borrowed, is_downloading, completion.out_of_memory, outcomes))
 

@@ -7,13 +7,19 @@ import traceback
 
 from gpupool._errors import PACKAGE, MissingModuleError, TransferError, summarise_with_origin
 
-_DEVICE_MISMATCH = re.compile(
-    r"to be on the same device|Input type \(.*\) and (weight|bias) type \(.*cuda.*\)|Input type \(.*cuda"
+# How torch says that something is on the wrong device, or on one that is not there.
+_WRONG_DEVICE = re.compile(
+    r"on the same device|Input type \(.*cuda|(weight|bias) type \(.*cuda"
+    r"|can't convert cuda:\d+ device type tensor|should be a 1D CPU int64 tensor|must be a torch\.ByteTensor"
+    r"|device type for generator|only dense CPU tensors can be pinned|to be on (the )?(CPU|cpu)|should be on CPU"
+    r"|invalid device ordinal|Invalid device id|deserialize object on CUDA device"
+    r"|re-initialize CUDA in forked subprocess|CUDA error: initialization error"
 )
 _PLACEMENT_RULE = (
     "gpupool puts a task's arguments on the worker's device, also inside lists, tuples, dicts, dataclasses "
-    "and objects with a .to(device). A CPU tensor that is captured (a global, a closure) or inside any other "
-    "object stays on the CPU: pass it as an argument, or move it with .to(current_worker().device)."
+    "and objects with a .to(device). Call .cpu() on one that must not be there, or pass to_device=False. "
+    "A CPU tensor that is captured (a global, a closure) or inside any other object stays on the CPU: pass it as an "
+    'argument, or pass to_device="all". A worker sees only its own GPU, as cuda:0: use current_worker().device.'
 )
 
 
@@ -33,7 +39,7 @@ def cannot_load(error: BaseException) -> TransferError:
 def annotate(error: BaseException) -> None:
     """Add what the user needs to know about being in a worker."""
     with contextlib.suppress(Exception):  # the exception's own methods may do anything
-        if isinstance(error, RuntimeError) and _DEVICE_MISMATCH.search(str(error)):
+        if isinstance(error, Exception) and _WRONG_DEVICE.search(str(error)):
             note = _PLACEMENT_RULE
         elif type(error) is ModuleNotFoundError:
             note = _searched(error)

@@ -83,12 +83,15 @@ def test_only_gpus_found_under_the_same_variable_are_remembered(find):
     assert find(1, {CUDA: "3,9"}).entries == ["3"]
 
 
-def test_a_caller_that_has_initialised_cuda_pins_by_uuid(find, monkeypatch):
+def test_a_caller_that_has_initialised_cuda_keeps_its_entries_unless_they_have_changed_meaning(find, monkeypatch):
     cards = [types.SimpleNamespace(name="H200", uuid="ab"), types.SimpleNamespace(name="H200 MIG 1g", uuid="cd")]
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: len(cards))
     monkeypatch.setattr(torch.cuda, "get_device_properties", cards.__getitem__)
-    assert find(1, {CUDA: "7"}).entries == ["GPU-ab", "MIG-cd"]
+    meanings = {"7,2": ["ab", "cd"], "2,7": ["cd", "ab"]}
+    monkeypatch.setattr(discovery, "_ask_the_driver", lambda environment: meanings[environment[CUDA]])
+    assert find(2, {CUDA: "7,2"}).entries == ["7", "2"]
+    assert find(2, {CUDA: "2,7"}).entries == ["GPU-ab", "MIG-cd"]
 
 
 def test_the_hip_variable_counts_only_on_rocm(find, monkeypatch):

@@ -4,7 +4,6 @@ import collections
 import dataclasses
 import functools
 import itertools
-import traceback
 import types
 import warnings
 
@@ -100,11 +99,25 @@ def test_to_device_false_treats_arguments_as_captured(new_pool):
     assert (on_device, result.device.type, result.tolist()) == ([False, False], "cpu", [2, 2])
 
 
-def test_a_device_mismatch_gets_a_note_on_the_rule(solo):
-    error = solo.submit(lambda x: x + GLOBAL, torch.ones(2)).exception()
-    assert type(error) is RuntimeError
-    story = "".join([*traceback.format_exception(error), *getattr(error, "__notes__", [])])
-    assert "captured" in story.replace(__file__, "").lower()
+MISPLACED = {
+    "a mismatch": lambda x: x + GLOBAL,
+    "numpy": lambda x: x.numpy(),
+    "asarray": np.asarray,
+    "lengths": lambda x: nn.utils.rnn.pack_padded_sequence(x.view(1, 2), x.long()),
+    "random state": lambda x: torch.set_rng_state(x.byte()),
+    "generator": lambda x: torch.multinomial(x, 1, generator=torch.Generator()),
+    "pinning": lambda x: x.pin_memory(),
+    "indices": lambda x: GLOBAL[x.long()],
+    "another GPU": lambda x: x.to("cuda:1"),
+    "set_device": lambda x: torch.cuda.set_device(1),
+}
+
+
+@pytest.mark.parametrize("task", MISPLACED.values(), ids=MISPLACED)
+def test_an_error_about_devices_gets_the_note_on_placement(solo, task):
+    error = solo.submit(task, torch.ones(2)).exception()
+    assert 'to_device="all"' in "".join(getattr(error, "__notes__", [])), error
+    assert solo.submit(torch.neg, torch.ones(1)).result() == -1
 
 
 def test_optimizer_state_lands_beside_its_parameters(solo):

@@ -16,15 +16,16 @@ from gpupool._code.caller.definitions import Definition
 from gpupool._code.caller.globals_cache import Dependencies, GlobalsCache
 from gpupool._code.caller.module_drift import ModuleFacts
 from gpupool._code.caller.pickler import PickledCall, is_stateless
+from gpupool._code.caller.placement import pickle_placed
 from gpupool._code.caller.slow_globals import SlowGlobalsCheck
 from gpupool._ids import new_id
+from gpupool._options import ToDevice
 from gpupool._protocol.code import GlobalName, ModuleFact
 from gpupool._protocol.payloads import make
 from gpupool._scheduler.model import DurationEstimate
 from gpupool._serialize import encode
 from gpupool._serialize.by_value import OwnFunction, WithConstants
 from gpupool._serialize.encode import OutgoingPayload, Packer, TensorsValue, Unpacked
-from gpupool._serialize.to_device import DevicePlacement
 from gpupool._warnings import warn_without_raising
 
 _FUNCTIONS = types.FunctionType, types.BuiltinFunctionType
@@ -94,10 +95,11 @@ def _is_cheap_to_pickle(function: Any) -> bool:
 class Encoder:
     """Makes one pool's serialized copies of calls, and owns its globals cache. Any thread may use it."""
 
-    def __init__(self, to_device: bool, packer: Packer) -> None:
-        self.to_device = to_device
+    def __init__(self, to_device: ToDevice, packer: Packer) -> None:
+        self._to_device = to_device
+        self.moves_arguments = bool(to_device)
         self.packer = packer
-        self.globals_cache = GlobalsCache(packer, on_pickled=self._warn_of_share_memory)
+        self.globals_cache = GlobalsCache(packer, self._pickle_captured)
         self._has_warned_of_share_memory = False
         self._slow_globals = SlowGlobalsCheck()
         # By a function's name, so that each `submit` learns from the last.
@@ -142,7 +144,7 @@ class Encoder:
         whole = pickle.dumps(function, 5), *args
         if encode.is_plain(whole):
             item = encode.pack_plain(whole)
-        elif value := encode.as_tensors(whole, self.to_device):
+        elif value := encode.as_tensors(whole, self.moves_arguments):
             item = self.packer.pack(value)
         else:
             return None
@@ -186,7 +188,7 @@ class Encoder:
         """The tensor fast path, for a function that holds nothing: its own pickle, and the whole call."""
         if not _is_cheap_to_pickle(function):
             return None
-        value = encode.as_tensors(args, self.to_device)
+        value = encode.as_tensors(args, self.moves_arguments)
         if value is None or not value.leaves:
             return None
         pickled = PickledCall(function, what)
@@ -198,13 +200,12 @@ class Encoder:
 
     def pickle_value(self, value: object, what: str, function: object, arguments: tuple[Any, ...]) -> PickledCall:
         """Pickle `value`, with the tensors of `function` and `arguments` bound for the device."""
-        placement = DevicePlacement()
-        if self.to_device:
-            placement.add_function(function)
-            placement.add_arguments(arguments)
-        pickled = PickledCall(placement.around(value), what, placement.tensors, placement.optimizers)
+        pickled = pickle_placed(value, what, self._to_device, function, arguments)
         self._warn_of_share_memory(pickled)
         return pickled
+
+    def _pickle_captured(self, value: object, what: str) -> PickledCall:
+        return self.pickle_value(value, what, None, ())
 
     def pickle_with_joined(
         self, origin: Origin, dependencies: Dependencies, value: object, function: object, arguments: tuple[Any, ...]
@@ -265,9 +266,9 @@ class MapEncoder:
         """With `on_copied`, the bytes of `args` may be read later."""
         if encode.is_plain(args):
             return encode.pack_plain(args)
-        if len(args) == 1 and (small := encode.pack_small_argument(args[0], self._encoder.to_device)):
+        if len(args) == 1 and (small := encode.pack_small_argument(args[0], self._encoder.moves_arguments)):
             return small
-        value = encode.as_tensors(args, self._encoder.to_device) or self._pickle_item(args)
+        value = encode.as_tensors(args, self._encoder.moves_arguments) or self._pickle_item(args)
         packer = self._encoder.packer
         return packer.pack(value) if on_copied is None else packer.pack_later(value, on_copied)
 

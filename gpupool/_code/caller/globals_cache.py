@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 
 from gpupool._code.caller.definitions import Definition
 from gpupool._code.caller.pickler import ClassByValue, MutableIds, PickledCall
-from gpupool._code.caller.slow_globals import pickle_timed
+from gpupool._code.caller.slow_globals import Pickle, pickle_timed
 from gpupool._protocol.code import Binding, GlobalName, ModuleFact
 from gpupool._serialize import class_tokens
 from gpupool._serialize.encode import ATOMS, Packer
@@ -112,10 +112,9 @@ def _connected_groups(all_ids: list[MutableIds]) -> list[_Group]:
 class GlobalsCache:
     """One pool's definitions of globals and classes. Any thread may use it."""
 
-    def __init__(self, packer: Packer, on_pickled: Callable[[PickledCall], None]) -> None:
-        """`on_pickled` is shown every pickle of a global."""
+    def __init__(self, packer: Packer, pickle: Pickle) -> None:
         self._packer = packer
-        self._on_pickled = on_pickled
+        self._pickle = pickle
         self._lock = threading.RLock()
         self._globals: dict[GlobalName, _CachedGlobal] = {}
         self._groups: dict[tuple[Binding, ...], Definition] = {}
@@ -171,7 +170,7 @@ class GlobalsCache:
             for cls in pickled.classes:
                 if cls not in dependencies.seen:
                     dependencies.seen.add(cls)
-                    pickled_class = PickledCall(ClassByValue(cls), f"the class {cls.__qualname__}")
+                    pickled_class = self._pickle(ClassByValue(cls), f"the class {cls.__qualname__}")
                     classes.append(self._define_class(cls, pickled_class))
                     queue.append(pickled_class)
             for target, namespace in pickled.globals.items():
@@ -199,8 +198,7 @@ class GlobalsCache:
         if definition is not None and is_constant:
             dependencies.definitions.append(definition)
             return None
-        pickled, seconds = pickle_timed(value, f"the global {target.name!r}")
-        self._on_pickled(pickled)
+        pickled, seconds = pickle_timed(value, f"the global {target.name!r}", self._pickle)
         if definition is None or not definition.matches(pickled, self._packer):
             # The old copy goes first, so that the new one can have its memory.
             del definition
@@ -247,6 +245,6 @@ class GlobalsCache:
             Binding(one.target, one.definition.id, must_overwrite=shares_storage, outlasts_call=True) for one in members
         )
         if bindings not in self._groups:
-            pickled = PickledCall(tuple(one.value for one in members), "the globals")
+            pickled = self._pickle(tuple(one.value for one in members), "the globals")
             self._groups[bindings] = Definition(pickled, self._packer, bindings)
         return self._groups[bindings]

@@ -2,11 +2,15 @@
 
 import time
 import types
+from collections.abc import Callable
 
 from gpupool._code import introspect
 from gpupool._code.caller.pickler import PickledCall
 from gpupool._serialize.layout import lay_out
 from gpupool._warnings import warn
+
+# Takes a value, and what errors call it.
+Pickle = Callable[[object, str], PickledCall]
 
 _TOO_MANY_SECONDS = 0.005
 # Bytes a second at which a serialized copy is compared or made. The first time is always slower, so it is not timed.
@@ -16,10 +20,10 @@ _GPU_RATE = 2e9
 _BYTES_WORTH_TIMING = 20_000
 
 
-def pickle_timed(value: object, what: str) -> tuple[PickledCall, float]:
+def pickle_timed(value: object, what: str, pickle: Pickle = PickledCall) -> tuple[PickledCall, float]:
     """A pickle of the tuple `(value,)`, as a global's own definition holds it, and the seconds that it took."""
     began = time.thread_time()
-    pickled = PickledCall((value,), what)
+    pickled = pickle((value,), what)
     return pickled, time.thread_time() - began
 
 

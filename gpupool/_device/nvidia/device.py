@@ -7,6 +7,7 @@ import torch
 
 from gpupool._device.device import Event, Fence, Target
 from gpupool._device.nvidia import driver
+from gpupool._device.nvidia.captures import Captures
 from gpupool._device.nvidia.copy_streams import CopyStreams
 from gpupool._device.nvidia.driver import check
 from gpupool._device.nvidia.pinning import PinnedSegments
@@ -34,6 +35,9 @@ class NvidiaGPU(TorchGPU):
     def __init__(self, status_page: StatusPage, max_pinned: int) -> None:
         super().__init__(status_page)
         self._driver = driver.load()
+        self._context = driver.new("cuCtxGetCurrent")
+        self._clear_error = driver.find_error_reader()
+        self._captures = Captures(self._clear_error)
         self._pinned = PinnedSegments(max_pinned)
         self._streams = CopyStreams(status_page)
         self._current_stream_done = Event(lambda: check(self._driver.cuStreamSynchronize(current_stream())))
@@ -43,6 +47,8 @@ class NvidiaGPU(TorchGPU):
         except RuntimeError:  # no memory can be pinned
             self._scratch = torch.empty(_SCRATCH_BYTES, dtype=torch.uint8, device="cpu")
         self._scratch_address = self._scratch.data_ptr()
+        self._scratch_bytes = (ctypes.c_char * _SCRATCH_BYTES).from_address(self._scratch_address)
+        self.read_small = self._read_small
         # A mapped segment stays pinned until the caller has forgotten it and no tensor here lies in it.
         self._mapped: dict[Segment, weakref.WeakSet[_DeviceView]] = {}
         self._forgotten: set[Segment] = set()
@@ -52,6 +58,7 @@ class NvidiaGPU(TorchGPU):
     def upload(
         self, target: Target, source: bytes | int, nbytes: int, owner: object = None, background: bool = False
     ) -> Event:
+        self._own_allocations += 1
         if background:
             assert isinstance(source, int)
             self.is_copying = True
@@ -89,13 +96,14 @@ class NvidiaGPU(TorchGPU):
         self.is_copying = True
         return self._streams.stage_and_download(to_staging, copies, to_host, (staging, blocks), self.timeline)
 
+    def _read_small(self, address: int, nbytes: int) -> bytes:
+        """One call for the copy and the wait, which costs much less than two."""
+        check(self._driver.cuMemcpyDtoH_v2(self._scratch_address, address, nbytes))
+        return self._scratch_bytes[:nbytes]  # type: ignore[return-value]
+
     def read(self, spans: list[Span]) -> list[bytes]:
         """Many to one wait, through the scratch memory."""
         stream = current_stream()
-        if len(spans) == 1 and not stream and spans[0].on_gpu and spans[0].nbytes <= _SCRATCH_BYTES:
-            # One call for the copy and the wait, which costs much less. It follows the default stream alone.
-            check(self._driver.cuMemcpyDtoH_v2(self._scratch_address, spans[0].address, spans[0].nbytes))
-            return [ctypes.string_at(self._scratch_address, spans[0].nbytes)]
         pieces: list[bytes] = []
         # The pieces that are on their way: an index, and where in the scratch memory.
         queued: list[tuple[int, int]] = []
@@ -124,6 +132,9 @@ class NvidiaGPU(TorchGPU):
     # Waiting.
 
     def record_fence(self) -> Fence:
+        if self._captures.unfinished:
+            self._captures.abandon()
+        self._clear_error()
         self._streams.record_fence()
         return Fence(self._wait_for_fence)
 
@@ -133,10 +144,17 @@ class NvidiaGPU(TorchGPU):
         return kernels_ended
 
     def synchronize(self) -> None:
+        if self._captures.unfinished:
+            self._captures.abandon()
+        self._clear_error()
         check(self._driver.cuCtxSynchronize())
         if self.is_copying:
             self.is_copying = False
             self._streams.release_all(self.timeline)
+
+    def adopt_thread(self) -> None:
+        """The driver's calls need a current context, which a new thread lacks."""
+        check(self._driver.cuCtxSetCurrent(self._context))
 
     # Shared memory of the host.
 

@@ -2,18 +2,21 @@
 
 import ctypes
 import functools
+from collections.abc import Callable
 from ctypes import c_size_t, c_uint, c_void_p
+
+import torch
 
 from gpupool._os import platform
 
 _COPY = c_void_p, c_void_p, c_size_t, c_void_p
 _SIGNATURES = {
     "cuCtxRecordEvent": (c_void_p, c_void_p),
+    "cuCtxSetCurrent": (c_void_p,),
     "cuEventElapsedTime": (c_void_p, c_void_p, c_void_p),
     "cuEventQuery": (c_void_p,),
     "cuEventRecord": (c_void_p, c_void_p),
     "cuEventSynchronize": (c_void_p,),
-    "cuLaunchHostFunc": (c_void_p, c_void_p, c_void_p),
     "cuMemHostGetDevicePointer_v2": (c_void_p, c_void_p, c_uint),
     "cuMemHostRegister_v2": (c_void_p, c_size_t, c_uint),
     "cuMemHostUnregister": (c_void_p,),
@@ -21,6 +24,7 @@ _SIGNATURES = {
     "cuMemcpyDtoHAsync_v2": _COPY,
     "cuMemcpyDtoH_v2": _COPY[:3],
     "cuMemcpyHtoDAsync_v2": _COPY,
+    "cuStreamEndCapture": (c_void_p, c_void_p),
     "cuStreamSynchronize": (c_void_p,),
     "cuStreamWaitEvent": (c_void_p, c_void_p, c_uint),
     "cuStreamWriteValue32_v2": (c_void_p, c_void_p, c_uint, c_uint),
@@ -34,6 +38,15 @@ def load() -> ctypes.CDLL:
         if hasattr(driver, name):
             getattr(driver, name).argtypes = arguments
     return driver
+
+
+def find_error_reader() -> Callable[[], object]:
+    """`cudaGetLastError`, in the runtime that torch has loaded, which raises an unread error at its next kernel."""
+    major_version, _, _ = str(torch.version.cuda).partition(".")
+    try:
+        return ctypes.PyDLL(platform.CUDA_RUNTIME.format(major_version)).cudaGetLastError
+    except OSError:  # it is linked into torch, where no other code can leave an error
+        return lambda: None
 
 
 def check(code: int) -> None:

@@ -76,7 +76,7 @@ def batched(executor: object, pool: Pool, function: Callable[..., Any], max_size
     encoder.warn()
     supervisor = pool.supervisor
     devices = tuple(slot.device for slot in supervisor.scheduler.slots)
-    service = Service(supervisor, encoder.call, max_size, timeout, pool.encoder.to_device)
+    service = Service(supervisor, encoder.call, max_size, timeout, pool.encoder.moves_arguments)
     addresses = tuple(listener.address for listener in service.listeners.values())
     assert service.owner is not None
     directory = Directory(

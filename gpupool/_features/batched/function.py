@@ -50,6 +50,7 @@ class BatchedFunction:
         return value, error
 
     def _within_task(self, task: Run, use: Callable[[Any], Any]) -> Result:
+        self._worker.transfers.device.adopt_thread()  # it may be any of the task's
         self._unload()
         try:
             with self._runner.context.aside():

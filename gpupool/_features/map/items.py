@@ -8,6 +8,8 @@ from typing import Any, TypeGuard
 import numpy as np
 import torch
 
+from gpupool._internals import of_torch
+
 Arguments = tuple[Any, ...]
 
 
@@ -25,7 +27,7 @@ def _as_sequence(iterable: Any) -> Any:
 def _finish_side_streams() -> None:
     """Wait for this thread's CUDA streams, because another thread will read the items, on the default stream."""
     if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
-        for index in range(torch.cuda.device_count()):
+        for index in filter(of_torch.has_context, range(torch.cuda.device_count())):  # asking would make one
             stream = torch.cuda.current_stream(index)
             if stream.cuda_stream:  # the default stream's handle is 0
                 stream.synchronize()

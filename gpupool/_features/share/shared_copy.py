@@ -114,8 +114,8 @@ def _check_all_shared(result: object, original: object) -> None:
     for one in _data_in(result):
         if not _is_in_shared_memory(one):
             raise TypeError(
-                f"a {type(one).__name__} in this {type(original).__name__} cannot be shared as writable. Only dense tensors "
-                "and plain arrays of numbers can, and only where their holder's deep copy keeps them as they are"
+                f"a {type(one).__name__} in this {type(original).__name__} cannot be shared as writable. Only "
+                "dense tensors and plain arrays of numbers can, and only where their holder's deep copy keeps them"
             )
 
 

@@ -30,6 +30,8 @@ class WorkerStats:
     copying: float
     # Waiting for the caller in the middle of a job.
     starved: float
+    # The class of a model that this GPU worker runs on the CPU, while it leaves its GPU unused.
+    cpu_model: str | None = None
 
 
 class Stats(Sequence[WorkerStats]):
@@ -57,6 +59,11 @@ class Stats(Sequence[WorkerStats]):
         copying = sum(one.copying for one in self)
         starved = sum(one.starved for one in self)
         total = computing + copying + starved or 1.0
+        if model := next((one.cpu_model for one in self if one.cpu_model), None):
+            return (
+                f'The CPU limits the job, since {model} runs there and the GPU is unused: pass to_device="all", '
+                "or move the model to current_worker().device."
+            )
         if not tasks:
             return "No task has finished yet, so run some work and ask again."
         if absent := [one for one in self if one.state in ("out of service", "resting")]:

@@ -58,7 +58,7 @@ def results_computed_on_the_gpu_arrive_on_the_cpu():
 
 
 @check
-def workers_are_dealt_round_every_spelling_of_a_device():
+def workers_are_assigned_round_robin_to_every_spelling_of_a_device():
     with GPUPoolExecutor(5, devices=[0, "cpu", "cuda:0", torch.device("cuda", 0)]) as executor:
         workers = sorted(on_every_worker(executor, 5, Gate("dealt"), describe), key=lambda w: w.rank)
     assert [worker.index for worker in workers] == [0, None, 0, 0, 0]
@@ -100,3 +100,12 @@ def the_driver_was_never_initialised():
     count = ctypes.c_int()
     assert ctypes.CDLL("libcuda.so.1").cuDeviceGetCount(ctypes.byref(count)) == CUDA_ERROR_NOT_INITIALIZED
     assert torch.cuda.device_count() == len(gpus)
+
+
+@check
+def asking_for_a_gpus_name_costs_no_context_and_no_index():
+    assert torch.cuda.get_device_name(0)
+    with GPUPoolExecutor(1) as executor:
+        (entry,) = executor.map(os.getenv, ["CUDA_VISIBLE_DEVICES"])
+    assert entry == os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
+    assert not torch._C._cuda_hasPrimaryContext(0)
