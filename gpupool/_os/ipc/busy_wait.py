@@ -1,4 +1,7 @@
-"""Polling for a moment before going to sleep. Waking a sleeping core costs the waker more than a small message does."""
+"""Polling for a moment before going to sleep. Waking a sleeping core costs the waker more than a small message does.
+
+Its users decide for how long: `_pool/supervisor.py`, `_worker/loop.py` and `_features/batched/client.py`.
+"""
 
 import functools
 import os
