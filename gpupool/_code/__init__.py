@@ -19,6 +19,7 @@ definition too.
                       the last one, if nothing changed
     definitions.py    one definition  ---- Define ---> definitions.py   keeps it, and unpickles it on first use
                                            (once)      variables.py     assigns a global, if its version is new
+    mentions.py       adds those named only in text    main_module.py   hides what other calls brought
     task_context.py   path, folder, modes -- Run ----> task_context.py  puts them in place
 
 A global's *version* is the id of its own definition, so it changes when the caller rebinds the global or changes its
@@ -26,7 +27,11 @@ content. A worker leaves a global alone until then, which is why what tasks stor
 object, such as a model and its optimizer, are pickled together, so that they still share it in the worker.
 
 The types in those messages are in `_protocol/code.py`, and what rebuilds a function or class is in
-`_serialize/by_value.py`. The files beside this one serve both sides: `introspect.py` finds the globals that code uses,
+`_serialize/by_value.py`. `caller/module_containers.py` keeps a module's dict one object with the model that holds it,
+and `worker/generators.py` notices tasks that draw from a captured random generator.
+
+The files beside this one serve both sides: `introspect.py` finds the globals that code uses, `bytecode.py` what it does
+with them, and `reachable.py` the code in a value.
 `fingerprint.py` digests code and values, `torch_modes.py` reads and sets torch's modes, and `per_worker.py` keeps what
 a worker has loaded until the loader's digest changes.
 """

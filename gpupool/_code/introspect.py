@@ -47,6 +47,12 @@ def is_users(module_name: object) -> bool:
     return not (isinstance(module, types.ModuleType) and is_library(module))
 
 
+def script_file() -> str | None:
+    """The `__file__` of `__main__`. A notebook has none."""
+    file = getattr(sys.modules.get("__main__"), "__file__", None)
+    return file if isinstance(file, str) else None
+
+
 def home_module(value: object) -> str | None:
     """The name of the module that a function or class was defined in. None for what cannot be called."""
     return getattr(value, "__module__", None) if callable(value) else None

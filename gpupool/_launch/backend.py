@@ -8,6 +8,7 @@ import sys
 import tempfile
 from typing import Any
 
+from gpupool._code.introspect import script_file
 from gpupool._launch import discovery
 from gpupool._launch.devices import CPU, place_workers
 from gpupool._launch.launcher import Launcher
@@ -81,6 +82,7 @@ class LocalBackend(Backend):
                 index,
                 threads,
                 max_pinned,
+                script_file(),
             )
             for rank, (index, entry) in enumerate(places)
         ]

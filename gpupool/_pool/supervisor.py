@@ -7,6 +7,7 @@ caller's threads --mailbox--> supervisor --> dispatcher <--------> scheduler
 A feature that has to follow the workers, or the end of the pool, gives the supervisor its `Hooks`.
 """
 
+import collections
 import threading
 import time
 import traceback
@@ -124,6 +125,7 @@ class Supervisor:
         self._hooks: tuple[Hooks, ...] = ()
         # The keys of the workers' warnings that have been shown.
         self._noticed: set[str] = set()
+        self._noticed_once: collections.deque[object] = collections.deque(maxlen=256)
         # Workers whose channels are full, and are watched for room.
         self._writing: set[WorkerHandle] = set()
         thread = threading.Thread(target=self._main, name="gpupool-supervisor", daemon=True)
@@ -325,8 +327,10 @@ class Supervisor:
                 self.dispatcher.on_failed(worker, message)
             case Printed() | Warned() | Logged():
                 worker.variables_of(message.ticket).run(worker_output.show, message)
-            case Notice(ticket, key, text):
-                if key not in self._noticed:
+            case Notice(ticket, key, text, if_repeated):
+                if if_repeated is not None and if_repeated not in self._noticed_once:
+                    self._noticed_once.append(if_repeated)
+                elif key not in self._noticed:
                     self._noticed.add(key)
                     worker.variables_of(ticket).run(warn_without_raising, text)
             case ModelOnCPU(name):

@@ -151,6 +151,7 @@ class WorkerHandle:
             context,
             call.definition_ids,
             call.deleted_globals,
+            call.looks_by_name,
             call.function,
             in_place,
             module_facts,

@@ -75,6 +75,8 @@ class Setup(NamedTuple):
     gpu_index: int | None
     threads: int | None
     max_pinned: int
+    # The `__file__` of the caller's `__main__`.
+    script: str | None
     # On another machine than the caller's: the address and key of the server that has the caller's modules.
     module_server: tuple[str, bytes] | None = None
 
@@ -104,6 +106,8 @@ class Run(NamedTuple):
     # The ids of the definitions that it needs, in the order to install them.
     definitions: tuple[int, ...]
     deleted_globals: tuple[GlobalName, ...]
+    # Whether its code may look up globals by name, as `eval` does.
+    looks_by_name: bool
     # The definition that holds the function. Then each item is a tuple of arguments. Without one, an item is a whole
     # call: a pickle of (function, args, kwargs), or in the other encodings (a pickle of the function, *args).
     function: int | None
@@ -252,6 +256,8 @@ class Notice(NamedTuple):
     ticket: int
     key: str
     text: str
+    # With this, it is given only when a second notice comes with an equal value.
+    if_repeated: object = None
 
 
 @message

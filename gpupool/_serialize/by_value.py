@@ -6,8 +6,10 @@ import dataclasses
 import enum
 import functools
 import importlib
+import io
 import linecache
 import marshal
+import pickle
 import sys
 import types
 import weakref
@@ -23,6 +25,13 @@ MAIN, LIBRARY = 0, -1
 # By class: the names that the caller last gave it.
 _members: dict[type, set[str]] = {}
 _spaces: dict[NamespaceId, dict[str, Any]] = {}
+# The classes that the caller's `__main__` held under their own names when they were last sent.
+named_classes: "weakref.WeakSet[type]" = weakref.WeakSet()
+# The `lru_cache` functions that have come by value.
+cached_functions: "weakref.WeakSet[Any]" = weakref.WeakSet()
+# Whoever unpickles empties these: the functions that it held so, and each random generator with its `id` in the caller.
+new_named_functions: "list[weakref.ref[types.FunctionType]]" = []
+new_generators: list[tuple[Any, int]] = []
 
 
 def globals_of(space: NamespaceId) -> dict[str, Any]:
@@ -34,7 +43,19 @@ def globals_of(space: NamespaceId) -> dict[str, Any]:
             # The real `__main__`, so that a task's own pickles and forks find the script's classes.
             _spaces[space] = vars(sys.modules["__main__"]) if number == MAIN else {}
             _spaces[space].update(__name__=name, __package__=package, __builtins__=builtins)
+            if package and (spec := _spaces[space].get("__spec__")):
+                spec.name = f"{package}.__main__"  # a relative import checks that the two agree
     return _spaces[space]
+
+
+def sent_namespaces() -> list[tuple[NamespaceId, dict[str, Any]]]:
+    """Each dict of globals that the caller fills. Several ids may stand for `__main__`."""
+    spaces = [(NamespaceId(*space), namespace) for space, namespace in list(_spaces.items())]
+    return [(space, namespace) for space, namespace in spaces if space.number != LIBRARY]
+
+
+def in_main(name: str) -> list[GlobalName]:
+    return [GlobalName(space, name) for space, _ in sent_namespaces() if space.number == MAIN]
 
 
 @functools.lru_cache(maxsize=4096)
@@ -55,8 +76,10 @@ def blank_function(
     return function if identity is None else _functions.setdefault((identity, code), function)
 
 
-def fill_function(function: types.FunctionType, state: tuple[dict[str, Any], dict[str, Any], list[str]]) -> None:
-    slots, attributes, submodules = state
+def fill_function(function: types.FunctionType, state: tuple[dict[str, Any], dict[str, Any], list[str], bool]) -> None:
+    slots, attributes, submodules, is_named = state
+    if is_named:
+        new_named_functions.append(weakref.ref(function))
     for name, value in slots.items():
         setattr(function, name, value)
     function.__dict__.update(attributes)
@@ -95,9 +118,14 @@ def blank_class(token: str, make: Callable[..., type], arguments: tuple[Any, ...
     return cls
 
 
-def fill_class(cls: Any, state: tuple[Callable[[type, Any], None], Any, dict[str, dict[str, Any]]]) -> None:
-    """The last of the state is what an enum's `__init__` gave each member."""
-    fill, members, details = state
+def fill_class(cls: Any, state: tuple[Callable[[type, Any], None], Any, dict[str, dict[str, Any]], str, bool]) -> None:
+    """The third of the state is what an enum's `__init__` gave each member."""
+    fill, members, details, qualname, is_named = state
+    cls.__qualname__ = qualname
+    if is_named:
+        named_classes.add(cls)
+    else:
+        named_classes.discard(cls)
     for name in _members.get(cls, set()) - members[0].keys():
         with contextlib.suppress(AttributeError):
             delattr(cls, name)
@@ -109,6 +137,32 @@ def fill_class(cls: Any, state: tuple[Callable[[type, Any], None], Any, dict[str
 
 def by_name(module: str, qualname: str) -> Any:
     return functools.reduce(getattr, qualname.split("."), importlib.import_module(module))
+
+
+def fill_generator(generator: Any, state: tuple[Any, int]) -> None:
+    own_state, callers_id = state
+    if own_state is not None:
+        generator.__setstate__(own_state)
+    new_generators.append((generator, callers_id))
+
+
+def refill(container: Any, content: Any) -> None:
+    container.clear()
+    if isinstance(container, dict | set):
+        container.update(content)
+    else:
+        container.extend(content)
+
+
+class _ContainerUnpickler(pickle.Unpickler):
+    def persistent_load(self, place: str) -> Any:
+        return by_name(*place.split())
+
+
+def load_with_module_containers(data: bytes) -> Any:
+    """Unpickle a value that holds containers of this process's own modules, after what refills those."""
+    *_, value = _ContainerUnpickler(io.BytesIO(data)).load()
+    return value
 
 
 @dataclasses.dataclass

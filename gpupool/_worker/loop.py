@@ -78,7 +78,7 @@ class Worker:
             Trace: lambda message: self.runner.timer.trace(message.is_on),
             Stop: self._stop,
         }
-        self.at_exit: list[Callable[[], None]] = []
+        self.at_exit: list[Callable[[], None]] = [self.definitions.variables.show_hidden]
         self.server: Server | None = None
 
         self._is_running = True

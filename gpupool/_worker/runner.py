@@ -18,7 +18,7 @@ from gpupool._os import forks
 from gpupool._protocol.messages import UPLOAD, Done, Notice, Outcome, Run
 from gpupool._protocol.payloads import PICKLE, TENSORS, BlockId, Payload, make
 from gpupool._protocol.wire_format import Message
-from gpupool._serialize.by_value import OwnFunction
+from gpupool._serialize.by_value import OwnFunction, new_generators
 from gpupool._serialize.decode import LoadedTensors, Memory
 from gpupool._serialize.layout import LARGE, WRITE_TO_READ_ONLY
 from gpupool._worker import tracebacks
@@ -83,6 +83,8 @@ class Runner:
         """Run the initializer, and keep what it has set."""
         _, error = self._run_item(run, 0, None)
         self.context.keep()
+        self._definitions.main.keep()
+        self._definitions.end_task(run)
         if self._wrote_to_read_only(run) and error is None:
             error = GPUPoolError(WRITE_TO_READ_ONLY)
         self.completion.wait_for_kernels(error)
@@ -120,6 +122,8 @@ class Runner:
             self._outbox.put(Notice(run.ticket, f"write {run.function}", _WRITE_WARNING))
         if self.cpu_models.wants_search:
             self.cpu_models.search()
+        for draw in self._definitions.end_task(run):
+            self._outbox.put(Notice(run.ticket, f"draw {draw.name}", draw.warning, if_repeated=draw.source))
         is_downloading = download is not None
         return make(Done, (run.ticket, seconds, usage, borrowed, is_downloading, completion.out_of_memory, outcomes))
 
@@ -193,6 +197,8 @@ class Runner:
             if isinstance(error, Interrupt | MemoryError) or is_out_of_memory(error):
                 raise
             raise tracebacks.cannot_load(error) from error
+        if new_generators:
+            self._definitions.watch_generators(value[0] if run.function is None else None)
         if run.module_facts:
             for key, text in find_drift(run.module_facts):
                 self._outbox.put(Notice(run.ticket, key, text))

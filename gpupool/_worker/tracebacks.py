@@ -5,6 +5,7 @@ import re
 import sys
 import traceback
 
+from gpupool._code.worker import main_module
 from gpupool._errors import PACKAGE, MissingModuleError, TransferError, summarise_with_origin
 
 # How torch says that something is on the wrong device, or on one that is not there.
@@ -43,6 +44,8 @@ def annotate(error: BaseException) -> None:
             note = _PLACEMENT_RULE
         elif type(error) is ModuleNotFoundError:
             note = _searched(error)
+        elif (by_name := main_module.note_on(error)) is not None:
+            note = by_name
         else:
             return
         error.__notes__ = [*getattr(error, "__notes__", ()), note]

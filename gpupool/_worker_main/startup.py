@@ -6,7 +6,6 @@ import gc
 import os
 import sys
 import traceback
-import types
 import warnings
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -15,6 +14,7 @@ import numpy as np
 import threadpoolctl
 import torch
 
+from gpupool._code.worker import main_module
 from gpupool._device.device import Device
 from gpupool._device.nvidia.device import NvidiaGPU
 from gpupool._device.torch_gpu import TorchGPU
@@ -95,6 +95,7 @@ def _run(fds: WorkerFds, caller: int, prepare: Callable[[], None]) -> None:
     if setup.module_server is not None:
         RemoteImporter(*setup.module_server, setup.rank).install()
     worker = Worker(setup, channel, connection, tickets, interrupts, device)
+    worker.definitions.main.install()
     for feature in _FEATURES:
         feature.install(worker)
     worker.run(messages[1:])
@@ -121,7 +122,7 @@ def _probe() -> GPUCount:
 def _make_own(setup: Setup) -> None:
     """Replace what this process has from its launcher."""
     sys.argv = setup.argv
-    sys.modules["__main__"] = types.ModuleType("__main__")
+    main_module.make(setup.script)
     torch.seed()
     np.random.seed()
     if setup.threads is not None:

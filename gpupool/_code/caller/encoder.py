@@ -8,9 +8,10 @@ import functools
 import pickle
 import time
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
+from gpupool._code import reachable
 from gpupool._code.caller import importable, reloads, task_context
 from gpupool._code.caller.definitions import Definition
 from gpupool._code.caller.globals_cache import Dependencies, GlobalsCache
@@ -49,7 +50,16 @@ class Origin:
 class Call:
     """What all the tasks of one `submit` or `map` have in common. It keeps their definitions alive."""
 
-    __slots__ = ("definition_ids", "definitions", "deleted_globals", "function", "id", "module_facts", "origin")
+    __slots__ = (
+        "definition_ids",
+        "definitions",
+        "deleted_globals",
+        "function",
+        "id",
+        "looks_by_name",
+        "module_facts",
+        "origin",
+    )
 
     def __init__(
         self, origin: Origin, dependencies: Dependencies | None = None, function: Definition | None = None
@@ -60,10 +70,12 @@ class Call:
         self.function: int | None = None
         self.definitions: tuple[Definition, ...] = ()
         self.deleted_globals: tuple[GlobalName, ...] = ()
+        self.looks_by_name = False
         self.module_facts: tuple[ModuleFact, ...] = ()
         if dependencies is not None:
             self.definitions = tuple(dependencies.definitions)
             self.deleted_globals = tuple(dependencies.deleted_globals)
+            self.looks_by_name = dependencies.looks_by_name
             self.module_facts = tuple(dependencies.module_facts)
         if function is not None:
             self.function = function.id
@@ -135,7 +147,10 @@ class Encoder:
     def initializer(
         self, origin: Origin, function: Callable[..., Any], args: tuple[Any, ...]
     ) -> tuple[Call, OutgoingPayload]:
-        return self._encode(origin, function, args, {}, Dependencies())
+        dependencies = Dependencies()
+        encoded = self._encode(origin, function, args, {}, dependencies)
+        self.globals_cache.note_initializer(dependencies)
+        return encoded
 
     def _by_name(self, origin: Origin, function: Any, args: tuple[Any, ...]) -> Submission | None:
         """An importable function needs none of our pickling, and nor do plain values and tensors as its arguments."""
@@ -171,7 +186,13 @@ class Encoder:
         else:
             pickled = self.pickle_value((function, args, kwargs), what, function, (*args, *kwargs.values()))
             value = pickled
-        if not (pickled.globals or pickled.classes or pickled.module_facts.modules):
+        if not (
+            pickled.globals
+            or pickled.classes
+            or pickled.module_facts.modules
+            or pickled.mentioned
+            or pickled.looks_by_name
+        ):
             return Call(origin), self.packer.pack(value)
         self.globals_cache.extend(dependencies, pickled, may_join=True)
         if not dependencies.joined:
@@ -227,6 +248,17 @@ def _trainable_ids(pickled: PickledCall) -> set[int]:
     return {id(leaf) for leaf in pickled.leaves if getattr(leaf, "requires_grad", False)}
 
 
+def _code_by_value_in(values: Iterable[object]) -> list[Any]:
+    """The classes that travel by value, and one function for each piece of code that does. Nothing is pickled."""
+    found: dict[object, Any] = {}
+    for obj in reachable.walk(values):
+        if type(obj) is types.FunctionType:
+            found.setdefault((obj.__code__, id(obj.__globals__)), obj)
+        elif issubclass(type(obj), type):
+            found[id(obj)] = obj
+    return [obj for obj in found.values() if importable.under_its_name(obj) is not obj]
+
+
 class MapEncoder:
     """Copies a map's function and its globals once, as definitions, and then one item at a time."""
 
@@ -259,6 +291,27 @@ class MapEncoder:
         # It is replaced by a larger one when an item brings code of its own.
         self.call = Call(self._origin, dependencies, self._definition)
 
+    def add_code_in(self, items: Iterable[object]) -> None:
+        """Copy the classes and globals of items that will be pickled later, so that they are as at the call."""
+        code = _code_by_value_in(items)
+        if code and not self._add_code(code):
+            for one in code:
+                self._add_code([one])
+
+    def _add_code(self, code: list[Any]) -> bool:
+        """Returns whether it could be pickled. If not, the items that need it fail in their turn."""
+        try:
+            self._extend(PickledCall(code, "the items' code"))
+        except Exception:
+            return False
+        return True
+
+    def _extend(self, pickled: PickledCall) -> None:
+        with self._dependencies.all_or_nothing():
+            self._encoder.globals_cache.extend(self._dependencies, pickled, may_join=False)
+        self._dependencies.pickled_globals.clear()
+        self.call = Call(self._origin, self._dependencies, self._definition)
+
     def warn(self) -> None:
         reloads.watch.check_files(self._dependencies.modules)
 
@@ -285,7 +338,5 @@ class MapEncoder:
             whole = OwnFunction(self._callable, args, self._trainable_globals)
             pickled = self._encoder.pickle_value(whole, what, self._function, (*self._constants, *args))
         if not self._dependencies.covers(pickled):
-            self._encoder.globals_cache.extend(self._dependencies, pickled, may_join=False)
-            self._dependencies.pickled_globals.clear()
-            self.call = Call(self._origin, self._dependencies, self._definition)
+            self._extend(pickled)
         return pickled

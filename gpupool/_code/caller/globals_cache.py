@@ -10,15 +10,19 @@ Pickling two values apart would give each its own copy of what they share. So wh
     if it shares with the call itself        nothing from here: it is *joined* to the call, and pickled with it
 """
 
+import contextlib
+import copy
 import threading
 import types
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from gpupool._code.caller.definitions import Definition
+from gpupool._code.caller.module_containers import Place
 from gpupool._code.caller.pickler import ClassByValue, MutableIds, PickledCall
 from gpupool._code.caller.slow_globals import Pickle, pickle_timed
+from gpupool._errors import TransferError
 from gpupool._protocol.code import Binding, GlobalName, ModuleFact
 from gpupool._serialize import class_tokens
 from gpupool._serialize.encode import ATOMS, Packer
@@ -71,6 +75,9 @@ class Dependencies:
         self.seen: set[GlobalName | type] = set()
         # Globals that the call's functions assign to.
         self.assigned: set[GlobalName] = set()
+        # Globals that its code mentions in text, and whether that code may look up any by name.
+        self.mentioned: dict[GlobalName, dict[str, Any]] = {}
+        self.looks_by_name = False
         # Globals that share objects with the call itself, and must be pickled with it.
         self.joined: dict[Binding, object] = {}
         # For the module drift check: an ordered set of facts, and the names of the user's modules that the call uses.
@@ -80,7 +87,21 @@ class Dependencies:
         self.pickled_globals: list[PickledGlobal] = []
 
     def covers(self, pickled: PickledCall) -> bool:
+        if pickled.looks_by_name and not self.looks_by_name:
+            return False
+        if pickled.mentioned and pickled.mentioned.keys() - self.mentioned.keys():
+            return False
         return self.seen.issuperset(pickled.globals) and self.seen.issuperset(pickled.classes)
+
+    @contextlib.contextmanager
+    def all_or_nothing(self) -> Iterator[None]:
+        """Undo what the block has added, if it fails."""
+        before = {name: copy.copy(value) for name, value in vars(self).items()}
+        try:
+            yield
+        except BaseException:
+            vars(self).update(before)
+            raise
 
 
 class _Group(NamedTuple):
@@ -121,6 +142,15 @@ class GlobalsCache:
         # Held strongly: a worker may return an instance long after the call that sent the class.
         self._classes: dict[type, Definition] = {}
         self._ever_sent: set[GlobalName] = set()
+        # Every task can find these by name, so a call that may look brings them up to date.
+        self._initializers_globals: dict[GlobalName, dict[str, Any]] = {}
+        # Where the containers are that any call's imported code has been seen to fill.
+        self._filled: set[Place] = set()
+
+    def note_initializer(self, dependencies: Dependencies) -> None:
+        for target, cached in self._globals.items():
+            if target in dependencies.seen and target not in dependencies.assigned:
+                self._initializers_globals[target] = cached.namespace
 
     def close(self) -> None:
         self._globals = {}
@@ -133,7 +163,10 @@ class GlobalsCache:
         `may_join` says that `root` can be pickled again, together with any globals that it shares an object with.
         """
         with self._lock:
+            places_known = len(self._filled)
             found, classes = self._gather(dependencies, root)
+            if len(self._filled) > places_known:  # a global that came before the code may hold such a container
+                found = [self._define_again(one, dependencies) for one in found]
             all_ids = [one.pickled.mutable_ids() for one in found]
             root_index = len(found)
             if may_join and not all(ids.is_empty() for ids in all_ids):
@@ -159,6 +192,30 @@ class GlobalsCache:
             dependencies.pickled_globals += found
 
     def _gather(self, dependencies: Dependencies, root: PickledCall) -> tuple[list[PickledGlobal], list[Definition]]:
+        """What `root` uses, and what it mentions if that can be pickled."""
+        found, classes = self._follow(dependencies, root)
+        tried: set[GlobalName] = set()
+        while len(tried) < len(dependencies.mentioned):  # what is mentioned may mention more
+            for target in [target for target in dependencies.mentioned if target not in tried]:
+                tried.add(target)
+                if target not in dependencies.seen:
+                    with contextlib.suppress(TransferError), dependencies.all_or_nothing():
+                        more_found, more_classes = self._follow_mention(dependencies, target)
+                        found += more_found
+                        classes += more_classes
+        return found, classes
+
+    def _follow_mention(
+        self, dependencies: Dependencies, target: GlobalName
+    ) -> tuple[list[PickledGlobal], list[Definition]]:
+        dependencies.seen.add(target)
+        one = self._define_global(target, dependencies.mentioned[target], dependencies)
+        if one is None:
+            return [], []
+        found, classes = self._follow(dependencies, one.pickled)
+        return [one, *found], classes
+
+    def _follow(self, dependencies: Dependencies, root: PickledCall) -> tuple[list[PickledGlobal], list[Definition]]:
         """The globals and classes that `root` uses, those that they use, and so on."""
         found: list[PickledGlobal] = []
         classes: list[Definition] = []
@@ -167,6 +224,12 @@ class GlobalsCache:
             dependencies.module_facts.update(dict.fromkeys(pickled.module_facts.facts))
             dependencies.modules |= pickled.module_facts.modules
             dependencies.assigned |= pickled.assigned
+            if pickled.mentioned:
+                dependencies.mentioned |= pickled.mentioned
+            if pickled.looks_by_name:
+                dependencies.looks_by_name = True
+                dependencies.mentioned |= self._initializers_globals
+            self._filled.update(pickled.filled)
             for cls in pickled.classes:
                 if cls not in dependencies.seen:
                     dependencies.seen.add(cls)
@@ -198,7 +261,7 @@ class GlobalsCache:
         if definition is not None and is_constant:
             dependencies.definitions.append(definition)
             return None
-        pickled, seconds = pickle_timed(value, f"the global {target.name!r}", self._pickle)
+        pickled, seconds = pickle_timed(value, f"the global {target.name!r}", self._pickle_globals)
         if definition is None or not definition.matches(pickled, self._packer):
             # The old copy goes first, so that the new one can have its memory.
             del definition
@@ -210,6 +273,16 @@ class GlobalsCache:
             dependencies.definitions.append(definition)
             return None
         return PickledGlobal(target, value, definition, pickled, seconds)
+
+    def _pickle_globals(self, values: object, what: str) -> PickledCall:
+        pickled = self._pickle(values, what)
+        if self._filled:
+            pickled.keep_in_modules(self._filled)
+        return pickled
+
+    def _define_again(self, one: PickledGlobal, dependencies: Dependencies) -> PickledGlobal:
+        cached = self._globals.get(one.target)
+        return (cached and self._define_global(one.target, cached.namespace, dependencies)) or one
 
     def _cached_definition(self, target: GlobalName, namespace: dict[str, Any]) -> Definition | None:
         """The last one, unless the global has been rebound. Its content may have changed."""
@@ -245,6 +318,6 @@ class GlobalsCache:
             Binding(one.target, one.definition.id, must_overwrite=shares_storage, outlasts_call=True) for one in members
         )
         if bindings not in self._groups:
-            pickled = self._pickle(tuple(one.value for one in members), "the globals")
+            pickled = self._pickle_globals(tuple(one.value for one in members), "the globals")
             self._groups[bindings] = Definition(pickled, self._packer, bindings)
         return self._groups[bindings]

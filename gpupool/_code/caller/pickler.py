@@ -10,16 +10,20 @@ import linecache
 import logging
 import marshal
 import pathlib
+import pickle
+import random
 import sys
 import types
 import weakref
-from collections.abc import Container, Iterable
+from collections.abc import Callable, Container, Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
-from gpupool._code.caller import importable
+from gpupool._code import bytecode
+from gpupool._code.caller import importable, mentions, module_containers
+from gpupool._code.caller.module_containers import Place
 from gpupool._code.caller.module_drift import ModuleFacts
 from gpupool._code.introspect import cell_contents, closure_values, is_library, names_in
 from gpupool._code.per_worker import Loader
@@ -37,6 +41,7 @@ _HEAP_TYPE = 1 << 9
 _FUNCTION_SLOTS = ("__name__", "__qualname__", "__module__", "__doc__", "__defaults__")
 _TRAINERS = (torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler)
 _MUTABLE = (list, dict, set, bytearray, collections.deque, types.CellType, np.random.BitGenerator, torch.Generator)
+_GENERATORS = (np.random.Generator, np.random.RandomState, random.Random, torch.Generator)
 _NO_STATE_OF_ITS_OWN = (type, types.FunctionType, types.ModuleType, enum.Enum, logging.Logger, pathlib.PurePath)
 
 
@@ -45,10 +50,17 @@ class _Marshalled(NamedTuple):
     code: bytes
     # The text of its notebook cell, which no worker could read from a file.
     source: str | None
+    lookups: bytecode.Lookups
 
 
 _marshalled: "weakref.WeakKeyDictionary[types.CodeType, _Marshalled]" = weakref.WeakKeyDictionary()
 _function_ids: "weakref.WeakKeyDictionary[types.FunctionType, int]" = weakref.WeakKeyDictionary()
+# Workers tell random generators apart by their `id` here, so the latest are held, and a new one gets another.
+_recent_generators: collections.deque[object] = collections.deque(maxlen=256)
+
+
+def _is_named_in_main(obj: Any) -> bool:
+    return vars(sys.modules["__main__"]).get(obj.__qualname__) is obj
 
 
 def _cell_source(file: str) -> str | None:
@@ -61,7 +73,9 @@ def _cell_source(file: str) -> str | None:
 def _marshal(code: types.CodeType) -> _Marshalled:
     known = _marshalled.get(code)
     if known is None or known.file != code.co_filename:  # equal code objects may come from different files
-        known = _Marshalled(code.co_filename, marshal.dumps(code), _cell_source(code.co_filename))
+        known = _Marshalled(
+            code.co_filename, marshal.dumps(code), _cell_source(code.co_filename), bytecode.lookups(code)
+        )
         _marshalled[code] = known
     return known
 
@@ -86,6 +100,8 @@ def _submodules(values: Iterable[object], names: frozenset[str]) -> list[str]:
     After `import a.b`, the global is only `a`, and importing that may not bring `a.b`.
     """
     found = [value.__name__ for value in values if type(value) is types.ModuleType]
+    if not found:
+        return found
     roots = len(found)
     for module in found:  # it grows meanwhile
         for name in sorted(names):
@@ -112,10 +128,10 @@ class ClassByValue:
     """Wraps a class for its own definition: this pickles as its content, where the class gives only its token."""
 
     def __init__(self, cls: type) -> None:
-        self._cls = cls
+        self.cls = cls
 
     def __reduce__(self) -> tuple[Any, ...]:
-        cls = self._cls
+        cls = self.cls
         make, arguments, (members, slots), _, _, fill = of_libraries.reduce_class(cls)
         members.pop("__slotnames__", None)  # pickling an instance adds it, and that is no change
         enum_attributes = {}
@@ -125,7 +141,7 @@ class ClassByValue:
             _metaclass, _name, _bases, class_body, *_ = arguments
             class_body["__slots__"] = members["__slots__"]
         blank = class_tokens.token_of(cls), make, arguments
-        state = fill, (members, slots), enum_attributes
+        state = fill, (members, slots), enum_attributes, cls.__qualname__, _is_named_in_main(cls)
         return by_value.blank_class, blank, state, None, None, by_value.fill_class
 
 
@@ -150,6 +166,11 @@ class PickledCall(PickledValue):
         # Each global that its by-value functions use, with the dict that holds it; and those that they assign to.
         self.globals: dict[GlobalName, dict[str, Any]] = {}
         self.assigned: set[GlobalName] = set()
+        # The globals that its code mentions only in text, and whether that code may look up any by name.
+        self.mentioned: dict[GlobalName, dict[str, Any]] = {}
+        self.looks_by_name = False
+        # Where the containers are that its imported code fills.
+        self.filled: tuple[Place, ...] = ()
         # An ordered set of the classes that travel by value.
         self.classes: dict[type, None] = {}
         # The modules of whatever travels by name.
@@ -159,6 +180,19 @@ class PickledCall(PickledValue):
         self.uses_share_memory = False
         self._optimizers = optimizers
         super().__init__(value, what, moving)
+        self._value = value
+        self._what = what
+        if self.filled:
+            self.keep_in_modules(self.filled)
+
+    def keep_in_modules(self, places: Iterable[Place]) -> None:
+        """If the value holds the containers at these places, have it get the worker's own."""
+        memo = self.memo.copy()
+        held = [place for place in sorted({*places, *self.filled}) if id(module_containers.at(place)) in memo]
+        if held:
+            again = _WithModuleContainers(held, self._value, self._what, self.moving)
+            self.data = pickle.dumps(_Reduced(by_value.load_with_module_containers, again.data), 5)
+            self.leaves = again.leaves
 
     def add_leaf(self, leaf: Leaf) -> int:
         # Not any tensor: a `DataLoader`'s batches are in torch's shared memory too.
@@ -172,6 +206,7 @@ class PickledCall(PickledValue):
             return False
         self.named_modules.add(obj.__module__)
         self.module_facts.add_named(obj)
+        self.filled += module_containers.filled_by(obj)
         return True
 
     def reduce_class(self, cls: type) -> Any:
@@ -197,20 +232,46 @@ class PickledCall(PickledValue):
         namespace = function.__globals__
         namespace_id = importable.namespace_id_of(namespace)
         used = closure_values(function)
-        if namespace_id.number != by_value.LIBRARY:  # a library's globals are those of the worker's own import
+        marshalled = _marshal(function.__code__)
+        if namespace_id.number == by_value.LIBRARY:  # its globals are those of the worker's own import
+            self.filled += module_containers.filled_by_function(function)
+        else:
             for name in names.globals:
                 self.globals[GlobalName(namespace_id, name)] = namespace
                 used.append(namespace.get(name))
             self.assigned.update(GlobalName(namespace_id, name) for name in names.assigned)
-            if any(type(value) is types.ModuleType and not is_library(value) for value in used):
+            if used and any(type(value) is types.ModuleType and not is_library(value) for value in used):
                 self.module_facts.add_by_value(function)
-        state = _function_slots(function), dict(vars(function)), _submodules(used, names.everything)
-        marshalled = _marshal(function.__code__)
+            if used or marshalled.lookups.may_look:
+                looks_by_name, words = mentions.in_literals(marshalled.lookups, used)
+                self.looks_by_name |= looks_by_name
+                self._mention(words, namespace)
+            if function.__annotations__:
+                self._mention(mentions.in_hints(function.__annotations__.values()), namespace)
+        submodules = _submodules(used, names.everything) if used else []
+        state = _function_slots(function), dict(vars(function)), submodules, _is_named_in_main(function)
         # The id goes as a plain tuple, which is equal to it and quicker to pickle.
         blank = marshalled.code, marshalled.source, tuple(namespace_id), function.__closure__, _identity(function)
         return by_value.blank_function, blank, state, None, None, by_value.fill_function
 
+    def _mention(self, names: Iterable[str], namespace: dict[str, Any]) -> None:
+        for name in names:
+            if name in namespace and name != "__builtins__":
+                self.mentioned[GlobalName(importable.namespace_id_of(namespace), name)] = namespace
+
+    def _mention_for_class(self, cls: type) -> None:
+        """The names in its hints, and the class that it is nested in, through which pickle finds it."""
+        if cls.__module__ == "__main__":
+            outermost, dot, _ = cls.__qualname__.partition(".")
+            names = [outermost] if dot and "<locals>" not in cls.__qualname__ else []
+            names += mentions.in_hints(mentions.own_hints(cls))
+            self._mention(names, vars(sys.modules["__main__"]))
+
     def reduce_other(self, obj: Any) -> Any:
+        if type(obj) is ClassByValue:
+            self._mention_for_class(obj.cls)
+        elif issubclass(type(obj), _GENERATORS):
+            return _reduce_generator(obj)
         if type(obj) is types.CellType:
             return by_value.blank_cell, (), cell_contents(obj), None, None, by_value.fill_cell
         if type(obj) is Loader and self.has_name(obj):
@@ -225,6 +286,42 @@ class PickledCall(PickledValue):
         # Pickle's memo has every object that it met, by `id`.
         objects = {key for key, (_, obj) in self.memo.copy().items() if _is_mutable(obj)}
         return MutableIds(objects, storages)
+
+
+def _reduce_generator(generator: Any) -> Any:
+    """As usual, but the worker is told of it."""
+    make, arguments, *rest = generator.__reduce_ex__(5)
+    state = rest[0] if rest else None
+    _recent_generators.append(generator)
+    return make, arguments, (state, id(generator)), None, None, by_value.fill_generator
+
+
+class _Reduced:
+    """Unpickles as what `function(*args)` returns."""
+
+    def __init__(self, function: Callable[..., Any], *args: Any) -> None:
+        self._reduction = function, args
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._reduction
+
+
+class _WithModuleContainers(PickledCall):
+    """A pickle that refers to some containers by their place in a module, and first gives them the caller's content."""
+
+    def __init__(self, places: list[Place], value: object, what: str, moving: Container[int]) -> None:
+        containers = [module_containers.at(place) for place in places]
+        self._places = {id(one): " ".join(place) for one, place in zip(containers, places, strict=True)}
+        refills = [
+            _Reduced(by_value.refill, one, [*(one.items() if isinstance(one, dict) else one)]) for one in containers
+        ]
+        super().__init__((*refills, value), what, moving)
+
+    def persistent_id(self, obj: object) -> str | None:
+        return self._places.get(id(obj))
+
+    def keep_in_modules(self, places: Iterable[Place]) -> None:
+        """That is done."""
 
 
 def _storage_id(leaf: Leaf) -> int:

@@ -1,15 +1,46 @@
 """The definitions that this worker has been sent, and which of them its globals and classes now reflect."""
 
+import types
+import weakref
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
-from gpupool._code.worker.variables import Variables
+from gpupool._code.worker import generators, sent_code
+from gpupool._code.worker.generators import Draw, WatchedGenerator
+from gpupool._code.worker.main_module import MainModule
+from gpupool._code.worker.variables import Variables, value_of
+from gpupool._protocol.code import GlobalName
 from gpupool._protocol.messages import Define, Run
 from gpupool._protocol.payloads import Payload
-from gpupool._serialize import class_tokens, decode
+from gpupool._serialize import by_value, class_tokens, decode
 from gpupool._serialize.decode import LoadedTensors, Memory
+
+_Functions = list["weakref.ref[types.FunctionType]"]
+
+
+def _take(arrivals: list[Any], start: int) -> list[Any]:
+    """What one unpickling has added. Another may be under way around it."""
+    taken = arrivals[start:]
+    del arrivals[start:]
+    return taken
+
+
+def _as_holder(function: Any) -> dict[str, Any]:
+    return {getattr(function, "__name__", type(function).__name__): function}
+
+
+def _holders(definition: Define, values: Any) -> dict[str, Any]:
+    """By name, those of a definition's values that are captured."""
+    if definition.class_token is not None:
+        return _as_holder(values)
+    if not definition.is_function:
+        return {binding.target.name: value for binding, value in zip(definition.bindings, values, strict=True)}
+    function, *joined = values
+    holders = {binding.target.name: value for binding, value in zip(definition.bindings, joined, strict=True)}
+    # That of a `submit` is a `partial` with the call's arguments.
+    return holders | _as_holder(function if definition.is_shared_by_tasks else getattr(function, "func", function))
 
 
 class WriteDetector:
@@ -59,6 +90,15 @@ class DefinitionStore:
         self._read_only: dict[int, WriteDetector] = {}
         # The definitions of the last task to be prepared.
         self._wanted: tuple[int, ...] = ()
+        self._refilled_classes: set[type] = set()
+
+        self.main = MainModule(self.variables, self._wanted_globals, self._wanted_names)
+        # By a definition's id: the script's named functions in it. Those of a task's item stay in `by_value`'s list.
+        self._named_functions: dict[int, _Functions] = {}
+        # By a definition's id: the random generators that it has captured, and what holds those.
+        self._generators: dict[int, list[WatchedGenerator]] = {}
+        # The same for the function in the running task's item, with that function.
+        self._generators_in_item: tuple[list[WatchedGenerator], Any] | None = None
 
     def define(self, definition: Define) -> None:
         self._received[definition.id] = definition
@@ -69,26 +109,59 @@ class DefinitionStore:
             for binding in definition.bindings:
                 self.variables.remove_dependent(binding.target, id)
         self._unload(id)
+        self._named_functions.pop(id, None)
 
     def unbind(self, module: object) -> None:
         """Have the globals that are bound to `module` loaded again by the next task that uses them."""
+        self.variables.show_hidden()
         for target in self.variables.bound_to(module):
             self.variables.clear(target)
 
     def prepare(self, run: Run) -> Any:
         """Give the task the globals of its own call. Returns its function, if that is in a definition."""
-        self._wanted = run.definitions
+        if self.variables.hidden:
+            self.variables.show_hidden()
+        if run.definitions != self._wanted:
+            self._wanted = run.definitions
+            self.main.reset()
         for target in run.deleted_globals:
             self.variables.delete(target)
         if not self._installed.issuperset(run.definitions):
             for id in run.definitions:
                 if id not in self._installed:
                     self._install(self._received[id])
+            self.main.reset()
+        if self.variables.changed_by_caller or self._refilled_classes:
+            self._clear_stale_caches()
+        if run.looks_by_name:
+            self.main.hide_leftovers()
         return None if run.function is None else self._functions[run.function].function
 
     def load(self, payload: Payload, memory: list[Memory], loaded: LoadedTensors | None) -> Any:
         """Unpickle a payload, which may refer to the classes in the last prepared task's definitions."""
         return decode.load(payload, memory, self._device, self._find_class, loaded)
+
+    def watch_generators(self, function: Any) -> None:
+        """Call it if an item has brought random generators, with the function that it has brought, if any."""
+        arrived = _take(by_value.new_generators, 0)
+        if function is not None and (watched := generators.watch(arrived, _as_holder(function))):
+            self._generators_in_item = watched, function
+
+    def end_task(self, run: Run) -> list[Draw]:
+        """Returns the captured random generators that the task has drawn from."""
+        by_value.new_named_functions.clear()
+        if not (self._generators or self._generators_in_item):
+            return []
+        watched, function = self._generators_in_item or ([], None)
+        self._generators_in_item = None
+        watched += [one for id in run.definitions for one in self._generators.get(id, ())]
+        if not watched:
+            return []
+        if run.function in self._functions:
+            function = self._functions[run.function].function
+        code = [function, *map(value_of, self._wanted_globals()), *self._wanted_names().values()]
+        # The steps of a stream are tasks with an action, and count as one.
+        return [draw for one in watched if (draw := one.check(code, is_last=run.action is not None))]
 
     def wrote_to_read_only(self, run: Run) -> bool:
         """Whether the task wrote to read-only shared data in its definitions. If so, the next loads them afresh."""
@@ -111,6 +184,7 @@ class DefinitionStore:
     def _unload(self, id: int) -> None:
         self._functions.pop(id, None)
         self._read_only.pop(id, None)
+        self._generators.pop(id, None)
         self._installed.discard(id)
 
     def _install(self, definition: Define) -> None:
@@ -123,6 +197,7 @@ class DefinitionStore:
     def _fill_class(self, definition: Define, token: str) -> None:
         if token in self._classes:
             self._installed.discard(self._classes.pop(token))
+            self._refilled_classes.add(class_tokens.find(token))
         self._unpickle(definition)  # which changes the class in place, or makes it
         self._classes[token] = definition.id
 
@@ -153,10 +228,47 @@ class DefinitionStore:
 
     def _unpickle(self, definition: Define) -> tuple[Any, LoadedTensors]:
         tensors = LoadedTensors()
-        values = self.load(definition.payload, self._fetch(definition.payload), tensors)
+        functions_before = len(by_value.new_named_functions)
+        generators_before = len(by_value.new_generators)
+        try:
+            values = self.load(definition.payload, self._fetch(definition.payload), tensors)
+        finally:
+            self._named_functions[definition.id] = _take(by_value.new_named_functions, functions_before)
+            arrived = _take(by_value.new_generators, generators_before)
+        if arrived:
+            self._generators[definition.id] = generators.watch(arrived, _holders(definition, values))
         if tensors.read_only:
             self._read_only[definition.id] = WriteDetector(tensors.read_only)
         return values, tensors
+
+    def _wanted_definitions(self) -> list[Define]:
+        return [self._received[id] for id in self._wanted if id in self._received]
+
+    def _wanted_globals(self) -> set[GlobalName]:
+        return {binding.target for definition in self._wanted_definitions() for binding in definition.bindings}
+
+    def _wanted_names(self) -> dict[str, Any]:
+        """The running task's classes and functions that the caller's `__main__` holds under their own names."""
+        functions = [function for id in self._wanted for function in self._named_functions.get(id, ())]
+        found: list[Any] = [function() for function in (*functions, *by_value.new_named_functions)]
+        for definition in self._wanted_definitions():
+            if (
+                definition.class_token
+                and (cls := class_tokens.lookup(definition.class_token)) in by_value.named_classes
+            ):
+                found.append(cls)
+        return {obj.__qualname__: obj for obj in found if obj is not None}
+
+    def _clear_stale_caches(self) -> None:
+        """Empty each `lru_cache` whose function can read a global or a class that the caller has changed."""
+        changed = self.variables.changed_by_caller
+        for function in list(by_value.cached_functions):
+            if function.cache_info().currsize:
+                reached = sent_code.reached_from([function])
+                if not (changed.isdisjoint(reached.globals) and self._refilled_classes.isdisjoint(reached.objects)):
+                    function.cache_clear()
+        changed.clear()
+        self._refilled_classes.clear()
 
     def _find_class(self, token: str) -> type:
         """A pickle may refer to a class whose definition comes later in the task's list."""

@@ -1,14 +1,14 @@
 """The globals that the caller has sent this worker, and when each is overwritten."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from gpupool._code.fingerprint import digest
 from gpupool._protocol.code import Binding, GlobalName
-from gpupool._serialize.by_value import globals_of
+from gpupool._serialize.by_value import globals_of, sent_namespaces
 
 
-def _value_of(target: GlobalName) -> Any:
+def value_of(target: GlobalName) -> Any:
     return globals_of(target.namespace).get(target.name)
 
 
@@ -27,6 +27,13 @@ class Variables:
         self._dependents: dict[GlobalName, set[int]] = {}
         # Those that tasks are known to have changed.
         self._changed_by_tasks: set[GlobalName] = set()
+        # The `id` of each value that was bound. Holding the value would keep a task from freeing it.
+        self._bound_ids: dict[GlobalName, int] = {}
+        # The values that are out of their dicts for the running task.
+        self.hidden: dict[GlobalName, Any] = {}
+        # The last version of each that any call brought; and those where it has differed, until someone clears this.
+        self._last_versions: dict[GlobalName, int] = {}
+        self.changed_by_caller: set[GlobalName] = set()
 
     def is_current(self, binding: Binding) -> bool:
         return self._versions.get(binding.target) == binding.version
@@ -37,6 +44,9 @@ class Variables:
         An equal value is replaced, since the new one shares objects with the rest of its definition.
         """
         target = binding.target
+        if self._last_versions.get(target) != binding.version:
+            self._last_versions[target] = binding.version
+            self.changed_by_caller.add(target)
         if self.is_current(binding) and self._was_changed(target, value):
             self._changed_by_tasks.add(target)
         else:
@@ -46,9 +56,11 @@ class Variables:
         self.clear(target)
         globals_of(target.namespace)[target.name] = value
         self._versions[target] = version
+        self._bound_ids[target] = id(value)
 
     def clear(self, target: GlobalName) -> None:
         self._versions.pop(target, None)
+        self._bound_ids.pop(target, None)
         self._changed_by_tasks.discard(target)
         self._on_overwrite(self._dependents.pop(target, set()))
         globals_of(target.namespace).pop(target.name, None)
@@ -57,6 +69,33 @@ class Variables:
         """The caller has deleted it. A value that only a task or the initializer put there stays."""
         if target in self._versions:
             self.clear(target)
+            self.changed_by_caller.add(target)
+
+    def sent(self) -> list[GlobalName]:
+        return list(self._versions)
+
+    def is_as_sent(self, target: GlobalName) -> bool:
+        """Whether it holds an object that came from the caller, and not one that a task has assigned."""
+        namespace = globals_of(target.namespace)
+        return target.name in namespace and self._bound_ids.get(target) == id(namespace[target.name])
+
+    def stored(self) -> Iterator[Any]:
+        """The values that tasks and the initializer have assigned."""
+        sent_ids = set(self._bound_ids.values())
+        for _, namespace in sent_namespaces():
+            yield from [value for value in list(namespace.values()) if id(value) not in sent_ids]
+
+    def hide(self, targets: list[GlobalName]) -> None:
+        for target in targets:
+            namespace = globals_of(target.namespace)
+            if target.name in namespace:
+                self.hidden[target] = namespace.pop(target.name)
+
+    def show_hidden(self) -> None:
+        """A task may have assigned one meanwhile, and that stands."""
+        while self.hidden:
+            target, value = self.hidden.popitem()
+            globals_of(target.namespace).setdefault(target.name, value)
 
     def add_dependent(self, target: GlobalName, definition_id: int) -> None:
         self._dependents.setdefault(target, set()).add(definition_id)
@@ -65,7 +104,7 @@ class Variables:
         self._dependents.get(target, set()).discard(definition_id)
 
     def bound_to(self, value: object) -> list[GlobalName]:
-        return [target for target in self._versions if _value_of(target) is value]
+        return [target for target in self._versions if value_of(target) is value]
 
     def _was_changed(self, target: GlobalName, original: Any) -> bool:
-        return target in self._changed_by_tasks or digest(_value_of(target)) != digest(original)
+        return target in self._changed_by_tasks or digest(value_of(target)) != digest(original)

@@ -9,8 +9,10 @@ import numpy as np
 import torch
 
 from gpupool._internals import of_torch
+from gpupool._serialize.encode import ATOMS
 
 Arguments = tuple[Any, ...]
+_ONLY_DATA = ATOMS | {torch.Tensor, np.ndarray}
 
 
 def _as_sequence(iterable: Any) -> Any:
@@ -57,6 +59,7 @@ class Items:
             else:
                 columns.append(iterable)
         sequences = [_as_sequence(column) for column in columns]
+        self._sequences = sequences
         # The number of items, if all come from sequences, which any thread can read later.
         self.count: int | None = None
         if all(sequence is not None for sequence in sequences):
@@ -73,6 +76,15 @@ class Items:
             ]
             rows = zip(*sources, strict=False)
         self._rows = itertools.islice(rows, min(limits)) if limits else rows
+
+    def objects(self) -> Iterator[object]:
+        """The members of its sequences, unless those are only data."""
+        for sequence in self._sequences:
+            if isinstance(sequence, np.ndarray):
+                if sequence.dtype == object:
+                    yield from sequence.flat
+            elif isinstance(sequence, list | tuple) and not _ONLY_DATA.issuperset(map(type, sequence)):
+                yield from sequence
 
     def chunks(self, size: int) -> Iterator[Iterable[Arguments]]:
         """Groups of `size` items. Each reads an item only when asked, so an iterator may refill one buffer."""

@@ -40,6 +40,7 @@ class MapTasks:
         except Exception as error:
             self._encoder = error
         else:
+            self._encoder.add_code_in(items.objects())
             self._encoder.warn()
         self.is_over = False
         if self.total == 0:

@@ -12,6 +12,7 @@ from typing import Any
 import ray
 import torch
 
+from gpupool._code.introspect import script_file
 from gpupool._launch.backend import Backend
 from gpupool._launch.process import Notify
 from gpupool._options import Options
@@ -64,7 +65,9 @@ class RayBackend(Backend):
             indices = [None] * count
             reservations = self._reserve_cpus(count, _count(nodes, "CPU"), machines)
         self.devices = ["cpu" if index is None else f"cuda:{index}" for index in indices]
-        self.setups = [Setup({}, list(sys.argv), rank, count, index, None, 0) for rank, index in enumerate(indices)]
+        self.setups = [
+            Setup({}, list(sys.argv), rank, count, index, None, 0, script_file()) for rank, index in enumerate(indices)
+        ]
         return reservations
 
     def _reserve_gpus(self, indices: list[int]) -> list[Reservation]:

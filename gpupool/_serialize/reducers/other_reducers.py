@@ -25,7 +25,9 @@ SINGLETONS: dict[int, tuple[str, str]] = {
 
 
 def cached_function(function: Callable[..., Any], parameters: dict[str, Any]) -> Any:
-    return functools.lru_cache(**parameters)(function)
+    cached = functools.lru_cache(**parameters)(function)
+    by_value.cached_functions.add(cached)
+    return cached
 
 
 def _cached_property(function: Callable[..., Any], name: str) -> Any:
