@@ -5,6 +5,8 @@
 
 import atexit
 import copyreg
+import gc
+import io
 import logging
 import multiprocessing
 import random
@@ -13,6 +15,7 @@ import threading
 import warnings
 from collections.abc import Callable
 from concurrent.futures import _base
+from typing import Any
 
 PENDING, RUNNING, CANCELLED = _base.PENDING, _base.RUNNING, _base.CANCELLED
 # The generator behind the functions of `random`, and how to import it.
@@ -22,6 +25,20 @@ RANDOM_NAME = "random", "_inst"
 
 def slot_names(cls: type) -> list[str]:
     return copyreg._slotnames(cls)  # type: ignore[attr-defined,no-any-return]
+
+
+def newline_of(file: io.TextIOWrapper) -> str | None:
+    """The `newline` that it was opened with. No attribute has that, but the file holds it."""
+    position = file.tell()
+    file.seek(0)  # which drops any text that it has read ahead
+    held = [one for one in gc.get_referents(file) if type(one) is str and one in ("", "\n", "\r", "\r\n")]
+    file.seek(position)
+    return held[0] if held else None
+
+
+def compressed_source(file: Any) -> tuple[Any, dict[str, Any]]:
+    """The file that a `BZ2File`, `LZMAFile` or `ZstdFile` reads from, and the options that it was opened with."""
+    return file._fp, file._buffer.raw._decomp_args
 
 
 def interpreter_flags() -> list[str]:

@@ -1,11 +1,12 @@
 """Private names of torch. They have run on 2.5, 2.9, 2.11 and 2.13, and those for CUDA on 2.11.
 
-The serializers also read these private attributes of torch's objects: a tensor's `_version`, `_backward_hooks`,
-`_indices`, `_values` and `_is_zerotensor`; a storage's `_cdata` and `_untyped_storage`; a module's `_apply`, `_modules`
-and `_c`; and an optimizer's `_opt_called`.
+The serializers also read these private attributes of torch's objects: a tensor's `_version`, `_indices`, `_values`
+and `_is_zerotensor`; a storage's `_cdata` and `_untyped_storage`; a module's `_apply`, `_modules`, `_c` and
+`_compiled_call_impl`; an optimizer's `_opt_called`; and whatever has `_hooks` in its name.
 """
 
 import contextlib
+import types
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -26,6 +27,8 @@ make_subclass: Callable[[type, torch.Tensor, bool], torch.Tensor] = _torch.Tenso
 # A tensor's Python attributes, slots included.
 get_attributes = _torch._utils._get_obj_state
 set_attributes = _torch._utils._set_obj_state
+# Each is None or a dict, and assigning one registers it with autograd.
+TENSOR_HOOKS = "_backward_hooks", "_post_accumulate_grad_hooks"
 
 
 def set_lazy_flags(tensor: torch.Tensor, is_conj: bool, is_neg: bool) -> None:
@@ -47,6 +50,43 @@ def make_parametrized(module: torch.nn.Module, names: list[str]) -> None:
     parametrize._inject_new_class(module)
     for name in names:
         parametrize._inject_property(module, name)
+
+
+# Traced, exported and compiled models.
+
+
+def graph_attributes(graph: Any) -> dict[str, Any]:
+    """What decides an fx graph's code, beside its nodes."""
+    return {"_codegen": graph._codegen, "_co_fields": graph._co_fields}
+
+
+def exported_tensors(program: Any) -> tuple[Any, Any, Any]:
+    """An `ExportedProgram`'s weights, constants and example inputs."""
+    return program._state_dict, program._constants, program._example_inputs
+
+
+def set_exported_tensors(program: Any, tensors: tuple[Any, Any, Any]) -> None:
+    program._state_dict, program._constants, program._example_inputs = tensors
+
+
+def leaf_spec() -> Any:
+    """The pytree structure of a leaf. Its class warns that it is deprecated when it is unpickled."""
+    return _torch.utils._pytree.tree_structure(0)
+
+
+def config_patch(changes: dict[str, Any]) -> Any:
+    """A `DynamoConfigPatchProxy`, as is around the checks of an exported module's inputs."""
+    return _torch._dynamo.patch_dynamo_config(changes)
+
+
+def dynamo_call_behind(function: types.FunctionType) -> tuple[Any, tuple[Any]] | None:
+    """If `torch.compile` or `torch.compiler.disable` made `function`: a callable and arguments that make it again."""
+    if function.__globals__.get("__name__") != "torch._dynamo.eval_frame":
+        return None
+    cells = dict(zip(function.__code__.co_freevars, function.__closure__ or (), strict=True))
+    if "self" not in cells or "_torchdynamo_orig_callable" not in vars(function):
+        return None
+    return cells["self"].cell_contents, (vars(function)["_torchdynamo_orig_callable"],)
 
 
 # This thread's state.

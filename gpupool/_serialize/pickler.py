@@ -1,7 +1,9 @@
 """Pickling any value, with its tensors and arrays left out of the pickle and listed beside it."""
 
 import functools
+import importlib
 import io
+import sys
 import types
 from collections.abc import Container
 from typing import Any
@@ -11,10 +13,18 @@ import numpy as np
 import torch
 
 from gpupool._errors import TransferError, summarise
+from gpupool._internals import of_torch
 from gpupool._protocol.payloads import PICKLE
 from gpupool._serialize import class_tokens, decode
 from gpupool._serialize.layout import Leaf, holds_only_bytes
-from gpupool._serialize.reducers import exception_reducer, other_reducers, pipelines, torch_reducers
+from gpupool._serialize.reducers import (
+    by_base,
+    device_records,
+    exception_reducer,
+    other_reducers,
+    pipelines,
+    torch_reducers,
+)
 
 _CachedFunction = type(functools.cache(len))
 
@@ -25,7 +35,7 @@ class PickledValue(cloudpickle.Pickler):  # type: ignore[misc]
     encoding = PICKLE
 
     def __init__(self, value: object, what: str, moving: Container[int] = ()) -> None:
-        """`what` names the value in errors. `moving` holds the `id` of each tensor bound for the device."""
+        """`what` names the value in errors. `moving` holds the `id` of each tensor and model bound for the device."""
         self.leaves: list[Leaf] = []
         self.moving = moving
         self._last: object = value
@@ -35,6 +45,8 @@ class PickledValue(cloudpickle.Pickler):  # type: ignore[misc]
             self.dump(value)
         except (KeyboardInterrupt, MemoryError):
             raise
+        except TransferError as error:  # a reducer has refused something, and says why
+            raise TransferError(f"cannot pickle {what}: {error}") from None
         except BaseException as error:
             raise TransferError(
                 f"cannot pickle {what}, because of {_describe(self._last)} in it ({summarise(error)}). "
@@ -66,7 +78,10 @@ class PickledValue(cloudpickle.Pickler):  # type: ignore[misc]
         if issubclass(kind, np.ndarray) and kind.__reduce_ex__ is np.ndarray.__reduce_ex__:
             return obj.__reduce__()  # protocol 5 would keep a read-only array read-only
         if issubclass(kind, torch.nn.Module):
-            return torch_reducers.reduce_module(obj)
+            reduction = by_base.reduce(obj, self)
+            if reduction is NotImplemented:
+                reduction = torch_reducers.reduce_module(obj)
+            return device_records.update(obj, reduction, id(obj) in self.moving)
         if issubclass(kind, BaseException):
             return exception_reducer.reduce_exception(obj)
         if kind is _CachedFunction and not self.has_name(obj):
@@ -76,10 +91,27 @@ class PickledValue(cloudpickle.Pickler):  # type: ignore[misc]
         if pipelines.is_pipeline(obj):
             return pipelines.reduce_pipeline(obj)
         reducer = other_reducers.REDUCERS.get(kind)
-        return reducer(obj) if reducer else self.reduce_other(obj)
+        if reducer:
+            return reducer(obj)
+        reduction = self.reduce_other(obj)
+        return self._reduce_instance(obj) if reduction is NotImplemented else reduction
+
+    def _reduce_instance(self, obj: Any) -> Any:
+        kind = type(obj)
+        if kind is types.ModuleType:
+            return NotImplemented
+        if issubclass(kind, types.ModuleType):
+            return other_reducers.reduce_module_object(obj)
+        if sys.modules.get(kind.__module__) is obj:  # its module has put it in its own place
+            return importlib.import_module, (kind.__module__,)
+        return device_records.update(obj, by_base.reduce(obj, self), id(obj) in self.moving)
 
     def reduce_function(self, function: types.FunctionType) -> Any:
-        return super().reducer_override(function)
+        reduction = super().reducer_override(function)
+        if reduction is NotImplemented:  # it goes by name
+            return reduction
+        # By value, a compiled function would take a copy of dynamo's globals.
+        return of_torch.dynamo_call_behind(function) or reduction
 
     def reduce_class(self, cls: type) -> Any:
         token = class_tokens.received.get(cls)
@@ -91,6 +123,20 @@ class PickledValue(cloudpickle.Pickler):  # type: ignore[misc]
     def has_name(self, obj: Any) -> bool:
         """Whether the other side can import `obj` by its name."""
         return obj.__module__ != "__main__" and "<locals>" not in obj.__qualname__
+
+    def can_pickle(self, value: object) -> bool:
+        try:
+            _Trial(value, "it")
+        except TransferError:
+            return False
+        return True
+
+
+class _Trial(PickledValue):
+    """A pickle of an optimizer's attribute, which is thrown away. It stops at optimizers, to end any cycle."""
+
+    def reduce_other(self, obj: Any) -> Any:
+        return (tuple, ()) if isinstance(obj, torch.optim.Optimizer) else NotImplemented
 
 
 def _describe(obj: object) -> str:

@@ -78,10 +78,15 @@ class DevicePlacement:
         self.tensors: dict[int, torch.Tensor] = {}
         # Objects whose own `.to` the worker calls.
         self.self_moving: list[Any] = []
-        # With their schedulers. Filled in as the value is pickled, which is before this list is.
+        # Filled in as the value is pickled, which is before this list is.
         self.optimizers: list[Any] = []
         self._seen: set[int] = set()
-        self._has_module = False
+        self._models: set[int] = set()
+
+    @property
+    def moving(self) -> set[int]:
+        """The `id` of each tensor, module and exported program that is bound for the device."""
+        return self._models.union(self.tensors)
 
     def add_function(self, function: Any) -> None:
         while isinstance(function, functools.partial | types.FunctionType):
@@ -120,8 +125,11 @@ class DevicePlacement:
 
     def _look_into(self, value: Any, in_module: bool) -> tuple[Iterable[Any], bool]:
         """What `value` holds that is still to be looked at, and whether that is inside a module."""
+        if isinstance(value, torch.export.ExportedProgram):
+            self._models.add(id(value))
+            return (value.state_dict, value.constants), True
         if isinstance(value, torch.nn.Module):
-            self._has_module = True
+            self._models.add(id(value))
             # `.to` has little left to move, but an LSTM repacks its weights,
             # which would take them out of shared memory.
             if not in_module and _has_own_way_to_move(value) and not any(map(_is_writable_shared, value.parameters())):
@@ -139,7 +147,7 @@ class DevicePlacement:
 
     def around(self, value: object) -> object:
         """What to pickle in place of `value`."""
-        if self.self_moving or self._has_module or any(tensor.requires_grad for tensor in self.tensors.values()):
+        if self.self_moving or self._models or any(tensor.requires_grad for tensor in self.tensors.values()):
             self.value = value
             return self
         return value
@@ -148,7 +156,7 @@ class DevicePlacement:
         return _finish_move, (self.value, self.self_moving, self.optimizers)
 
 
-def _finish_move(value: Any, self_moving: list[Any], optimizers_and_schedulers: list[Any]) -> Any:
+def _finish_move(value: Any, self_moving: list[Any], met_optimizers: list[Any]) -> Any:
     """In the worker, once `value` has been unpickled with its tensors on the device."""
     device = decode.target_device()
     replaced = {}
@@ -161,7 +169,7 @@ def _finish_move(value: Any, self_moving: list[Any], optimizers_and_schedulers: 
             moved = obj.to(device)
             if moved is not None and moved is not obj:
                 replaced[id(obj)] = moved
-    optimizers.follow_move(optimizers_and_schedulers)
+    optimizers.follow_move(met_optimizers)
     return _Substitution(replaced).apply(value) if replaced else value
 
 

@@ -47,7 +47,7 @@ def find(array: Any, address: int, nbytes: int) -> InFile | None:
 def open_buffer(buffer: InFile) -> Bytes:
     """Copy-on-write, so that the array is writable and the file is safe."""
     nbytes, _, path, identity, offset = buffer
-    gone = f"{path}, which a numpy.memmap in this call maps, has been deleted, replaced or cut short since the call"
+    gone = f"{path}, the file of a numpy.memmap or an open file, has been deleted, replaced or cut short since the call"
     if _identity(path) != identity:
         raise TransferError(gone)
     with open(path, "rb", buffering=0) as file:

@@ -39,7 +39,6 @@ from gpupool._serialize.reducers.other_reducers import SINGLETONS
 # The flag of a class that was made at run time, and not compiled in.
 _HEAP_TYPE = 1 << 9
 _FUNCTION_SLOTS = ("__name__", "__qualname__", "__module__", "__doc__", "__defaults__")
-_TRAINERS = (torch.optim.Optimizer, torch.optim.lr_scheduler.LRScheduler)
 _MUTABLE = (list, dict, set, bytearray, collections.deque, types.CellType, np.random.BitGenerator, torch.Generator)
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random, torch.Generator)
 _NO_STATE_OF_ITS_OWN = (type, types.FunctionType, types.ModuleType, enum.Enum, logging.Logger, pathlib.PurePath)
@@ -276,7 +275,7 @@ class PickledCall(PickledValue):
             return by_value.blank_cell, (), cell_contents(obj), None, None, by_value.fill_cell
         if type(obj) is Loader and self.has_name(obj):
             return by_value.by_name, (obj.__module__, obj.__qualname__)  # type: ignore[attr-defined]
-        if self._optimizers is not None and isinstance(obj, _TRAINERS):
+        if self._optimizers is not None and isinstance(obj, torch.optim.Optimizer):
             self._optimizers.append(obj)
         return NotImplemented
 

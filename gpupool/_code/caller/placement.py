@@ -27,7 +27,7 @@ class _Survey(PickledCall):
         if isinstance(obj, torch.optim.Optimizer):  # its state follows its parameters later, but for step counts
             self._placement.add_arguments(obj.param_groups)
             return _NOTHING
-        if isinstance(obj, torch.nn.Module):
+        if isinstance(obj, torch.nn.Module | torch.export.ExportedProgram):
             self._placement.add_arguments([obj])
         elif isinstance(obj, torch.Tensor) or moves_itself(obj):
             self._placement.add_arguments([obj])
@@ -45,4 +45,4 @@ def pickle_placed(
         placement.add_arguments(arguments)
     if to_device == "all":
         _Survey(value, what, placement)
-    return PickledCall(placement.around(value), what, placement.tensors, placement.optimizers)
+    return PickledCall(placement.around(value), what, placement.moving, placement.optimizers)

@@ -1,18 +1,22 @@
 """Reducers for things in scripts that pickle and cloudpickle refuse, or copy when they should not."""
 
+import collections
 import dataclasses
 import functools
+import importlib
 import os
+import sys
 import types
 import typing
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.utils.hooks import RemovableHandle
 
 from gpupool._internals import of_libraries, of_python, of_torch
 from gpupool._serialize import by_value, class_tokens
-from gpupool._serialize.reducers import torch_reducers
+from gpupool._serialize.reducers import file_reducers, hook_reducers, torch_reducers
 
 # Each process has its own. `from random import random` is a method of one of these.
 SINGLETONS: dict[int, tuple[str, str]] = {
@@ -51,7 +55,42 @@ def _operator(name: str) -> Any:
     return functools.reduce(getattr, name.split("."), torch.ops)
 
 
+def reduce_higher_order_operator(operator: Any) -> Any:
+    return _higher_order_operator, (type(operator), operator.name())
+
+
+def _higher_order_operator(_kind: type, name: str) -> Any:
+    """Its class has been unpickled first, since importing that registers it."""
+    return getattr(torch.ops.higher_order, name)
+
+
+def reduce_module_object(module: types.ModuleType) -> Any:
+    """For one of a subclass, as `torch.backends.cudnn` and lazy modules are. cloudpickle knows only the plain class."""
+    attributes = object.__getattribute__(module, "__dict__")  # any other look would wake a lazy module
+    name = str(attributes.get("__name__"))
+    if sys.modules.get(name) is not None:
+        return importlib.import_module, (name,)
+    for listed, other in sys.modules.copy().items():
+        if other is module:
+            return importlib.import_module, (listed,)
+    parent, _, last = name.rpartition(".")
+    if getattr(sys.modules.get(parent), "__dict__", {}).get(last) is module:  # as `torch.ops.aten` is
+        return by_value.by_name, (parent, last)
+    if type(module).__reduce__ is not object.__reduce__:
+        return NotImplemented
+    state = {key: value for key, value in attributes.items() if key != "__builtins__"}
+    return types.ModuleType.__new__, (type(module),), state, None, None, _fill_module_object
+
+
+def _fill_module_object(module: types.ModuleType, state: dict[str, Any]) -> None:
+    object.__getattribute__(module, "__dict__").update(state)
+
+
+# By exact class.
 REDUCERS: dict[type, Callable[[Any], Any]] = {
+    **file_reducers.REDUCERS,
+    collections.OrderedDict: hook_reducers.reduce_ordered_dict,
+    RemovableHandle: hook_reducers.reduce_handle,
     object: lambda obj: (class_tokens.sentinel, (class_tokens.token_of_sentinel(obj),)),
     functools.cached_property: lambda obj: (_cached_property, (obj.func, obj.attrname)),
     typing.ParamSpec: lambda obj: (typing.ParamSpec, (obj.__name__,)),

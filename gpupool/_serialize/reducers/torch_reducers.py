@@ -15,6 +15,7 @@ from gpupool._serialize import decode
 Reduction = tuple[Any, ...]
 
 _COMPRESSED_BY_ROW = (torch.sparse_csr, torch.sparse_bsr)
+_COMPILED = "_compiled_call_impl"
 _HOOKS = [name for name in vars(torch.nn.Module()) if "hooks" in name]
 _PICKLING = [
     (name, getattr(torch.nn.Module, name, None))
@@ -66,23 +67,39 @@ def reduce_tensor(tensor: torch.Tensor, add_leaf: Callable[[torch.Tensor], int],
         # The subclass knows best. Its own pickle names its device, so it travels as a CPU tensor.
         moving = moving or tensor.is_cuda
         source: Any = tensor if tensor.is_leaf else tensor.detach()
-        own = _Reduced((source.cpu() if source.is_cuda else source).__reduce_ex__(5))
-        return _move, (own, moving)
+        own = Reduced((source.cpu() if source.is_cuda else source).__reduce_ex__(5))
+        return _move, (own, moving), _autograd_state(tensor), None, None, _set_autograd_state
     with of_torch.ignoring_subclasses():
         if is_strided(tensor):
-            data = _Reduced((decode.tensor, (add_leaf(tensor),)))
+            data = Reduced((decode.tensor, (add_leaf(tensor),)))
         else:
-            own = _Reduced(
+            own = Reduced(
                 reduce_unstrided(tensor.detach().as_subclass(torch.Tensor) if tensor.is_quantized else tensor.detach())
             )
-            data = _Reduced((_move, (own, (moving or tensor.is_cuda) and not tensor.is_meta)))
-        is_leaf = tensor.is_leaf
-        hooks = [*(tensor._backward_hooks or {}).values()] if is_leaf else []
-        state = tensor.grad if is_leaf else None, hooks, of_torch.get_attributes(tensor)
-        return with_class, (data, kind, is_leaf and tensor.requires_grad), state, None, None, _set_state
+            data = Reduced((_move, (own, (moving or tensor.is_cuda) and not tensor.is_meta)))
+        state = _autograd_state(tensor), of_torch.get_attributes(tensor)
+        return with_class, (data, kind, tensor.is_leaf and tensor.requires_grad), state, None, None, _set_state
 
 
-class _Reduced:
+def _autograd_state(tensor: torch.Tensor) -> dict[str, Any] | None:
+    """A leaf's gradient and hooks, by attribute, or None if it has neither."""
+    with of_torch.ignoring_subclasses():
+        if not tensor.is_leaf:
+            return None
+        state = {name: hooks for name in of_torch.TENSOR_HOOKS if (hooks := getattr(tensor, name))}
+        if getattr(tensor, "grad_dtype", tensor.dtype) != tensor.dtype:
+            state["grad_dtype"] = tensor.grad_dtype
+        if tensor.grad is not None:
+            state["grad"] = tensor.grad
+    return state or None
+
+
+def _set_autograd_state(tensor: torch.Tensor, state: dict[str, Any]) -> None:
+    for name, value in state.items():
+        setattr(tensor, name, value.to(tensor.device) if name == "grad" else value)
+
+
+class Reduced:
     """Pickles as the reduction that it was given."""
 
     __slots__ = ("_reduction",)
@@ -136,7 +153,9 @@ def _move(tensor: torch.Tensor, moving: bool) -> torch.Tensor:
         return tensor
     moved = tensor.detach().to(device)
     if isinstance(tensor, torch.nn.Parameter):
-        return torch.nn.Parameter(moved, tensor.requires_grad)
+        moved = torch.nn.Parameter(moved, tensor.requires_grad)
+    for name, value in vars(tensor).items():
+        vars(moved).setdefault(name, value)  # a wrapper's own `.to` has moved the tensors that it holds
     return moved.requires_grad_(tensor.requires_grad)
 
 
@@ -146,12 +165,10 @@ def with_class(data: torch.Tensor, kind: type[torch.Tensor], requires_grad: bool
     return of_torch.make_subclass(kind, data, requires_grad)
 
 
-def _set_state(tensor: torch.Tensor, state: tuple[torch.Tensor | None, list[Any], Any]) -> None:
-    grad, hooks, attributes = state
-    for hook in hooks:
-        tensor.register_hook(hook)  # type: ignore[no-untyped-call]
-    if grad is not None:
-        tensor.grad = grad.to(tensor.device)
+def _set_state(tensor: torch.Tensor, state: tuple[dict[str, Any] | None, Any]) -> None:
+    autograd_state, attributes = state
+    if autograd_state:
+        _set_autograd_state(tensor, autograd_state)
     if type(tensor).__setstate__ is not torch.Tensor.__setstate__:
         tensor.__setstate__(attributes)  # type: ignore[no-untyped-call]
     elif attributes:
@@ -179,7 +196,9 @@ def reduce_module(module: torch.nn.Module) -> Any:
     if "parametrizations" in module.__dict__.get("_modules", ()) and parametrize.is_parametrized(module):
         kind = parametrize.type_before_parametrizations(module)
         names = list(vars(module)["_modules"]["parametrizations"])
-        return _parametrized, (kind, names), kind.__getstate__(module)  # type: ignore[call-arg]
+        return _parametrized, (kind, names), _with_compiled(module, kind.__getstate__(module))  # type: ignore[call-arg]
+    if _COMPILED in module.__dict__ and not isinstance(usual := module.__reduce_ex__(5), str) and len(usual) > 2:
+        return *usual[:2], _with_compiled(module, usual[2]), *usual[3:]
     if not pickles_as_usual(type(module)):
         return NotImplemented
     # Each module has a dozen empty dicts of hooks, which would take most of the time.
@@ -187,6 +206,13 @@ def reduce_module(module: torch.nn.Module) -> Any:
     empty = [name for name in _HOOKS if type(hooks := state.get(name)) is collections.OrderedDict and not hooks]
     state.update(dict.fromkeys(empty))
     return copyreg.__newobj__, (type(module),), (state, " ".join(empty)), None, None, _fill_module  # type: ignore[attr-defined]
+
+
+def _with_compiled(module: torch.nn.Module, state: Any) -> Any:
+    """Add what `module.compile()` made, which torch's pickle forgets."""
+    if _COMPILED in vars(module) and type(state) is dict:
+        return {**state, _COMPILED: vars(module)[_COMPILED]}
+    return state
 
 
 def pickles_as_usual(kind: type) -> bool:
