@@ -45,6 +45,7 @@ _REDUCERS: dict[str, tuple[str, Callable[[Any, Pickler], Any]]] = {
     "JITFunction": ("triton", lambda obj, p: triton_reducer.reduce_kernel(obj, p.has_name)),
     "LeafSpec": ("torch", lambda *_: (of_torch.leaf_spec, ())),
     "LZMAFile": ("lzma", lambda obj, _: file_reducers.reduce_compressed(obj)),
+    "Node": ("torch", lambda obj, _: graph_reducers.reduce_node(obj)),
     "OptimizedModule": ("torch", lambda obj, _: graph_reducers.reduce_compiled_module(obj)),
     "Optimizer": ("torch", lambda obj, p: optimizer_reducer.reduce_optimizer(obj, p.can_pickle)),
     "ZipFile": ("zipfile", lambda obj, _: file_reducers.reduce_zip(obj)),

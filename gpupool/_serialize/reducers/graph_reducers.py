@@ -65,6 +65,16 @@ def _fill_graph(graph: fx.Graph, parts: tuple[list[Any], dict[str, Any]]) -> Non
     vars(graph).update(attributes)
 
 
+def reduce_node(node: object) -> Any:
+    """For one that is held outside its graph, as an unflattened module holds its inputs."""
+    return (_node, (node.graph, node.name)) if isinstance(node, fx.Node) else NotImplemented
+
+
+def _node(graph: fx.Graph, name: str) -> fx.Node | None:
+    """None for one that has been erased."""
+    return next((node for node in graph.nodes if node.name == name), None)
+
+
 def _is_plain(value: object) -> bool:
     if isinstance(value, dict):
         return all(map(_is_plain, value.items()))

@@ -68,7 +68,8 @@ def reduce_tensor(tensor: torch.Tensor, add_leaf: Callable[[torch.Tensor], int],
         moving = moving or tensor.is_cuda
         source: Any = tensor if tensor.is_leaf else tensor.detach()
         own = Reduced((source.cpu() if source.is_cuda else source).__reduce_ex__(5))
-        return _move, (own, moving), _autograd_state(tensor), None, None, _set_autograd_state
+        with of_torch.ignoring_subclasses():
+            return _move, (own, moving), _autograd_state(tensor), None, None, _set_autograd_state
     with of_torch.ignoring_subclasses():
         if is_strided(tensor):
             data = Reduced((decode.tensor, (add_leaf(tensor),)))
@@ -83,14 +84,13 @@ def reduce_tensor(tensor: torch.Tensor, add_leaf: Callable[[torch.Tensor], int],
 
 def _autograd_state(tensor: torch.Tensor) -> dict[str, Any] | None:
     """A leaf's gradient and hooks, by attribute, or None if it has neither."""
-    with of_torch.ignoring_subclasses():
-        if not tensor.is_leaf:
-            return None
-        state = {name: hooks for name in of_torch.TENSOR_HOOKS if (hooks := getattr(tensor, name))}
-        if getattr(tensor, "grad_dtype", tensor.dtype) != tensor.dtype:
-            state["grad_dtype"] = tensor.grad_dtype
-        if tensor.grad is not None:
-            state["grad"] = tensor.grad
+    if not tensor.is_leaf:
+        return None
+    state = {name: hooks for name in of_torch.TENSOR_HOOKS if (hooks := getattr(tensor, name))}
+    if getattr(tensor, "grad_dtype", tensor.dtype) != tensor.dtype:
+        state["grad_dtype"] = tensor.grad_dtype
+    if tensor.grad is not None:
+        state["grad"] = tensor.grad
     return state or None
 
 
