@@ -28,7 +28,9 @@ from joblib.parallel import (  # type: ignore[import-untyped]
     SequentialBackend,
 )
 
+from gpupool._code import settings
 from gpupool._code.caller import importable
+from gpupool._code.settings.watcher import watch
 from gpupool._executor import GPUPoolExecutor
 from gpupool._launch import discovery
 from gpupool._launch.devices import place_workers
@@ -142,17 +144,13 @@ class _CallbackThread:
     """The thread on which one call's callbacks read the user's iterator and submit more tasks.
 
     On the pool's thread, an iterator that reads another `Parallel` would wait for a callback queued behind it.
-    It takes over the modes that torch keeps for each thread, so that late tasks run as the first ones did.
+    It takes over the settings that libraries keep for each thread, so that late tasks run as the first ones did.
     """
 
     def __init__(self) -> None:
         self._queue: queue.SimpleQueue[Callable[[], object] | None] = queue.SimpleQueue()
         self._inference = torch.is_inference_mode_enabled()
-        self._grad = torch.is_grad_enabled()
-        self._autocast_cache = torch.is_autocast_cache_enabled()
-        self._autocast = [
-            (kind, torch.is_autocast_enabled(kind), torch.get_autocast_dtype(kind)) for kind in ("cuda", "cpu")
-        ]
+        self._settings = settings.of_thread()
         # A notebook finds the cell to print in through a context variable.
         run = contextvars.copy_context().run
         threading.Thread(target=run, args=(self._serve,), name="gpupool-joblib", daemon=True).start()
@@ -166,12 +164,8 @@ class _CallbackThread:
         self._queue.put(None)
 
     def _serve(self) -> None:
-        with torch.inference_mode(self._inference), torch.set_grad_enabled(self._grad):
-            # Not `torch.autocast`, which would initialise CUDA.
-            torch.set_autocast_cache_enabled(self._autocast_cache)
-            for kind, enabled, dtype in self._autocast:
-                torch.set_autocast_enabled(kind, enabled)
-                torch.set_autocast_dtype(kind, dtype)
+        with torch.inference_mode(self._inference):
+            watch.write(self._settings)
             while callback := self._queue.get():
                 callback()
                 del callback  # or its results would live until the next one

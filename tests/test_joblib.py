@@ -122,6 +122,13 @@ def test_late_tasks_carry_the_callers_modes_too(pool, mode):
                 assert set(parallel(delayed(modes)() for _ in range(12))) == {modes()}
 
 
+def test_late_tasks_carry_other_libraries_settings_too(pool):
+    sklearn = pytest.importorskip("sklearn")
+    read = delayed(lambda: (sklearn.get_config()["working_memory"], np.geterr()["under"]))
+    with backend(executor=pool), sklearn.config_context(working_memory=77), np.errstate(under="raise"):
+        assert set(Parallel(batch_size=1, pre_dispatch=1)(read() for _ in range(12))) == {(77, "raise")}
+
+
 @pytest.mark.parametrize("options", [{"n_jobs": 2}, {"backend": "gpupool"}])
 def test_a_nested_call_stays_in_its_worker(solo, options):
     with backend(executor=solo):

@@ -32,6 +32,6 @@ and `worker/generators.py` notices tasks that draw from a captured random genera
 
 The files beside this one serve both sides: `introspect.py` finds the globals that code uses, `bytecode.py` what it does
 with them, and `reachable.py` the code in a value.
-`fingerprint.py` digests code and values, `torch_modes.py` reads and sets torch's modes, and `per_worker.py` keeps what
+`fingerprint.py` digests code and values, `settings/` has libraries' global settings, and `per_worker.py` keeps what
 a worker has loaded until the loader's digest changes.
 """

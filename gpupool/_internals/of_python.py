@@ -7,14 +7,18 @@ import atexit
 import copyreg
 import gc
 import io
+import importlib
 import logging
 import multiprocessing
 import random
 import subprocess
+import sys
 import threading
+import types
 import warnings
 from collections.abc import Callable
 from concurrent.futures import _base
+from contextlib import AbstractContextManager, ExitStack
 from typing import Any
 
 PENDING, RUNNING, CANCELLED = _base.PENDING, _base.RUNNING, _base.CANCELLED
@@ -69,3 +73,41 @@ def forget_shown_warnings() -> None:
 def is_level_cached(level: int) -> bool:
     """Whether the root logger has been asked about `level` since any logger's level last changed."""
     return level in getattr(logging.root, "_cache", ())
+
+
+def has_begun_import(name: str) -> bool:
+    """False for a stand-in, and for a module that `importlib.util.LazyLoader` has yet to run."""
+    kind = type(sys.modules.get(name))
+    return issubclass(kind, types.ModuleType) and kind.__name__ != "_LazyModule"
+
+
+def is_being_imported(name: str) -> bool:
+    return getattr(sys.modules[name].__spec__, "_initializing", False)
+
+
+def around_imports(context: Callable[[str], AbstractContextManager[object]]) -> None:
+    """From now on, each module is first imported inside `context(name)`, which does not see its errors.
+
+    It goes with the module's lock. A finder would have to wrap every loader, and its frames would be in tracebacks,
+    and be blamed for modules' warnings.
+    """
+    bootstrap: Any = importlib._bootstrap  # type: ignore[attr-defined,unused-ignore]
+    lock = bootstrap._ModuleLockManager
+
+    class LockAndContext:
+        """Takes the place of `_ModuleLockManager`."""
+
+        def __init__(self, name: str) -> None:
+            self._name = name
+
+        def __enter__(self) -> None:
+            with ExitStack() as stack:
+                stack.enter_context(lock(self._name))
+                if self._name not in sys.modules:
+                    stack.enter_context(context(self._name))
+                self._stack = stack.pop_all()
+
+        def __exit__(self, *error: object) -> None:
+            self._stack.close()
+
+    bootstrap._ModuleLockManager = LockAndContext

@@ -66,6 +66,7 @@ def _log(message: Logged) -> None:
     # A module that adds a handler when it is imported has done so in both processes.
     while logger is not None:
         for handler in logger.handlers:
-            if (logger.name, type(handler).__name__) not in message.handled and record.levelno >= handler.level:
+            identity = logger.name, type(handler).__name__, getattr(handler, "baseFilename", "")
+            if identity not in message.handled and record.levelno >= handler.level:
                 handler.handle(record)
         logger = logger.parent if logger.propagate else None

@@ -53,8 +53,12 @@ class CallerContext(NamedTuple):
     """The task context: the caller's state at a call. It seldom changes, so a `Run` carries it already pickled."""
 
     path: list[str]
+    # Empty if it has been deleted.
     folder: str
-    modes: tuple[Any, ...]
+    # By name, the pickle of each that is not its library's default.
+    settings: dict[str, bytes]
     # For each module that the caller has reloaded, a number that tells the order of the reloads.
     generations: dict[str, int]
     log_levels: dict[str, int]
+    # For each handler of the root logger, its file, or "" if it has none.
+    log_files: list[str]

@@ -245,8 +245,8 @@ class Logged(NamedTuple):
 
     ticket: int
     record: dict[str, Any]
-    # The logger's name and the handler's type, wherever a handler of the worker's has had the record.
-    handled: list[tuple[str, str]]
+    # The logger's name, and the handler's type and file, wherever a handler of the worker's has had the record.
+    handled: list[tuple[str, str, str]]
 
 
 @message

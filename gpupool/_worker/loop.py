@@ -62,7 +62,8 @@ class Worker:
         self._tickets = ticket_pipe
         self.interrupts = interrupts
         self.outbox = Outbox(channel)
-        self._output = OutputCapture(self.outbox, interrupts)
+        self._output = OutputCapture(self.outbox, interrupts, lambda: self.runner.context)
+        self.basic_config = self._output.basic_config
         per_worker.listeners.append(lambda key: self._output.send(Clear(key)))
         self.transfers = Transfers(device, self.outbox.put, ByReference.NONE if is_remote else ByReference.OWN)
         self.definitions = DefinitionStore(self.transfers.fetch, device.torch_device)

@@ -11,12 +11,14 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
+from gpupool._code.worker.task_context import TaskContext
 from gpupool._internals import of_python
 from gpupool._os import forks
 from gpupool._protocol.messages import Logged, Printed, Warned
 from gpupool._protocol.wire_format import Message
 from gpupool._serialize import encode
 from gpupool._serialize.pickler import PickledValue
+from gpupool._worker.basic_config import BasicConfig, file_of
 from gpupool._worker.interrupts import Interrupts
 from gpupool._worker.outbox import Outbox
 
@@ -66,7 +68,7 @@ class _Lines(io.RawIOBase):
 class _Handler(logging.Handler):
     """On the root logger. It sends each record's fields, and the worker's own handlers that have had it."""
 
-    def __init__(self, send: Callable[[dict[str, Any], list[tuple[str, str]]], None]) -> None:
+    def __init__(self, send: Callable[[dict[str, Any], list[tuple[str, str, str]]], None]) -> None:
         super().__init__()
         self._send = send
 
@@ -82,7 +84,7 @@ class _Handler(logging.Handler):
         logger: logging.Logger | None = logging.getLogger(record.name)
         while logger is not None:
             others = (h for h in logger.handlers if h is not self and not isinstance(h, logging.NullHandler))
-            handled += [(logger.name, type(handler).__name__) for handler in others]
+            handled += [(logger.name, type(handler).__name__, file_of(handler)) for handler in others]
             logger = logger.parent
         self._send(fields, handled)
 
@@ -109,7 +111,7 @@ def _module_of(file: str) -> str:
 class OutputCapture:
     """Takes over this process's standard streams, warnings and root logger, for the rest of its life."""
 
-    def __init__(self, outbox: Outbox, interrupts: Interrupts) -> None:
+    def __init__(self, outbox: Outbox, interrupts: Interrupts, get_context: Callable[[], TaskContext]) -> None:
         self._outbox = outbox
         self._interrupts = interrupts
         self._pid = forks.pid
@@ -128,6 +130,7 @@ class OutputCapture:
             with contextlib.suppress(ValueError):
                 warnings.filters.remove(("ignore", None, category, None, 0))  # type: ignore[attr-defined]
         self._handler = _Handler(self._log)
+        self.basic_config = BasicConfig(self._handler, get_context)
         self.keep()
 
     def keep(self) -> None:
@@ -135,6 +138,7 @@ class OutputCapture:
         self._kept = sys.stdout, sys.stderr, warnings.showwarning
         self._filters = list(warnings.filters)
         self._general_filters = [rule for rule in self._filters if not _is_specific(rule)]
+        self.basic_config.keep()
         logging.root.addHandler(self._handler)
 
     def send(self, message: Message) -> None:
@@ -148,6 +152,8 @@ class OutputCapture:
             if lines.partial:
                 lines.end_lines()
         sys.stdout, sys.stderr, warnings.showwarning = self._kept
+        if self.basic_config.setup is not None:
+            self.basic_config.undo()
         if self._handler not in logging.root.handlers:
             logging.root.addHandler(self._handler)
         if warnings.filters != self._filters:
@@ -169,7 +175,7 @@ class OutputCapture:
             kind = PickledValue(category, "a warning").data
         self.send(Warned(self._interrupts.ticket, kind, str(message), filename, lineno, _module_of(filename)))
 
-    def _log(self, record: dict[str, Any], handled: list[tuple[str, str]]) -> None:
+    def _log(self, record: dict[str, Any], handled: list[tuple[str, str, str]]) -> None:
         if forks.pid == self._pid:
             self.send(Logged(self._interrupts.ticket, record, handled))
         elif not handled:

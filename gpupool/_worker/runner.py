@@ -67,6 +67,8 @@ class Runner:
         # For features: their actions by name, and what an action wants done with its task's outcomes, once.
         self.actions: dict[str, Action] = {}
         self.after_task: Callable[[Run, list[Outcome]], None] | None = None
+        # Told of each item before anything of it is unpickled.
+        self.before_load: Callable[[Run], None] | None = None
         # The task that is running.
         self.current: Run | None = None
         # Counts the calls of `load`. While it stands still, the last call's context and globals are in place.
@@ -183,7 +185,11 @@ class Runner:
         A pickled item comes with its `memory`, and any other with its `value`.
         """
         self.loads += 1
+        if self.before_load is not None:
+            self.before_load(run)
+        settings = self.context.settings
         try:
+            settings.is_loading = True
             self.context.enter(run.context)
             function = self._definitions.prepare(run)
             if item.encoding == PICKLE:
@@ -197,6 +203,8 @@ class Runner:
             if isinstance(error, Interrupt | MemoryError) or is_out_of_memory(error):
                 raise
             raise tracebacks.cannot_load(error) from error
+        finally:
+            settings.is_loading = False
         if new_generators:
             self._definitions.watch_generators(value[0] if run.function is None else None)
         if run.module_facts:

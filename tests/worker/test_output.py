@@ -146,3 +146,54 @@ def test_a_task_cannot_silence_the_next(solo, capsys, caplog):
     with pytest.warns(UserWarning, match="warned"):
         solo.submit(speak).result()
     assert (capsys.readouterr().out, caplog.messages) == ("printed\n", ["logged"])
+
+
+def log_to(file, text, **options):
+    logging.basicConfig(filename=file, level=logging.INFO, format="%(message)s", **options)
+    logging.info("%s", text)
+    logging.warning("%s!", text)
+
+
+@pytest.mark.parametrize("options", [{}, {"filemode": "w"}, {"force": True}], ids=str)
+def test_basic_config_in_a_task_writes_its_file_until_the_task_ends(solo, tmp_path, caplog, capfd, options):
+    one, other = tmp_path / "one", tmp_path / "other"
+    list(solo.map(lambda file, text: log_to(file, text, **options), [one, other, one], "abc", chunksize=3))
+    solo.submit(logging.warning, "later").result()
+    assert (one.read_text().split(), other.read_text().split()) == (["a", "a!", "c", "c!"], ["b", "b!"])
+    assert (caplog.messages, capfd.readouterr().err) == (["a!", "b!", "c!", "later"], "")
+    assert solo.submit(lambda: logging.root.level).result() == logging.root.level
+
+
+def test_basic_config_in_the_initializer_stays(new_pool, tmp_path, caplog):
+    executor = new_pool(initializer=log_to, initargs=[tmp_path / "log", "start"])
+    executor.submit(log_to, tmp_path / "other", "forced", force=True).result()
+    executor.submit(logging.info, "task").result()
+    assert (tmp_path / "log").read_text().split() == ["start", "start!", "task"]
+    assert caplog.messages == ["start!", "forced!"]
+
+
+def test_basic_config_in_a_stream_lasts_for_its_items_alone(solo, tmp_path):
+    def produce():
+        yield log_to(tmp_path / "log", "first", filemode="w")
+        for _ in range(3):
+            yield logging.info("next")
+
+    for _ in solo.stream(produce, buffersize=1):
+        solo.submit(logging.warning, "between").result()
+    assert (tmp_path / "log").read_text().split() == ["first", "first!", "next", "next", "next"]
+
+
+def test_the_callers_own_log_file_gets_each_record_once_and_is_not_erased(solo, tmp_path, monkeypatch):
+    with contextlib.closing(logging.FileHandler(tmp_path / "main")) as handler:
+        monkeypatch.setattr(logging.root, "handlers", [handler])
+        logging.warning("caller")
+        solo.submit(log_to, tmp_path / "main", "same", filemode="w").result()
+        solo.submit(log_to, tmp_path / "other", "other").result()
+    assert (tmp_path / "main").read_text().split() == ["caller", "same!", "other!"]
+
+
+@pytest.mark.parametrize(("has_handler", "shown"), [(False, "a\na!\n"), (True, "a!\n")])
+def test_basic_config_without_a_file_shows_each_record_once(solo, capsys, monkeypatch, has_handler, shown):
+    monkeypatch.setattr(logging.root, "handlers", [logging.StreamHandler()] * has_handler)
+    solo.submit(log_to, None, "a").result()
+    assert capsys.readouterr().err == shown

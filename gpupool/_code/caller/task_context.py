@@ -1,4 +1,4 @@
-"""The task context, which each call carries: the caller's `sys.path`, folder, torch modes, reloads and log levels."""
+"""The task context, which each call carries: the caller's `sys.path`, folder, settings, reloads and logging."""
 
 import logging
 import os
@@ -6,14 +6,15 @@ import pickle
 import sys
 from typing import Any
 
-from gpupool._code import torch_modes
 from gpupool._code.caller import reloads
+from gpupool._code.settings import caller as settings
+from gpupool._code.settings.watcher import watch
 from gpupool._internals import of_python
 
 # A level that nobody else asks about, so it stays in the root logger's cache until that is emptied.
 _PROBE_LEVEL = -0x6770
 _levels: dict[str, int] = {}
-# The last context's fields, and their pickle. One tuple, so that no thread sees half of a change.
+# What the last context was made from, and its pickle. One tuple, so that no thread sees half of a change.
 _last: tuple[tuple[Any, ...], bytes] = ((), b"")
 
 
@@ -36,12 +37,15 @@ def capture() -> bytes:
     try:
         folder = os.getcwd()
     except OSError:
-        folder = "/"
-    fields = sys.path, folder, torch_modes.read(), reloads.watch.generations, _log_levels()
+        folder = ""
+    snapshot = watch.snapshot()
+    generations = reloads.watch.generations
+    levels = _log_levels()
+    handlers = logging.root.handlers
     last_fields, pickled = _last
-    if fields != last_fields:
-        path, *others = fields
-        copied = list(path), *others  # `sys.path` alone is changed in place
-        pickled = pickle.dumps(copied)
-        _last = copied, pickled
+    if (sys.path, folder, snapshot, generations, levels, handlers) != last_fields:
+        path, handlers = list(sys.path), list(handlers)  # these two are changed in place
+        log_files = [getattr(handler, "baseFilename", "") for handler in handlers]
+        pickled = pickle.dumps((path, folder, settings.pack(snapshot.values), generations, levels, log_files))
+        _last = (path, folder, snapshot, generations, levels, handlers), pickled
     return pickled

@@ -1,6 +1,14 @@
-"""Libraries' global settings, which a call carries from the caller to the worker."""
+"""Libraries' global settings, which a call carries from the caller to the worker.
 
-import torch
+`table.py` lists the libraries, and a process reads only those that it has imported. No library says when a setting
+changes, so `watcher.py` polls: one call, which runs almost no Python, at each `submit` and before each item. Only when
+that shows a change does `caller.py` pack the settings again, or `worker.py` put the right ones back.
+"""
+
+import enum
+from typing import Any
+
+from gpupool._code.settings.watcher import watch
 
 
 def non_default() -> dict[str, object]:
@@ -8,11 +16,20 @@ def non_default() -> dict[str, object]:
 
     The names and the values, which are plain, are the same in every run.
     """
-    found: list[tuple[str, object, object]] = [
-        ("torch.default_dtype", str(torch.get_default_dtype()), "torch.float32"),
-        ("torch.autocast.cpu", torch.is_autocast_enabled("cpu"), False),
-        ("torch.autocast.cuda", torch.is_autocast_enabled("cuda"), False),
-        ("torch.autocast.cpu_dtype", str(torch.get_autocast_dtype("cpu")), "torch.bfloat16"),
-        ("torch.autocast.cuda_dtype", str(torch.get_autocast_dtype("cuda")), "torch.float16"),
-    ]
-    return {name: value for name, value, default in found if value != default}
+    values = watch.snapshot().values
+    switches = [watch.switches[name] for name in sorted(values)]
+    changed = [switch.name for switch in switches if switch.decides_results and values[switch.name] != switch.default]
+    return {name: _plain(values[name]) for name in changed}
+
+
+def of_thread() -> dict[str, Any]:
+    """The settings that libraries keep for each thread, for another thread to `watch.write`."""
+    return {name: value for name, value in watch.snapshot().values.items() if watch.switches[name].is_per_thread}
+
+
+def _plain(value: Any) -> object:
+    if isinstance(value, tuple):
+        return tuple(map(_plain, value))
+    if isinstance(value, enum.Enum):
+        return value.name
+    return value if value is None or type(value) in (bool, int, float) else str(value)

@@ -1,4 +1,4 @@
-"""Giving each task the context of its call (path, folder, torch modes, log levels), whatever the last task did."""
+"""Giving each task the context of its call (path, folder, settings, log levels), whatever the last task did."""
 
 import contextlib
 import importlib
@@ -11,7 +11,9 @@ from collections.abc import Iterator
 
 import torch
 
-from gpupool._code import torch_modes
+from gpupool._code.settings.watcher import watch
+from gpupool._code.settings.worker import WorkerSettings
+from gpupool._code.worker import folder
 from gpupool._code.worker.reloads import Reloader
 from gpupool._internals import of_torch
 from gpupool._protocol.code import CallerContext
@@ -21,28 +23,25 @@ _SECONDS_READY = 0.1
 
 
 class TaskContext:
-    """This worker's settings, as its tasks should find them. Each item runs between `enter` and `leave`.
-
-    A torch mode is the caller's where that differs from torch's default, and otherwise as the initializer left it.
-    """
+    """This worker's state, as its tasks should find it. Each item runs between `enter` and `leave`."""
 
     def __init__(self, reloader: Reloader, is_remote: bool) -> None:
         self._reloader = reloader
+        self._is_remote = is_remote
         # The `CallerContext` that was last adopted.
         self._pickled = b""
         # Until then, `enter` has been done in advance. Otherwise 0.
         self._ready_until = 0.0
         self._log_levels: dict[str, int] = {}
+        # Those of the caller's root logger.
+        self.log_files: list[str] = []
 
         # `sys.path`, but for what tasks have added to it.
         self._path = list(sys.path)
         # Another machine has its packages in its own places.
         self._local_path = self._path if is_remote else []
 
-        # Torch's defaults; this worker's, once the initializer has run; and the running task's.
-        self._default_modes = torch_modes.read()
-        self._own_modes = self._default_modes
-        self._modes = self._default_modes
+        self.settings = WorkerSettings()
         self.inference = False
         # What `leave` goes back to.
         self._device = of_torch.default_device_mode()
@@ -69,14 +68,19 @@ class TaskContext:
         if pickled != self._pickled:
             self._adopt(CallerContext(*pickle.loads(pickled)))
             self._pickled = pickled
-        self._change_folder()
-        torch_modes.write(self._modes)
+        try:
+            is_in_folder = os.getcwd() == self._folder
+        except OSError:
+            is_in_folder = False
+        if not is_in_folder:
+            self._change_folder()
+        if watch.poll() != self.settings.signs:
+            self.settings.apply()
 
     def _change_folder(self) -> None:
-        try:
-            os.chdir(self._folder)
-        except OSError:  # the caller is in a folder that has been deleted
-            os.chdir("/")
+        # Another machine may simply lack the caller's folder.
+        is_missing = self._is_remote and self._folder != folder.DELETED and not os.path.isdir(self._folder)
+        folder.change_to("/" if is_missing else self._folder)
 
     def leave(self) -> None:
         """Undo what a task may have set that the next `enter` would not."""
@@ -89,20 +93,20 @@ class TaskContext:
 
     @contextlib.contextmanager
     def aside(self) -> Iterator[None]:
-        """Around another call in the middle of a task, which afterwards has its own context, folder and modes back."""
+        """Around another call in the middle of a task, which then has its own context, folder and settings back."""
         pickled = self._pickled
-        modes = torch_modes.read()
-        folder = os.getcwd()
+        settings = watch.snapshot()
+        tasks_folder = folder.current()
         try:
             yield
         finally:
             self.enter(pickled)
-            os.chdir(folder)
-            torch_modes.write(modes)
+            folder.change_to(tasks_folder)
+            watch.restore(settings)
 
     def keep(self) -> None:
         """Call it after the initializer, so that what that has set stays."""
-        self._own_modes = torch_modes.overlay(self._default_modes, self._modes, torch_modes.read())
+        self.settings.keep()
         self._device = of_torch.default_device_mode()
         self._threads = torch.get_num_threads()
         with contextlib.suppress(OSError):
@@ -116,8 +120,9 @@ class TaskContext:
         importlib.invalidate_caches()
         self._callers_folder = context.folder
         self._folder = self._initializers_folder.get(context.folder, context.folder)
-        self._modes = torch_modes.overlay(self._own_modes, self._default_modes, context.modes)
-        self.inference = self._modes[torch_modes.INFERENCE]
+        self.settings.adopt(context.settings)
+        self.inference = self.settings.inference
+        self.log_files = context.log_files
         for name in self._log_levels.keys() | context.log_levels.keys():
             level = context.log_levels.get(name)
             if level != self._log_levels.get(name):

@@ -2,27 +2,30 @@
 
 import contextlib
 import functools
-import os
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 
-from gpupool._code import torch_modes
+from gpupool._code.settings.watcher import watch
+from gpupool._code.worker import folder
 from gpupool._features.stream import ADVANCE, CLOSE, OPEN
+from gpupool._features.stream.random_states import RandomStates
 from gpupool._internals import of_torch
+from gpupool._protocol.messages import Run
+from gpupool._worker.basic_config import BasicConfig
 from gpupool._worker.loop import Worker
 
 
 class _Paused:
     """What a generator had set when it yielded. Making one takes all that away from the tasks that follow."""
 
-    def __init__(self, outside: of_torch.FunctionModes) -> None:
-        self._modes = torch_modes.read()
-        self._folder = "/"
-        with contextlib.suppress(OSError):
-            self._folder = os.getcwd()
+    def __init__(self, outside: of_torch.FunctionModes, basic_config: BasicConfig) -> None:
+        self._basic_config = basic_config
+        self._log_setup = basic_config.set_aside()
+        self._settings = watch.snapshot()
+        self._folder = folder.current()
         self._output = sys.stdout, sys.stderr
         self._stream = torch.cuda.current_stream() if torch.cuda.is_initialized() else None  # type: ignore[no-untyped-call]
         if self._stream is not None:
@@ -36,18 +39,25 @@ class _Paused:
         of_torch.swap_function_modes(self._function_modes)
         if self._stream is not None:
             torch.cuda.set_stream(self._stream)
-        with contextlib.suppress(OSError):
-            os.chdir(self._folder)
+        folder.change_to(self._folder)
         sys.stdout, sys.stderr = self._output
-        torch_modes.write(self._modes)
+        watch.restore(self._settings)
+        if self._log_setup is not None:
+            self._basic_config.put_in_place(self._log_setup)
 
 
 class _Generators:
     """One worker's, by the id of their stream."""
 
-    def __init__(self) -> None:
+    def __init__(self, worker: Worker) -> None:
+        self._runner = worker.runner
+        self._interrupts = worker.interrupts
+        self._basic_config = worker.basic_config
         self._open: dict[int, Iterator[Any]] = {}
         self._paused: dict[int, _Paused] = {}
+        self._random_states: dict[int, RandomStates] = {}
+        # The stream whose random states are in place. A swap is slow, so they stay until something else runs.
+        self._drawing: int | None = None
 
     def open(self, id: int, call: Callable[[], Any]) -> None:
         produced = self._within(id, call)
@@ -72,6 +82,8 @@ class _Generators:
                 self.close(id)
 
     def _within(self, id: int, step: Callable[[], Any], last: bool = False) -> Any:
+        self._give_random_states_to(id)
+        self._runner.before_load = None  # a batched call from within the step is part of it
         outside = of_torch.function_modes()
         if paused := self._paused.pop(id, None):
             paused.resume()
@@ -80,12 +92,32 @@ class _Generators:
         finally:
             if last:
                 of_torch.swap_function_modes(outside)
+                self._drawing = None
+                self._random_states.pop(id).end()
             else:
-                self._paused[id] = _Paused(outside)
+                self._paused[id] = _Paused(outside, self._basic_config)
+                self._runner.before_load = self._before_load
+
+    def _before_load(self, run: Run) -> None:
+        if run.action not in ((ADVANCE, self._drawing), (CLOSE, self._drawing)):
+            self._give_random_states_to(None)
+            self._runner.before_load = None
+
+    def _give_random_states_to(self, id: int | None) -> None:
+        if id == self._drawing:
+            return
+        with self._interrupts.held_off():
+            if self._drawing is not None:
+                self._random_states[self._drawing].set_aside()
+            if id is not None:
+                if id not in self._random_states:
+                    self._random_states[id] = RandomStates()
+                self._random_states[id].put_in_place()
+            self._drawing = id
 
 
 def install(worker: Worker) -> None:
-    generators = _Generators()
+    generators = _Generators(worker)
 
     def open_with(function: Callable[..., Any], id: int) -> Callable[..., None]:
         return lambda *args: generators.open(id, lambda: function(*args))
