@@ -24,15 +24,6 @@ class Snapshot(NamedTuple):
 _NOTHING = Snapshot((), {})
 
 
-class _Table(NamedTuple):
-    """The libraries found so far, joined. It is replaced whole, so that no thread sees half of a change."""
-
-    switches: dict[str, Switch]
-    poll: Callable[[], tuple[Any, ...]]
-    # Where the live dicts begin among the signs.
-    first_live: int
-
-
 def _copy_dicts(value: Any) -> Any:
     return {key: _copy_dicts(item) for key, item in value.items()} if type(value) is dict else value
 
@@ -48,67 +39,92 @@ def _describe(name: str) -> Library:
         return Library([])
 
 
+class _WatchedLibrary:
+    """One module's settings, which are read again only when its probes show a change."""
+
+    def __init__(self, library: Library) -> None:
+        self.switches = library.switches
+        self.probes = [*library.probes, *library.live_dicts]
+        self._first_live = len(library.probes)
+        self._last: Snapshot | None = None
+
+    def snapshot(self) -> Snapshot:
+        # The signs come first, so that another thread's change in the meantime is noticed the next time.
+        signs = tuple(map(next, self.probes))
+        last = self._last
+        if last is None or signs != last.signs:
+            signs = (*signs[: self._first_live], *map(_copy_dicts, signs[self._first_live :]))
+            last = Snapshot(signs, {switch.name: switch.read() for switch in self.switches})
+            self._last = last
+        return last
+
+    def write(self, values: Mapping[str, Any]) -> None:
+        if self.snapshot().values.items() <= values.items():
+            return
+        self._last = None
+        for switch in self.switches:
+            # Read afresh, since writing one switch may move another.
+            if switch.name in values and switch.read() != values[switch.name]:
+                _write(switch, values[switch.name])
+
+
+def _write(switch: Switch, value: Any) -> None:
+    try:
+        switch.write(value)
+    except Exception as error:
+        warn_without_raising(f"a worker could not set {switch.name} to {value!r}: {summarise(error)}")
+
+
 class SettingsWatcher:
     """The settings of the table's libraries that this process has imported. Any thread may use it."""
 
     def __init__(self) -> None:
         self._lock = threading.RLock()
-        self._libraries: dict[str, Library] = {}
-        self._table = _Table({}, lambda: (None,), 0)
         self._last = _NOTHING
+        # The next three are replaced and never changed, so that a thread may use them without the lock.
+        self._libraries: dict[str, _WatchedLibrary] = {}
+        # By name. It has at least those of every snapshot so far.
+        self.switches: dict[str, Switch] = {}
         # Gives the signs of this thread's settings, which differ after any change or import. It runs for every task.
-        self.poll = self._table.poll
-
-    @property
-    def switches(self) -> dict[str, Switch]:
-        """By name, in the order of writing. It has at least those of every snapshot so far."""
-        return self._table.switches
+        self.poll: Callable[[], tuple[Any, ...]] = lambda: (None,)
 
     def snapshot(self) -> Snapshot:
         """It is the same object for as long as nothing changes."""
         last = self._last
         if self.poll() == last.signs:
             return last
-        module_count = len(sys.modules)
+        signs = [len(sys.modules)]
         is_complete = self._find_libraries()
-        switches, poll, first_live = self._table
-        # The signs come first, so that another thread's change in the meantime is noticed the next time.
-        signs = poll()
-        signs = (module_count, *signs[1:first_live], *map(_copy_dicts, signs[first_live:]))
-        values = {name: switch.read() for name, switch in switches.items()}
-        snapshot = Snapshot(signs if is_complete else (), values)
-        self._last = snapshot
-        return snapshot
+        values = {}
+        for library in self._libraries.values():
+            part = library.snapshot()
+            signs += part.signs
+            values.update(part.values)
+        last = Snapshot(tuple(signs) if is_complete else (), values)
+        self._last = last
+        return last
 
     def restore(self, snapshot: Snapshot) -> None:
         if self.poll() != snapshot.signs:
             self.write(snapshot.values)
 
     def write(self, values: Mapping[str, Any]) -> None:
-        for name, switch in self.switches.items():
-            if name in values and switch.read() != values[name]:
-                self._last = _NOTHING
-                try:
-                    switch.write(values[name])
-                except Exception as error:
-                    warn_without_raising(f"a worker could not set {name} to {values[name]!r}: {summarise(error)}")
+        self._last = _NOTHING
+        for library in self._libraries.values():
+            library.write(values)
 
     def _find_libraries(self) -> bool:
         """Take in those that have been imported. Returns False if one is still being imported."""
         with self._lock:
             new = [name for name in LIBRARIES if name not in self._libraries and of_python.has_begun_import(name)]
-            ready = [name for name in new if not of_python.is_being_imported(name)]
+            ready = {name: _WatchedLibrary(_describe(name)) for name in new if not of_python.is_being_imported(name)}
             if ready:
-                self._libraries.update({name: _describe(name) for name in ready})
-                self._join(list(self._libraries.values()))
-            return ready == new
-
-    def _join(self, libraries: list[Library]) -> None:
-        switches = {switch.name: switch for library in libraries for switch in library.switches}
-        probes = [probe(len, sys.modules), *[one for library in libraries for one in library.probes]]
-        live_dicts = [one for library in libraries for one in library.live_dicts]
-        self._table = _Table(switches, zip(*probes, *live_dicts, strict=False).__next__, len(probes))
-        self.poll = self._table.poll
+                libraries = self._libraries | ready
+                probes = [one for library in libraries.values() for one in library.probes]
+                self.switches = {switch.name: switch for library in libraries.values() for switch in library.switches}
+                self._libraries = libraries
+                self.poll = zip(probe(len, sys.modules), *probes, strict=False).__next__
+            return len(ready) == len(new)
 
 
 watch = SettingsWatcher()

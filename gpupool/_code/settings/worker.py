@@ -49,7 +49,7 @@ class WorkerSettings:
 
     @property
     def inference(self) -> bool:
-        return bool(self._wanted[INFERENCE_MODE])
+        return bool(self._wanted.get(INFERENCE_MODE))
 
     def adopt(self, callers: dict[str, bytes]) -> None:
         self.signs = ()
@@ -96,7 +96,10 @@ class WorkerSettings:
 
     def _take_in_libraries(self) -> None:
         """Give the caller's settings to those that have just been imported."""
-        new = {name: value for name, value in watch.snapshot().values.items() if name not in self._defaults}
+        values = watch.snapshot().values
+        if len(values) == len(self._defaults):
+            return
+        new = {name: value for name, value in values.items() if name not in self._defaults}
         self._defaults.update(new)
         wanted = {name: self._choose(name) for name in new}
         self._wanted.update(wanted)
