@@ -6,8 +6,8 @@
 import atexit
 import copyreg
 import gc
-import io
 import importlib
+import io
 import logging
 import multiprocessing
 import random

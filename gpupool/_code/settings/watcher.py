@@ -3,7 +3,8 @@
 import sys
 import threading
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 from gpupool._code.settings.table import LIBRARIES
 from gpupool._errors import summarise
@@ -13,8 +14,9 @@ from gpupool._os import forks
 from gpupool._warnings import warn_without_raising
 
 
-class Snapshot(NamedTuple):
-    """A thread's settings at one moment."""
+@dataclass(eq=False, slots=True)
+class Snapshot:
+    """A thread's settings at one moment. It is equal only to itself, which is quick to tell."""
 
     # What `poll` gives for as long as they are in place.
     signs: tuple[Any, ...]
