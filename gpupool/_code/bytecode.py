@@ -62,8 +62,6 @@ class Lookups(NamedTuple):
     # The words in its string literals, and those of them that follow an `@`.
     words: tuple[str, ...]
     pandas_names: tuple[str, ...]
-    # False if it does none of this.
-    may_look: bool
 
 
 def lookups(code: types.CodeType) -> Lookups:
@@ -83,8 +81,7 @@ def lookups(code: types.CodeType) -> Lookups:
             queries |= one.argval in ("query", "eval") and before.argval != "self" and "CALL" not in after.opname
     text = " ".join(_strings(tuple(constants)))
     pandas_names = tuple(dict.fromkeys(_PANDAS_NAME.findall(text)))
-    may_look = evaluates or queries or bool(pandas_names)
-    return Lookups(evaluates, queries, tuple(dict.fromkeys(words(text))), pandas_names, may_look)
+    return Lookups(evaluates, queries, tuple(dict.fromkeys(words(text))), pandas_names)
 
 
 def _fills(rest: list[dis.Instruction]) -> bool:

@@ -52,6 +52,11 @@ def test_a_global_that_a_string_literal_names_has_todays_value(solo, with_lookup
         assert list(solo.map(lambda function: function(), [cell.look_for_literal])) == [value]
 
 
+def test_the_module_itself_comes_back_as_the_callers(solo, cell):
+    cell("import sys\ndef task(): return sys.modules['__main__']")
+    assert solo.submit(cell.task).result() is cell.main
+
+
 def test_text_that_names_what_will_not_pickle_is_no_error(solo, cell):
     cell("""
         import threading

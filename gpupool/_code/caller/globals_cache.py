@@ -165,6 +165,9 @@ class GlobalsCache:
         with self._lock:
             places_known = len(self._filled)
             found, classes = self._gather(dependencies, root)
+            if not found:
+                dependencies.definitions += classes
+                return
             if len(self._filled) > places_known:  # a global that came before the code may hold such a container
                 found = [self._define_again(one, dependencies) for one in found]
             all_ids = [one.pickled.mutable_ids() for one in found]
@@ -229,7 +232,8 @@ class GlobalsCache:
             if pickled.looks_by_name:
                 dependencies.looks_by_name = True
                 dependencies.mentioned |= self._initializers_globals
-            self._filled.update(pickled.filled)
+            if pickled.filled:
+                self._filled.update(pickled.filled)
             for cls in pickled.classes:
                 if cls not in dependencies.seen:
                     dependencies.seen.add(cls)

@@ -25,11 +25,12 @@ from gpupool._code import bytecode
 from gpupool._code.caller import importable, mentions, module_containers
 from gpupool._code.caller.module_containers import Place
 from gpupool._code.caller.module_drift import ModuleFacts
-from gpupool._code.introspect import cell_contents, closure_values, is_library, names_in
+from gpupool._code.introspect import Names, cell_contents, closure_values, is_library, names_in
 from gpupool._code.per_worker import Loader
 from gpupool._ids import new_id
 from gpupool._internals import of_libraries, of_torch
 from gpupool._protocol.code import GlobalName
+from gpupool._protocol.payloads import make
 from gpupool._serialize import by_value, class_tokens, decode
 from gpupool._serialize.encode import is_plain
 from gpupool._serialize.layout import Leaf
@@ -38,7 +39,6 @@ from gpupool._serialize.reducers.other_reducers import SINGLETONS
 
 # The flag of a class that was made at run time, and not compiled in.
 _HEAP_TYPE = 1 << 9
-_FUNCTION_SLOTS = ("__name__", "__qualname__", "__module__", "__doc__", "__defaults__")
 _MUTABLE = (list, dict, set, bytearray, collections.deque, types.CellType, np.random.BitGenerator, torch.Generator)
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random, torch.Generator)
 _NO_STATE_OF_ITS_OWN = (type, types.FunctionType, types.ModuleType, enum.Enum, logging.Logger, pathlib.PurePath)
@@ -49,6 +49,9 @@ class _Marshalled(NamedTuple):
     code: bytes
     # The text of its notebook cell, which no worker could read from a file.
     source: str | None
+    # Kept here, since finding anything by a code object means hashing all of it.
+    names: Names
+    sorted_names: list[str]
     lookups: bytecode.Lookups
 
 
@@ -72,9 +75,10 @@ def _cell_source(file: str) -> str | None:
 def _marshal(code: types.CodeType) -> _Marshalled:
     known = _marshalled.get(code)
     if known is None or known.file != code.co_filename:  # equal code objects may come from different files
-        known = _Marshalled(
-            code.co_filename, marshal.dumps(code), _cell_source(code.co_filename), bytecode.lookups(code)
-        )
+        file = code.co_filename
+        names = names_in(code)
+        facts = names, sorted(names.everything), bytecode.lookups(code)
+        known = _Marshalled(file, marshal.dumps(code), _cell_source(file), *facts)
         _marshalled[code] = known
     return known
 
@@ -93,7 +97,7 @@ def _identity(function: types.FunctionType) -> tuple[int, str] | None:
     return function_id, repr(function.__defaults__)
 
 
-def _submodules(values: Iterable[object], names: frozenset[str]) -> list[str]:
+def _submodules(values: Iterable[object], names: list[str]) -> list[str]:
     """Those that code with these `names` may reach through the modules among `values`.
 
     After `import a.b`, the global is only `a`, and importing that may not bring `a.b`.
@@ -103,7 +107,7 @@ def _submodules(values: Iterable[object], names: frozenset[str]) -> list[str]:
         return found
     roots = len(found)
     for module in found:  # it grows meanwhile
-        for name in sorted(names):
+        for name in names:
             submodule = f"{module}.{name}"
             if submodule in sys.modules:
                 found.append(submodule)
@@ -111,11 +115,16 @@ def _submodules(values: Iterable[object], names: frozenset[str]) -> list[str]:
 
 
 def _function_slots(function: types.FunctionType) -> dict[str, Any]:
-    slots = {name: getattr(function, name) for name in _FUNCTION_SLOTS}
-    # Copies, so that a function met twice does not look like shared state.
-    slots["__kwdefaults__"] = function.__kwdefaults__ and dict(function.__kwdefaults__)
-    slots["__annotations__"] = dict(function.__annotations__)
-    return slots
+    return {
+        "__name__": function.__name__,
+        "__qualname__": function.__qualname__,
+        "__module__": function.__module__,
+        "__doc__": function.__doc__,
+        "__defaults__": function.__defaults__,
+        # Copies, so that a function met twice does not look like shared state.
+        "__kwdefaults__": function.__kwdefaults__ and dict(function.__kwdefaults__),
+        "__annotations__": dict(function.__annotations__),
+    }
 
 
 def _enum_attributes(member: enum.Enum) -> dict[str, Any]:
@@ -131,7 +140,7 @@ class ClassByValue:
 
     def __reduce__(self) -> tuple[Any, ...]:
         cls = self.cls
-        make, arguments, (members, slots), _, _, fill = of_libraries.reduce_class(cls)
+        create, arguments, (members, slots), _, _, fill = of_libraries.reduce_class(cls)
         members.pop("__slotnames__", None)  # pickling an instance adds it, and that is no change
         enum_attributes = {}
         if issubclass(cls, enum.Enum):
@@ -139,7 +148,7 @@ class ClassByValue:
         elif "__slots__" in members and not issubclass(cls, tuple):
             _metaclass, _name, _bases, class_body, *_ = arguments
             class_body["__slots__"] = members["__slots__"]
-        blank = class_tokens.token_of(cls), make, arguments
+        blank = class_tokens.token_of(cls), create, arguments
         state = fill, (members, slots), enum_attributes, cls.__qualname__, _is_named_in_main(cls)
         return by_value.blank_class, blank, state, None, None, by_value.fill_class
 
@@ -179,8 +188,7 @@ class PickledCall(PickledValue):
         self.uses_share_memory = False
         self._optimizers = optimizers
         super().__init__(value, what, moving)
-        self._value = value
-        self._what = what
+        self._source = value, what
         if self.filled:
             self.keep_in_modules(self.filled)
 
@@ -189,7 +197,7 @@ class PickledCall(PickledValue):
         memo = self.memo.copy()
         held = [place for place in sorted({*places, *self.filled}) if id(module_containers.at(place)) in memo]
         if held:
-            again = _WithModuleContainers(held, self._value, self._what, self.moving)
+            again = _WithModuleContainers(held, *self._source, self.moving)
             self.data = pickle.dumps(_Reduced(by_value.load_with_module_containers, again.data), 5)
             self.leaves = again.leaves
 
@@ -227,27 +235,25 @@ class PickledCall(PickledValue):
         return self._reduce_by_value(function)
 
     def _reduce_by_value(self, function: types.FunctionType) -> Any:
-        names = names_in(function.__code__)
+        marshalled = _marshal(function.__code__)
+        names = marshalled.names
         namespace = function.__globals__
         namespace_id = importable.namespace_id_of(namespace)
-        used = closure_values(function)
-        marshalled = _marshal(function.__code__)
+        used = closure_values(function) if function.__closure__ else []
         if namespace_id.number == by_value.LIBRARY:  # its globals are those of the worker's own import
             self.filled += module_containers.filled_by_function(function)
         else:
             for name in names.globals:
-                self.globals[GlobalName(namespace_id, name)] = namespace
+                self.globals[make(GlobalName, (namespace_id, name))] = namespace
                 used.append(namespace.get(name))
-            self.assigned.update(GlobalName(namespace_id, name) for name in names.assigned)
-            if used and any(type(value) is types.ModuleType and not is_library(value) for value in used):
-                self.module_facts.add_by_value(function)
-            if used or marshalled.lookups.may_look:
-                looks_by_name, words = mentions.in_literals(marshalled.lookups, used)
-                self.looks_by_name |= looks_by_name
-                self._mention(words, namespace)
-            if function.__annotations__:
-                self._mention(mentions.in_hints(function.__annotations__.values()), namespace)
-        submodules = _submodules(used, names.everything) if used else []
+            if names.assigned:
+                self.assigned.update(GlobalName(namespace_id, name) for name in names.assigned)
+            for value in used:
+                if type(value) is types.ModuleType and not is_library(value):
+                    self.module_facts.add_by_value(function)
+                    break
+            self._mention_for_function(function, marshalled.lookups, used)
+        submodules = _submodules(used, marshalled.sorted_names) if used else []
         state = _function_slots(function), dict(vars(function)), submodules, _is_named_in_main(function)
         # The id goes as a plain tuple, which is equal to it and quicker to pickle.
         blank = marshalled.code, marshalled.source, tuple(namespace_id), function.__closure__, _identity(function)
@@ -257,6 +263,18 @@ class PickledCall(PickledValue):
         for name in names:
             if name in namespace and name != "__builtins__":
                 self.mentioned[GlobalName(importable.namespace_id_of(namespace), name)] = namespace
+
+    def _mention_for_function(self, function: types.FunctionType, lookups: bytecode.Lookups, used: list[Any]) -> None:
+        """The names in its hints and its string literals. `used` are the values that its instructions name."""
+        if lookups.evaluates or (used and mentions.any_reads_frames(used)):
+            self.looks_by_name = True
+            self._mention(lookups.words, function.__globals__)
+        elif lookups.queries and "pandas" in sys.modules:
+            self.looks_by_name = True
+        if lookups.pandas_names:
+            self._mention(lookups.pandas_names, function.__globals__)
+        if function.__annotations__ and (hinted := mentions.in_hints(function.__annotations__.values())):
+            self._mention(hinted, function.__globals__)
 
     def _mention_for_class(self, cls: type) -> None:
         """The names in its hints, and the class that it is nested in, through which pickle finds it."""
@@ -289,10 +307,10 @@ class PickledCall(PickledValue):
 
 def _reduce_generator(generator: Any) -> Any:
     """As usual, but the worker is told of it."""
-    make, arguments, *rest = generator.__reduce_ex__(5)
+    create, arguments, *rest = generator.__reduce_ex__(5)
     state = rest[0] if rest else None
     _recent_generators.append(generator)
-    return make, arguments, (state, id(generator)), None, None, by_value.fill_generator
+    return create, arguments, (state, id(generator)), None, None, by_value.fill_generator
 
 
 class _Reduced:

@@ -149,7 +149,8 @@ class DefinitionStore:
 
     def end_task(self, run: Run) -> list[Draw]:
         """Returns the captured random generators that the task has drawn from."""
-        by_value.new_named_functions.clear()
+        if by_value.new_named_functions:
+            by_value.new_named_functions.clear()
         if not (self._generators or self._generators_in_item):
             return []
         watched, function = self._generators_in_item or ([], None)

@@ -10,6 +10,7 @@ date, and another worker may not have them. So nothing that looks by name is sho
 A global that a task has assigned is no leftover. Nor is the initializer's, or one used by code that the task can reach.
 """
 
+import importlib
 import re
 import sys
 import threading
@@ -102,6 +103,9 @@ class MainModule:
         class StandIn(types.ModuleType):
             def __getattribute__(self, name: str) -> Any:
                 return super().__getattribute__(name) if name.startswith("__") else find(name)
+
+            def __reduce__(self) -> tuple[Any, ...]:
+                return importlib.import_module, ("__main__",)  # cloudpickle takes only a plain module by its name
 
         sys.modules["__main__"].__class__ = StandIn
 
