@@ -101,6 +101,8 @@ class MainModule:
         find = self._find
 
         class StandIn(types.ModuleType):
+            """The type of `__main__`. A module has no other hook for the names that are in its dict."""
+
             def __getattribute__(self, name: str) -> Any:
                 return super().__getattribute__(name) if name.startswith("__") else find(name)
 
