@@ -23,6 +23,8 @@ class Switch(NamedTuple):
     is_mode: bool = False
     # An environment variable that gives the library another default.
     variable: str = ""
+    # Other values that give the default's results.
+    like_default: tuple[Any, ...] = ()
 
 
 class Library(NamedTuple):

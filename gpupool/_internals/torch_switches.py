@@ -83,7 +83,8 @@ def _precisions() -> Iterator[_Row]:
     for key in ("generic", "all"), *itertools.product(("cuda", "mkldnn"), ("all", "matmul", "conv", "rnn")):
         default = "tf32" if key in (("cuda", "conv"), ("cuda", "rnn")) else "none"
         name = ".".join(["fp32_precision", *key])
-        switch, its_probe = _row(name, default, *finer, *key, is_mode=True, variable=_TF32_VARIABLE)
+        alike = ("ieee",) if default == "none" else ()
+        switch, its_probe = _row(name, default, *finer, *key, is_mode=True, variable=_TF32_VARIABLE, like_default=alike)
         yield switch, None if "all" in key else its_probe  # an operation's switch shows what it inherits
 
 

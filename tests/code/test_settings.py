@@ -320,6 +320,7 @@ def test_non_default_names_what_decides_a_result():
     torch.set_default_dtype(torch.float64)
     torch.backends.cuda.enable_flash_sdp(False)
     torch.backends.cudnn.benchmark = True
+    torch.set_float32_matmul_precision("highest")
     np.set_printoptions(precision=1)
     assert settings.non_default() == {**before, "torch.default_dtype": "torch.float64", "torch.sdp.flash": False}
 

@@ -16,10 +16,12 @@ def non_default() -> dict[str, object]:
 
     The names and the values, which are plain, are the same in every run.
     """
-    values = watch.snapshot().values
-    switches = [watch.switches[name] for name in sorted(values)]
-    changed = [switch.name for switch in switches if switch.decides_results and values[switch.name] != switch.default]
-    return {name: _plain(values[name]) for name in changed}
+    found = {}
+    for name, value in sorted(watch.snapshot().values.items()):
+        switch = watch.switches[name]
+        if switch.decides_results and value not in (switch.default, *switch.like_default):
+            found[name] = _plain(value)
+    return found
 
 
 def of_thread() -> dict[str, Any]:
