@@ -205,7 +205,7 @@ class Runner:
             raise tracebacks.cannot_load(error) from error
         finally:
             settings.is_loading = False
-        if new_generators:
+        if new_generators or self._definitions.watched_generators:
             self._definitions.watch_generators(value[0] if run.function is None else None)
         if run.module_facts:
             for key, text in find_drift(run.module_facts):

@@ -172,9 +172,10 @@ NO_DRAWS = {
 @pytest.mark.parametrize("source", NO_DRAWS.values(), ids=NO_DRAWS)
 def test_a_generator_that_repeats_no_numbers_gets_no_warning(pool, cell, notices, source):
     cell(PRELUDE + source)
-    list(pool.map(cell.task, range(6)))
-    for item in range(3):
+    for item in range(4):
         pool.submit(cell.task, item).result()
+    cell(PRELUDE + source)
+    list(pool.map(cell.task, range(6)))
     assert notices("random generator") == []
 
 

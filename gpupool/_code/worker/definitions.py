@@ -95,8 +95,8 @@ class DefinitionStore:
         self.main = MainModule(self.variables, self._wanted_globals, self._wanted_names)
         # By a definition's id: the script's named functions in it. Those of a task's item stay in `by_value`'s list.
         self._named_functions: dict[int, _Functions] = {}
-        # By a definition's id: the random generators that it has captured, and what holds those.
-        self._generators: dict[int, list[WatchedGenerator]] = {}
+        # By a definition's id: the random generators that it has captured.
+        self.watched_generators: dict[int, list[WatchedGenerator]] = {}
         # The same for the function in the running task's item, with that function.
         self._generators_in_item: tuple[list[WatchedGenerator], Any] | None = None
 
@@ -142,20 +142,20 @@ class DefinitionStore:
         return decode.load(payload, memory, self._device, self._find_class, loaded)
 
     def watch_generators(self, function: Any) -> None:
-        """Call it if an item has brought random generators, with the function that it has brought, if any."""
+        """Call it if any random generator has come. `function` is the item's own, if it has one, and may seed them."""
         arrived = _take(by_value.new_generators, 0)
-        if function is not None and (watched := generators.watch(arrived, _as_holder(function))):
-            self._generators_in_item = watched, function
+        if function is not None:
+            self._generators_in_item = generators.watch(arrived, _as_holder(function)), function
 
     def end_task(self, run: Run) -> list[Draw]:
         """Returns the captured random generators that the task has drawn from."""
         if by_value.new_named_functions:
             by_value.new_named_functions.clear()
-        if not (self._generators or self._generators_in_item):
+        if not (self.watched_generators or self._generators_in_item):
             return []
         watched, function = self._generators_in_item or ([], None)
         self._generators_in_item = None
-        watched += [one for id in run.definitions for one in self._generators.get(id, ())]
+        watched += [one for id in run.definitions for one in self.watched_generators.get(id, ())]
         if not watched:
             return []
         if run.function in self._functions:
@@ -185,7 +185,7 @@ class DefinitionStore:
     def _unload(self, id: int) -> None:
         self._functions.pop(id, None)
         self._read_only.pop(id, None)
-        self._generators.pop(id, None)
+        self.watched_generators.pop(id, None)
         self._installed.discard(id)
 
     def _install(self, definition: Define) -> None:
@@ -237,7 +237,7 @@ class DefinitionStore:
             self._named_functions[definition.id] = _take(by_value.new_named_functions, functions_before)
             arrived = _take(by_value.new_generators, generators_before)
         if arrived:
-            self._generators[definition.id] = generators.watch(arrived, _holders(definition, values))
+            self.watched_generators[definition.id] = generators.watch(arrived, _holders(definition, values))
         if tensors.read_only:
             self._read_only[definition.id] = WriteDetector(tensors.read_only)
         return values, tensors
