@@ -1,23 +1,31 @@
 """What a checkpoint costs: the time of a map of 50 ms tasks with one, over the time of the same map without.
 
+Then the store alone, in batches: the bytes that a result takes, and the items a second written and resumed.
 Every result is checked. The exit status is 1 if any is wrong.
 """
 
 import argparse
+import contextlib
 import statistics
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
+import numpy as np
 import torch
 from options import count, positive
 
 from gpupool import GPUPoolExecutor
+from gpupool._checkpoint.job import Initializer, Job
+from gpupool._checkpoint.store import Store
 
 # The float32 elements of each argument and each result.
 SIZES = {"4 KB": 1 << 10, "1 MB": 1 << 18}
+BATCH = 512
 
 
 def task(seconds: float, x: torch.Tensor) -> torch.Tensor:
@@ -34,9 +42,43 @@ def time_map(ex: GPUPoolExecutor, seconds: float, items: list[torch.Tensor], che
     return elapsed
 
 
+def time_store(path: Path, total: int, make_item: Callable[[int], object], batch: Any) -> float:
+    """Seconds to store `total` results, or to read them if they are stored. Each batch has the same results."""
+    start = time.perf_counter()
+    with contextlib.closing(Store(path, Job({"function": task}, (), Initializer(None, ())))) as store:
+        for first in range(0, total, BATCH):
+            entries = store.find(map(make_item, range(first, min(first + BATCH, total))))
+            if entries[0].row is None:
+                store.write(entries, batch[: len(entries)])
+            elif not np.array_equal(store.read(entries)[-1], batch[len(entries) - 1]):
+                sys.exit("Wrong: a stored result has changed")
+    return time.perf_counter() - start
+
+
+def measure_store(folder: Path, total: int) -> None:
+    vectors = torch.randn(BATCH, 384)
+    text = "Paragraph {} of a corpus, with as many words as a short one has. ".format
+    jobs = {
+        "paths to labels": (lambda number: Path(f"images/{number}.jpg"), list(range(BATCH))),
+        "texts to a tensor's rows": (text, vectors),
+        "texts to separate tensors": (text, list(vectors)),
+        "texts to separate arrays": (text, list(vectors.numpy())),
+    }
+    for title, (make_item, batch) in jobs.items():
+        path = folder / "store"
+        writing, resuming = (time_store(path, total, make_item, batch) for _ in range(2))
+        print(
+            f"{title}: {path.stat().st_size / total:,.0f} bytes each; "
+            f"{total / writing:,.0f} a second written, {total / resuming:,.0f} resumed",
+            flush=True,
+        )
+        path.unlink()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tasks", type=count, default=80, help="in one map (default: 80)")
+    parser.add_argument("--items", type=count, default=1_000_000, help="for the store alone (default: a million)")
     parser.add_argument("--workers", type=count, default=2, help="(default: 2)")
     parser.add_argument("--repeats", type=count, default=3, help="(default: 3)")
     parser.add_argument("--seconds", type=positive, default=0.05, help="the length of one task (default: 0.05)")
@@ -55,6 +97,7 @@ def main() -> None:
                 f"({min(ratios):.3f} to {max(ratios):.3f}); read back in {run(items, paths[0]):.2f} s",
                 flush=True,
             )
+        measure_store(Path(folder), arguments.items)
 
 
 if __name__ == "__main__":

@@ -21,8 +21,6 @@ _MOVED = {
     "gpupool._common.predictor": ("gpupool._features.batched.predictor", "Predictor"),
     "gpupool._common.splitting": ("gpupool._features.split_on_oom", "_call split_on_oom"),
     "gpupool._common.stacking": ("gpupool._errors", "WrongRows"),
-    # A sparse tensor, or one on an unusual device, is hashed with the function that would rebuild it.
-    "gpupool._common.tensors": ("gpupool._serialize.reducers.torch_reducers", "_compressed _coo _move"),
     "gpupool._parent.executor": ("gpupool._executor", "GPUPoolExecutor"),
     "gpupool._parent.failures": ("gpupool._errors", "Terminated"),
     "gpupool._parent.stats": ("gpupool._features.stats.stats", "Stats WorkerStats"),

@@ -19,6 +19,7 @@ LAYERS = [
     "_features",
     "_pool _worker",
     "_launch _device",
+    "_checkpoint",
     "_code",
     "_serialize",
     "_shm",

@@ -5,6 +5,7 @@ import math
 import pickle
 import shutil
 import sys
+import types
 import warnings
 from functools import partial
 from pathlib import Path
@@ -14,7 +15,10 @@ import pytest
 import torch
 
 from gpupool import per_worker
-from gpupool._code.fingerprint import digest
+from gpupool._checkpoint.digest import format1, format2
+from gpupool._checkpoint.keys import ItemDigests
+from tests.checkpoint import pinned
+from tests.checkpoint.stores import resume
 from tests.support.scripts import run_python
 
 FIXTURES = Path(__file__).parent / "fixtures"
@@ -25,6 +29,10 @@ ITEMS = [
 ]  # fmt: skip
 
 
+def digest(value):
+    return format1.Digester().of(value)
+
+
 def job(scale, item):
     raise AssertionError("every result is stored")
 
@@ -33,10 +41,11 @@ def job(scale, item):
 job.__module__ = "tests.jobs.test_stored_formats"
 
 
-@pytest.mark.skipif(np.lib.NumpyVersion(np.__version__) < "1.26.1", reason="this NumPy cannot load NumPy 2's pickles")
-@pytest.mark.parametrize("version", [1])
+@pytest.mark.parametrize("version", [1, 2])
 def test_a_stored_checkpoint_gives_every_result(solo, tmp_path, version):
     """The job that wrote it numbered its calls, and returned that number, a tensor, an array and the item."""
+    if version == 1 and np.lib.NumpyVersion(np.__version__) < "1.26.1":
+        pytest.skip("this NumPy cannot load NumPy 2's pickles")
     path = shutil.copy(FIXTURES / f"format-{version}.checkpoint", tmp_path)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "the source of")
@@ -46,6 +55,61 @@ def test_a_stored_checkpoint_gives_every_result(solo, tmp_path, version):
         assert torch.equal(tensor, torch.full((2,), 3.0 * index))
         assert array.tolist() == [index, 3]
         assert type(echo) is type(item)
+
+
+@pytest.mark.filterwarnings("error::RuntimeWarning")
+def test_each_encoding_of_format_2_is_read(tmp_path):
+    path = shutil.copy(FIXTURES / "format-2-encodings.checkpoint", tmp_path)
+    items = ["plain", "tensor", "array", "scalar", "twice", "error", "training"]
+    plain, tensor, array, scalar, twice, error, (model, optimizer) = resume(path, items, pytest.fail)
+    assert (plain, scalar, type(scalar), str(error)) == ("text", 3, np.int16, "a: b")
+    assert tensor.tolist() == array.tolist() == twice[0].T.tolist() == [[0, 3], [1, 4], [2, 5]]
+    assert twice[0] is twice[1]
+    assert type(model(torch.ones(1))) is slice  # its hook
+    assert (model.weight.grad.item(), optimizer.clip) == (1, 2)
+
+
+# How the digest of each of `pinned`'s items begins, in format 1 and in format 2. None where format 1's differs
+# between versions of Python.
+ITEM_DIGESTS = {
+    "str": ("ae580782296574c4", "781321c5ab8b4618"),
+    "int": ("17b408be7a24df22", "1bc52712061186b9"),
+    "path": ("f867b83ece8093ee", "3c429daffc4a9fb0"),
+    "one argument": ("50fcddc0165ad0b1", "2a9fdfa26e14147b"),
+    "scalars": ("db18b30903376dab", "569f8dbc5fd390d9"),
+    "containers": ("d5b371f7764d9b57", "35ce2a4090de0c71"),
+    "collections": ("e7cab44c86ed73ff", "780d499089fa5a0d"),
+    "library objects": ("7d26d30d9aacdde2", "11ef0af0098773db"),
+    "library functions": ("3f5d6c2412194992", "3ff9a746ace5b64b"),
+    "differ between Pythons": (None, "1b7942cdd6c03078"),
+    "user's classes": (None, "465faf598a649439"),
+    "arrays": ("071b50c68391296d", "2a16df4cf70c080d"),
+    "odd arrays": ("432ed07d956def45", "55d090e6e41dd6e0"),
+    "tensors": ("0bc070efb0a3c141", "145a71588c19d859"),
+    "odd tensors": ("e5f3e11e5fa1a7da", "7706d5f0f6938987"),
+}
+
+
+@pytest.mark.parametrize("name", ITEM_DIGESTS)
+def test_an_item_has_the_same_digest_in_every_release_and_version_of_python(name):
+    item = (pinned.of_python() | pinned.of_numpy_and_torch())[name]
+    for version, expected in enumerate(ITEM_DIGESTS[name], 1):
+        [found] = ItemDigests(version, ()).of([item])
+        assert expected in (None, found.hex()[:16])
+
+
+@pytest.mark.parametrize(
+    ("module", "expected"), [(format1, "871beebaf6a5600f"), (format2, "917103c67948f0ce")], ids=["1", "2"]
+)
+def test_code_has_the_same_digest_in_every_release_but_for_its_bytecode(module, expected):
+    if module is format1 and sys.version_info >= (3, 13):
+        pytest.skip("format 1 hashes `__static_attributes__`, which classes have from this version on")
+
+    class WithoutBytecode(module.Digester):
+        def add_compound(self, value):
+            super().add_compound([value.co_name] if isinstance(value, types.CodeType) else value)
+
+    assert WithoutBytecode().of([pinned.scaled, pinned.scaled.__wrapped__]).hex()[:16] == expected
 
 
 def test_a_stored_checkpoint_with_our_own_names_resumes_whole_and_without_a_warning(tmp_path):

@@ -3,24 +3,29 @@
 A pickle is no such thing: it depends on which equal objects happen to be one object, on the order
 of sets, and on where in a file a function stands.
 
-Checkpoints store these digests as their keys. So every tag, and the order of all that is hashed, is a stored format.
+These digests are for caches, and are never stored, so they are free to change. Checkpoints have their own.
 """
 
 import copyreg
 import enum
 import functools
 import hashlib
+import io
+import os
 import pathlib
 import sys
 import types
+import weakref
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from gpupool._code import introspect
-from gpupool._stored_names import stored_module
+from gpupool._internals import of_compile
 
 # The names of the types that count as the function that they wrap: `functools.cache`'s and `per_worker`'s.
 _CACHES = ("_lru_cache_wrapper", "Loader")
+_VIEWS: tuple[type, ...] = type({}.keys()), type({}.values()), type({}.items())
+_WEAK_CONTAINERS = weakref.WeakKeyDictionary, weakref.WeakValueDictionary, weakref.WeakSet
 _SCALARS = (type(None), bool, float, complex, type(Ellipsis), type(NotImplemented))
 # What the interpreter and the standard library leave on a class, which says nothing that the rest does not.
 _CLASS_NOISE = {
@@ -43,10 +48,8 @@ class Digester:
     """Walks values and hashes what it finds.
 
     The user's functions and classes count by their code and all that it reads. A library's count by name.
+    Data from `share` and memory-mapped files count by where they are, and not by their bytes.
     """
-
-    # Whether data from `share` and memory-mapped files count by where they are, and not by their bytes.
-    shared_by_place = True
 
     def __init__(self) -> None:
         self._hash = hashlib.sha256()
@@ -147,8 +150,18 @@ class Digester:
             self.add_all("method", [value.__func__, value.__self__])
         elif isinstance(value, enum.Enum):
             self.add_all("member", [kind, value.name, value.value])
-        elif isinstance(value, property | staticmethod | classmethod | functools.cached_property):
-            self.add_all(kind.__name__, introspect.functions_in(getattr(value, "func", value)))
+        elif isinstance(value, property):
+            self.add_all("property", [value.fget, value.fset, value.fdel])
+        elif isinstance(value, staticmethod | classmethod):
+            self.add_all(kind.__name__, [value.__func__])
+        elif isinstance(value, functools.cached_property):
+            self.add_all("cached_property", [value.func])
+        elif kind in _VIEWS:
+            self.add_all(kind.__name__, list(value))
+        elif kind is memoryview:
+            self.add_all("memoryview", [value.format, value.shape, value.tobytes()])
+        elif kind is object:  # a sentinel, whose pickle is that of every other
+            self.add_opaque(value)
         elif kind is types.MemberDescriptorType or kind is types.GetSetDescriptorType:
             self.add_all("descriptor", [value.__name__])
         elif kind.__name__ in _CACHES and hasattr(value, "__wrapped__"):
@@ -162,7 +175,7 @@ class Digester:
             self.write(f"again {order}")
             return
         self._code_seen[id(value)] = len(self._code_seen), value
-        self.add_all("named", [stored_module(value.__module__, value.__qualname__), value.__qualname__])
+        self.add_all("named", [value.__module__, value.__qualname__])
         if isinstance(value, type):
             if introspect.is_users(value.__module__):
                 body = vars(value)
@@ -174,7 +187,11 @@ class Digester:
             self.modules.update(namespace.get("__name__") for namespace, _ in read)
             values_read = [(name, namespace[name]) for namespace, name in read]
             self.add_all("function", [value.__code__, _state_of(value), values_read])
-        elif introspect.by_its_name(value) is not value:  # made at run time: by `vmap`, a decorator, a factory
+        elif introspect.is_users(value.__module__) and hasattr(value, "__wrapped__"):
+            self.modules.add(value.__module__)
+            self.add_all("decorated", [value.__code__.co_name, value.__wrapped__, _options_of_decorator(value)])
+        elif introspect.is_users(value.__module__) or introspect.by_its_name(value) is not value:
+            # It was made at run time: by `vmap`, a factory, or a decorator that leaves no `__wrapped__`.
             self.add_all("library function", [value.__code__.co_name, _state_of(value)])
 
     def _add_array(self, value: Any) -> bool:
@@ -183,9 +200,7 @@ class Digester:
             return False
         from gpupool._code import fingerprint_tensors  # it imports torch
 
-        described = fingerprint_tensors.describe_shared(value) if self.shared_by_place else None
-        if described is None:
-            described = fingerprint_tensors.describe(value)
+        described = fingerprint_tensors.describe_shared(value) or fingerprint_tensors.describe(value)
         if described is None:
             return False
         self.add_all("array", [described.kind or type(value), described.facts])
@@ -197,19 +212,20 @@ class Digester:
         try:
             reducer = copyreg.dispatch_table.get(type(value))
             reduced: Any = reducer(value) if reducer else value.__reduce_ex__(4)
-        except Exception as error:
-            self.add_opaque(value, error)
+        except Exception:
+            self.add_opaque(value)
+            self.add(_wrapped_by(value))
             return
         if isinstance(reduced, str):
-            self.add_all("global", [getattr(value, "__module__", None), reduced])
+            self.add_all("global", [getattr(value, "__module__", None), reduced, _wrapped_by(value)])
         else:
             # A callable, its arguments and a state; then iterators of a list's items and of a dict's, or None.
             construction = reduced[:3]
             contents = [items and list(items) for items in reduced[3:5]]
             self.add_all("reduced", [*construction, *contents])
 
-    def add_opaque(self, value: object, error: Exception) -> None:
-        """For what will not pickle, all that we know is which object it is."""
+    def add_opaque(self, value: object) -> None:
+        """For what will not pickle, all that we know is which object it is. That holds only while it lives."""
         self.add_all("opaque", [type(value), id(value)])
 
 
@@ -218,11 +234,53 @@ def _state_of(function: types.FunctionType) -> tuple[Any, ...]:
     return function.__defaults__, function.__kwdefaults__, closure, dict(vars(function))
 
 
-class CodeDigester(Digester):
-    """For telling whether code has been edited. A new lock or file in the place of the old is no edit."""
+def _wrapped_by(value: object) -> object:
+    return getattr(value, "__dict__", {}).get("__wrapped__") if callable(value) else None
 
-    def add_opaque(self, value: object, error: Exception) -> None:
-        self.add(type(value))
+
+def _options_of_decorator(wrapper: types.FunctionType) -> list[Any]:
+    """What a library's wrapper holds, without what changes as it is called or each time that it is made."""
+    home = str(wrapper.__globals__.get("__name__"))
+    if home.startswith("gpupool.") or of_compile.uncompiled(wrapper) is not wrapper:
+        return []
+    if home == "functools" and "registry" in vars(wrapper):  # `singledispatch`
+        return [vars(wrapper)["registry"]]
+    options = []
+    for value in introspect.closure_values(wrapper):
+        if type(value).__name__ == "autocast":  # each use leaves the modes that it found
+            options.append({name: field for name, field in vars(value).items() if not name.startswith("prev")})
+        elif not isinstance(value, _WEAK_CONTAINERS):
+            options.append(value)
+    return options
+
+
+class CodeDigester(Digester):
+    """For telling whether code has been edited. A new lock, or the same file opened again, is no edit."""
+
+    def add_opaque(self, value: object) -> None:
+        name = getattr(value, "name", None) if isinstance(value, io.IOBase) else None
+        self.add_all("opaque", [type(value), name if isinstance(name, str | bytes) else None])
+
+
+# By `id`: the random token of each opaque object that a key has mentioned, and a weak reference to it. One that allows
+# none is kept alive instead. Either way no later object inherits its token.
+_tokens: dict[int, tuple[bytes, object]] = {}
+
+
+class KeyDigester(Digester):
+    """For a key that outlives the value that it was made from."""
+
+    def add_opaque(self, value: object) -> None:
+        address = id(value)
+        if address not in _tokens:
+            keeper: object
+            try:
+                keeper = weakref.ref(value, functools.partial(_tokens.pop, address))
+            except TypeError:
+                keeper = value
+            _tokens.setdefault(address, (os.urandom(16), keeper))
+        token, _ = _tokens[address]
+        self.write("opaque", token)
 
 
 def digest(value: object) -> bytes:

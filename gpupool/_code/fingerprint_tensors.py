@@ -1,7 +1,4 @@
-"""The content of a tensor or array as plain facts and bytes, whatever its layout and device.
-
-Checkpoints store digests of these, so the facts and their order are a stored format.
-"""
+"""The content of a tensor or array as plain facts and bytes, whatever its layout and device."""
 
 import io
 import zipfile
@@ -85,7 +82,8 @@ def _describe_tensor(value: torch.Tensor) -> Described:
         grad = value.grad if value.is_leaf else None
         is_trainable = value.requires_grad and value.is_leaf
         facts = str(plain.dtype), tuple(plain.shape), plain.is_conj(), plain.is_neg(), grad, vars(value), is_trainable
-        return Described(facts, _bytes_of(plain.cpu()))
+        hooks = [*(value._backward_hooks or {}).values()] if value.is_leaf else []
+        return Described((*facts, hooks), _bytes_of(plain.cpu()))
 
 
 def _describe_code(value: Any) -> Described | None:

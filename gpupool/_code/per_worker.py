@@ -15,7 +15,7 @@ from collections.abc import Callable
 from typing import Any, Generic, ParamSpec, TypeVar
 
 from gpupool._code import introspect
-from gpupool._code.fingerprint import CodeDigester, digest
+from gpupool._code.fingerprint import CodeDigester, KeyDigester
 from gpupool._os import platform
 from gpupool._worker_info import current_worker
 
@@ -71,12 +71,12 @@ def _key_of(function: Callable[..., Any]) -> bytes:
     """A loader's key: it stays the same through an edit, and tells the loader from others of its name."""
     inner = inspect.unwrap(function)
     if isinstance(inner, type):
-        return digest((inner.__module__, inner.__qualname__))
+        return KeyDigester().of((inner.__module__, inner.__qualname__))
     if not isinstance(inner, types.FunctionType):
-        return digest(function)
+        return KeyDigester().of(function)
     closure = [introspect.cell_contents(cell) for cell in inner.__closure__ or ()]
     lambda_code = inner.__code__ if inner.__name__ == "<lambda>" else False  # all lambdas have one name
-    return digest((inner.__module__, inner.__qualname__, closure, lambda_code))
+    return KeyDigester().of((inner.__module__, inner.__qualname__, closure, lambda_code))
 
 
 def _outside_inference_mode() -> contextlib.ExitStack:
@@ -96,7 +96,7 @@ class Loader(Generic[_P, _T]):
     version frees what the old one loaded.
     """
 
-    # Stored pickles call this class with these arguments, and `fingerprint` matches its name as text.
+    # Stored pickles call this class with these arguments, and the digests match its name as text.
 
     __wrapped__: Callable[_P, _T]
 
@@ -145,7 +145,7 @@ class Loader(Generic[_P, _T]):
             bound = self._signature.bind(*args, **kwargs)
             bound.apply_defaults()
             args, kwargs = bound.args, bound.kwargs
-        return digest((args, sorted(kwargs.items())))
+        return KeyDigester().of((args, sorted(kwargs.items())))
 
     def _current_version(self) -> bytes:
         """In a worker, code changes only by a reload, and globals that tasks change are no edit."""

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from gpupool import _ipython as ipython
+from gpupool._checkpoint.job import Initializer
 from gpupool._code import per_worker
 from gpupool._code.caller.encoder import Encoder
 from gpupool._internals import of_python
@@ -46,6 +47,7 @@ class Pool:
             except BaseException:
                 self.backend.close()
                 raise
+        self.initializer = Initializer(options.initializer, options.initargs)
         self.trace_buffer = TraceBuffer()
         settings = WorkerSettings(initializer, options.max_tasks_per_child, options.task_timeout, self.trace_buffer)
         # Orders each `post` before or after the closing of the pool.
@@ -133,6 +135,7 @@ class Pool:
         if self.supervisor.pid == forks.pid:
             with self._lock:
                 self.closed = True
+                self.initializer.forget()
                 self._mailbox.post(self.supervisor.begin_shutdown)
 
     def abort(self) -> None:

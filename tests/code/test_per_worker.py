@@ -1,6 +1,8 @@
 """`per_worker`: what is loaded once, and when it is let go."""
 
+import contextlib
 import os
+import sqlite3
 
 import pytest
 
@@ -160,3 +162,52 @@ def test_outside_a_worker_it_is_a_plain_cache():
     load.clear()
     assert load(1) is not first
     assert (load.__name__, load.__doc__) == ("load", "Its own words.")
+
+
+def test_an_argument_that_is_gone_leaves_its_value_to_no_other(tmp_path):
+    @per_worker
+    def load(source):
+        return source.execute("SELECT * FROM one").fetchone()[0] if hasattr(source, "execute") else "".join(source)
+
+    def from_file(text):
+        (tmp_path / "file").write_text(text)
+        with open(tmp_path / "file") as file:
+            assert load(file) == load(file)
+            return load(file)
+
+    def from_database(text):  # it allows no weak reference
+        with contextlib.closing(sqlite3.connect(":memory:")) as database:
+            database.execute(f"CREATE TABLE one AS SELECT '{text}'")
+            return load(database)
+
+    def from_closure(text):
+        letters = (letter for letter in text)
+        return per_worker(lambda: "".join(letters))()
+
+    for read in from_file, from_database, from_closure, lambda text: load({text: 1}.keys()):
+        assert [read(text) for text in "abcdef"] == list("abcdef")
+
+
+def test_sentinels_are_told_apart():
+    load = per_worker(lambda sentinel: [sentinel])
+    first, second = object(), object()
+    assert [load(first), load(second)] == [[first], [second]] and load(first) is load(first)
+
+
+@pytest.mark.parametrize("decorator", ["torch.no_grad()", "torch.autocast('cpu')", "functools.singledispatch"])
+def test_an_edit_under_a_decorator_is_seen(cell, decorator):
+    source = f"""
+        import functools, gpupool, torch
+
+        @{decorator}
+        def helper(x):
+            return [NUMBER]
+
+        load = gpupool.per_worker(lambda: helper(0))
+    """
+    cell(source.replace("NUMBER", "1"))
+    first = cell.load()
+    cell.helper("a call is no edit")
+    assert cell.load() is first
+    cell(source.replace("NUMBER", "2"))
+    assert cell.load() == [2]

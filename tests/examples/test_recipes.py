@@ -35,7 +35,8 @@ def test_optuna(tmp_path):
 
 
 def test_the_checkpoint_benchmark(tmp_path):
-    arguments = "--tasks", 4, "--repeats", 1, "--seconds", 0.001
+    arguments = "--tasks", 4, "--repeats", 1, "--seconds", 0.001, "--items", 600
     output = run_python(ROOT / "benchmarks/checkpoints.py", *arguments, cwd=tmp_path).stdout
     assert len(re.findall(r"[\d.]+ times as long", output)) == 2
+    assert len(re.findall(r"bytes each", output)) == 4
     assert list(tmp_path.iterdir()) == []

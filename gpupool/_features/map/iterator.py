@@ -51,8 +51,7 @@ class Map:
         self._queue = ResultQueue(pool, name)
         try:
             if options.checkpoint is not None:
-                callbacks = pool.supervisor.callbacks
-                self._queue.checkpoint = Checkpoint(options.checkpoint, function, items.constants, callbacks)
+                self._queue.checkpoint = Checkpoint(options.checkpoint, pool, function, items.constants)
             if options.progress:
                 self._queue.bar = ProgressBar(name, items.likely_count)
             self._tasks = tasks = MapTasks(pool, function, items, options.chunksize, self._queue)

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import torch
 
-from gpupool import GPUPoolError
+from gpupool import GPUPoolError, TransferError
 from tests.features.map.tasks import awkward_items, stamp, stamp_unless_blocked
 from tests.support.scripts import environment, run_script, write_script
 from tests.support.skips import not_on_windows
@@ -233,3 +233,25 @@ def test_a_map_that_nobody_read_frees_its_file_and_can_still_be_read(new_pool, t
         unread = executor.map(abs, [-1, -2], checkpoint=tmp_path / "file")
     assert list(new_pool().map(abs, [-2], checkpoint=tmp_path / "file")) == [2]
     assert list(unread) == [1, 2]
+
+
+def test_whatever_travels_is_an_item(run, notices):
+    def items(last):
+        table = {"a": 1, last: 2}
+        return [table.keys(), table.values(), table.items(), memoryview(last.encode())]
+
+    first = run(stamp, items("b"))
+    assert run(stamp, items("b")) == first
+    assert [result in first for result in run(stamp, items("c"))] == [False, True, False, False]
+    assert notices() == []
+
+
+def test_an_item_that_cannot_travel_fails_as_without_a_checkpoint(run, notices):
+    results = run(stamp, [1, (n for n in ())], return_exceptions=True)
+    assert isinstance(results[1], TransferError) and notices() == []
+
+
+def test_other_initargs_warn(new_pool, path, notices):
+    for model, warnings in ("small", 0), ("small", 0), ("large", 1):
+        assert list(new_pool(initializer=len, initargs=[model]).map(abs, [-1], checkpoint=path)) == [1]
+        assert len(notices("initializer")) == warnings
