@@ -2,13 +2,28 @@
 
 import os
 import pickle
+import re
+import sys
 import traceback
 from concurrent.futures.process import BrokenProcessPool
 
 # How the file of each of our own frames begins.
 PACKAGE = os.path.dirname(__file__) + os.sep
-# CUDA's libraries allocate for themselves, and torch reports their failures as plain RuntimeErrors.
-_OUT_OF_MEMORY_PHRASES = ("CUDA error: out of memory", "_STATUS_ALLOC_FAILED", "DefaultCPUAllocator: can't allocate")
+# How allocators word a failure that reaches Python as a plain RuntimeError.
+_OUT_OF_MEMORY = re.compile(
+    r"""
+    (CUDA|HIP|XPU|MPS\ backend)\ out\ of\ memory    # torch's own, and through TorchScript or torch.compile
+    | (CUDA|HIP)\ (driver\ )?error:\ out\ of\ memory
+    | Triton\ Error\ \[(CUDA|HIP)\]:.*out\ of\ memory
+    | CUDA_ERROR_OUT_OF_MEMORY | cudaErrorMemoryAllocation | hipErrorOutOfMemory
+    | (_STATUS|CUFFT|HIPFFT)_ALLOC_FAILED    # cuBLAS, cuDNN 8, cuSOLVER, cuSPARSE, cuFFT and ROCm's ports
+    | CUDNN_STATUS_INTERNAL_ERROR_(DEVICE|HOST)_ALLOCATION_FAILED
+    | miopenStatusAllocFailed | rocblas_status_memory_error
+    | DefaultCPUAllocator:\ (can't\ allocate|not\ enough\ memory)    # the second is Windows'
+    | RESOURCE_EXHAUSTED:\ Out\ of\ memory    # JAX
+    """,
+    re.VERBOSE,
+)
 
 
 class GPUPoolError(Exception):
@@ -94,10 +109,17 @@ def summarise_with_origin(error: BaseException) -> str:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Whether torch, or a library under it, failed to allocate memory on the GPU or the CPU."""
+    """Whether torch, a library under it, CuPy or JAX failed to allocate memory.
+
+    Python's own `MemoryError` does not count: it is about the machine, so no other device would do better.
+    """
     import torch  # not above, so that importing gpupool does not
 
-    if isinstance(error, torch.OutOfMemoryError):
+    cupys_error = getattr(sys.modules.get("cupy.cuda.memory"), "OutOfMemoryError", torch.OutOfMemoryError)
+    if isinstance(error, (torch.OutOfMemoryError, cupys_error)):
         return True
     text = error.args[0] if isinstance(error, RuntimeError) and error.args else None
-    return isinstance(text, str) and any(phrase in text for phrase in _OUT_OF_MEMORY_PHRASES)
+    if not isinstance(text, str):
+        return False
+    # TorchScript and a DataLoader quote a traceback, whose indented lines are source code and may say anything.
+    return any(_OUT_OF_MEMORY.search(line) for line in text.splitlines() if not line.startswith((" ", "\t")))

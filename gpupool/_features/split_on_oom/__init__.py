@@ -1,79 +1,70 @@
-"""`@split_on_oom`: halving a batch until it fits."""
+"""`@split_on_oom`: halving a batch until it fits.
+
+splitter    runs one call: whole, or in pieces
+cuts        which of the arguments are rows
+outputs     joining the pieces' results
+limit       how many rows a piece has
+tables      tensors, arrays, DataFrames and Arrow's types
+containers  the lists, dicts and dataclasses around them
+names       what `rows=` and the notes call each argument
+"""
 
 import functools
-import gc
 import types
 import uuid
-from collections.abc import Callable
-from typing import Any, ParamSpec, TypeVar
+from collections.abc import Callable, Iterable
+from typing import Any, ParamSpec, TypeVar, overload
 
-from gpupool._errors import is_out_of_memory
+from gpupool._features.split_on_oom import names
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
 
-# The most rows known to fit in this process, by function and by the shapes of one row. It is kept here
-# because a function that travels by value is rebuilt for each call.
-_fits: dict[tuple[object, ...], int] = {}
 
-
-def split_on_oom(function: Callable[_P, _T]) -> Callable[_P, _T]:
+@overload
+def split_on_oom(function: Callable[_P, _T], *, rows: str | Iterable[str] | None = None) -> Callable[_P, _T]: ...
+@overload
+def split_on_oom(*, rows: str | Iterable[str] | None = None) -> Callable[[Callable[_P, _T]], Callable[_P, _T]]: ...
+def split_on_oom(function: Callable[..., Any] | None = None, *, rows: str | Iterable[str] | None = None) -> Any:
     """Run a row-wise function on smaller pieces of its batch when the whole runs out of memory.
 
-    The batch is every tensor and array among the arguments, also inside lists, tuples and dicts,
-    that is as long as the first one. With none, it is the first list. The results of the pieces are joined,
-    and the size that fits is remembered. Unless every output has one row for each input row,
-    the out-of-memory is raised again.
+    A batch is made of tensors, arrays, lists, tuples, DataFrames, Series or Arrow data, also inside dicts and
+    dataclasses. The results of the pieces are joined. The size that fits is remembered, and grows back. Where the
+    batch cannot be cut or the results joined, the out-of-memory is raised again, with a note that says why.
+
+    Args:
+        function: Its result must have one row for each row of the batch, and rows must not affect one another.
+        rows: The arguments to cut, such as `"clips"` or `["x", "batch.labels"]`. A list or tuple that is named is cut
+            as a list, and `"pair.*"` cuts each of its members. By default they are worked out from the call.
     """
+    if function is None:
+        return functools.partial(split_on_oom, rows=rows)
+    if not callable(function):
+        raise TypeError(f"split_on_oom takes a function, not {function!r}. To name arguments, write rows=...")
     identity = uuid.uuid4().hex
+    declared = None if rows is None else names.parse(rows, function)
 
-    def wrapper(*args: _P.args, **kwargs: _P.kwargs) -> _T:
-        result: _T = _call(function, identity, args, kwargs)
-        return result
+    # Checkpoints hash this one's name and closure, so it holds no more than it did when it was released.
+    def wrapper(*args: Any, **kwargs: Any) -> Any:
+        return _call(function, identity, args, kwargs)
 
+    def wrapper_with_rows(*args: Any, **kwargs: Any) -> Any:
+        return _call(function, identity, args, kwargs, declared)
+
+    chosen = wrapper if declared is None else wrapper_with_rows
     if isinstance(function, types.FunctionType | types.MethodType):
-        return functools.wraps(function)(wrapper)
-    return wrapper  # `wraps` would copy a module's attributes
+        return functools.wraps(function)(chosen)
+    return chosen  # `wraps` would copy a module's attributes
 
 
-def _call(function: Callable[..., Any], identity: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """One call of a decorated function. Stored pickles call this by its name, with these arguments."""
-    from gpupool._features.split_on_oom import rows  # it imports torch
+def _call(
+    function: Callable[..., Any],
+    identity: str,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    declared: tuple[names.Path, ...] | None = None,
+) -> Any:
+    """One call of a decorated function. Stored pickles call this by its name, with the first four arguments."""
+    from gpupool._features.split_on_oom.splitter import Splitter  # it imports torch
 
-    batch = rows.Batch(args, kwargs)
-    key = identity, *batch.row_shapes
-    size = min(batch.length, _fits.get(key, batch.length))
-    pieces: list[Any] = []
-    counts: list[int] = []
-    start = 0
-    first_error: BaseException | None = None
-    while True:
-        count = min(size, batch.length - start)
-        piece_args, piece_kwargs = batch.slice(start, start + count)
-        try:
-            piece = function(*piece_args, **piece_kwargs)
-        except RuntimeError as error:
-            if count <= 1 or not is_out_of_memory(error):
-                raise
-            # Without its traceback, whose frames hold the memory that we need.
-            first_error = first_error or error.with_traceback(None)
-            error.__traceback__ = error.__context__ = None
-            size = (count + 1) // 2
-        else:
-            if count == batch.length:
-                return piece
-            if not rows.has_rows(piece, count):
-                _fits.pop(key, None)
-                if first_error is None:  # split at a remembered size, and this call's output is of another kind
-                    return _call(function, identity, args, kwargs)
-                raise first_error from ValueError(
-                    "split_on_oom cannot join the pieces: not every output has one row for each input row"
-                )
-            _fits[key] = size
-            pieces.append(piece)
-            counts.append(count)
-            start += count
-            if start == batch.length:
-                return rows.join(pieces, counts)
-            continue
-        gc.collect()  # outside the handler, which holds the error
+    return Splitter(function, identity, args, kwargs, declared).run()

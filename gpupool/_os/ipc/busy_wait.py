@@ -1,6 +1,6 @@
 """Polling for a moment before going to sleep. Waking a sleeping core costs the waker more than a small message does.
 
-Its users decide for how long: `_pool/supervisor.py`, `_worker/loop.py` and `_features/batched/client.py`.
+Each module that polls decides for how long: `_features/batched/client.py` does for a batched call's answer.
 """
 
 import functools

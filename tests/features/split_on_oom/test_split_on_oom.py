@@ -69,3 +69,16 @@ def test_split_on_oom_raises_again_where_splitting_cannot_be_right(solo, functio
 def test_split_on_oom_lets_other_errors_through_at_once(solo):
     error = solo.submit(split_on_oom(lambda rows: fits(rows, 8) @ rows), torch.rand(8, 3)).exception()
     assert (type(error), solo.submit(tried).result()) == (RuntimeError, [8])
+
+
+def test_named_rows_and_the_note_travel(solo):
+    @split_on_oom(rows="clips")
+    def centred(clips, finish):
+        return finish([clip - clip.mean() for clip in fits(clips, 2)])
+
+    clips = list(torch.rand(5, 9))
+    torch.testing.assert_close(solo.submit(centred, clips, list).result(), [clip - clip.mean() for clip in clips])
+    error = solo.submit(centred, clips, torch.cat).exception()
+    assert type(error) is torch.OutOfMemoryError
+    assert "Cutting clips: result has 18 rows for a piece of 2." in error.__notes__[0]
+    assert solo.submit(tried).result()[:3] == [5, 3, 2]
