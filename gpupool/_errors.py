@@ -71,7 +71,7 @@ class Terminated(BrokenPoolError):
 
 
 class WrongRows(GPUPoolError):
-    """A batched function did not return one row for each request. That is its own fault, and no request's."""
+    """A function of a batch did not return one row for each of its rows. That is its own fault, and no row's."""
 
 
 class CheckpointError(GPUPoolError):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import time
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from concurrent.futures import Executor, Future
 from contextlib import AbstractContextManager
 from types import TracebackType
@@ -41,6 +41,7 @@ class GPUPoolExecutor(Executor):
         task_timeout: Seconds of running time after which a task is stopped.
         to_device: Whether tensors among the arguments arrive on the worker's device. With `"all"`, so does every
             tensor and module that the call reaches, such as a global model, except those in datasets.
+        preload: Modules to import once, before workers are forked, so that every new worker has them at once.
     """
 
     def __init__(
@@ -55,6 +56,7 @@ class GPUPoolExecutor(Executor):
         retries: int = 0,
         task_timeout: float | None = None,
         to_device: ToDevice = True,
+        preload: Iterable[str] = (),
     ) -> None:
         options = Options(
             max_workers,
@@ -65,8 +67,10 @@ class GPUPoolExecutor(Executor):
             retries,
             task_timeout,
             to_device,
+            preload,
         )
         launcher = Launcher(os.environ)
+        launcher.preload(options.preload, launcher.environment)
         # Only now, so that this process and the fork server import torch side by side.
         from gpupool._launch.backend import LocalBackend
 
@@ -166,6 +170,64 @@ class GPUPoolExecutor(Executor):
         )
         self._pool.check_open()
         return Map(self._pool, fn, iterables, options).results(self)
+
+    def map_batches(
+        self,
+        fn: Callable[[Any], Any],
+        items: Any,
+        *,
+        batch_size: int = 64,
+        preprocess: Callable[[Any], Any] | None = None,
+        postprocess: Callable[[Any, Any], Any] | None = None,
+        pad: float | Mapping[Any, float] | None = None,
+        sort_by: Callable[[Any], Any] | None = None,
+        collate_fn: Callable[[list[Any]], Any] | None = None,
+        cpu_workers: int | None = None,
+        return_exceptions: bool = False,
+        max_errors: int | None = None,
+        progress: bool = False,
+        checkpoint: str | os.PathLike[str] | None = None,
+    ) -> Generator[Any, None, None]:
+        """One result for each item, in order, from a function that takes a batch on a GPU and returns its rows.
+
+        Args:
+            fn: Every tensor and model that it captures or holds is on the device.
+            items: An iterable, a map-style dataset, a DataFrame or an Arrow table. It may be endless.
+            preprocess: Makes an item's row, in a CPU worker.
+            postprocess: Makes the result from an item and its row of `fn`'s output, in a CPU worker.
+            pad: Pad rows' first dimension with this, or with a value for each field, and batch like lengths together.
+            sort_by: Batch rows together for which this gives like values.
+            collate_fn: Makes a batch from a list of rows, in place of stacking them.
+            cpu_workers: How many in all. By default they fill the cores that the GPU workers leave.
+            return_exceptions: Yield an item's error in its place, and go on.
+            max_errors: With `return_exceptions`, more failures than this end the call.
+            progress: Show a tqdm bar.
+            checkpoint: A file that keeps each result, as for `map`.
+        """
+        from gpupool._features.map_batches.items import Items
+        from gpupool._features.map_batches.iterator import BatchMap, BatchOptions
+        from gpupool._features.map_batches.stages import CPUStages
+
+        if not callable(fn):
+            raise TypeError(f"map_batches needs a function of a batch, not {fn!r}")
+        if max_errors is not None and not return_exceptions:
+            raise ValueError("max_errors needs return_exceptions=True. Without it, the first error ends the call")
+        options = BatchOptions(
+            batch_size=count("batch_size", batch_size),
+            cpu_workers=optional_count("cpu_workers", cpu_workers),
+            return_exceptions=return_exceptions,
+            max_errors=None if max_errors is None else count("max_errors", max_errors, least=0),
+            progress=progress,
+            checkpoint=checkpoint,
+        )
+        pool = self._pool
+        source = Items(items)
+        stages = CPUStages(
+            preprocess, postprocess, pad, sort_by, collate_fn, source.dataset, pool.encoder.moves_arguments
+        )
+        stages.check()
+        pool.check_open()
+        return BatchMap(pool, fn, source, stages, options).start(self)
 
     def stream(self, generator_fn: Callable[..., Iterable[_T]], /, *args: Any, buffersize: int = 2) -> Stream[_T]:
         """Iterate over what `generator_fn(*args)` yields in a worker, which runs at most `buffersize` items ahead.

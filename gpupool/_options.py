@@ -21,6 +21,7 @@ class Options:
         retries: int,
         task_timeout: float | None,
         to_device: ToDevice,
+        preload: Iterable[str],
     ) -> None:
         if max_workers is not None and workers_per_device is not None:
             raise ValueError("max_workers and workers_per_device both say how many workers: give only one of them")
@@ -34,6 +35,15 @@ class Options:
         self.retries = count("retries", retries, least=0)
         self.task_timeout = optional_seconds("task_timeout", task_timeout)
         self.to_device: ToDevice = "all" if to_device == "all" else bool(to_device)
+        self.preload = _module_names(preload)
+
+
+def _module_names(preload: Any) -> tuple[str, ...]:
+    if isinstance(preload, Iterable) and not isinstance(preload, str):
+        names = tuple(preload)
+        if all(isinstance(name, str) and all(map(str.isidentifier, name.split("."))) for name in names):
+            return names
+    raise TypeError(f'preload must be a list of modules\' names, such as ["transformers"], not {preload!r}')
 
 
 # Seconds. It stands for infinity, which no system call takes.

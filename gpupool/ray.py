@@ -48,6 +48,7 @@ class RayGPUPoolExecutor(GPUPoolExecutor):
         retries: int = 0,
         task_timeout: float | None = None,
         to_device: ToDevice = True,
+        preload: Iterable[str] = (),
     ) -> None:
         options = Options(
             max_workers,
@@ -58,6 +59,7 @@ class RayGPUPoolExecutor(GPUPoolExecutor):
             retries,
             task_timeout,
             to_device,
+            preload,
         )
         self._open(options, lambda: RayBackend(address, devices, options))
 

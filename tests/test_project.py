@@ -22,11 +22,11 @@ def test_the_public_names():
 def test_the_executors_methods_and_options():
     assert public(gpupool.GPUPoolExecutor) == {
         "submit", "map", "stream", "run_all", "batched", "interrupt",
-        "map_unordered", "stats", "trace", "shutdown", "terminate_workers", "kill_workers",
+        "map_batches", "map_unordered", "stats", "trace", "shutdown", "terminate_workers", "kill_workers",
     }  # fmt: skip
     assert list(inspect.signature(gpupool.GPUPoolExecutor).parameters) == [
         "max_workers", "devices", "workers_per_device", "initializer", "initargs", "max_tasks_per_child",
-        "retries", "task_timeout", "to_device",
+        "retries", "task_timeout", "to_device", "preload",
     ]  # fmt: skip
 
 

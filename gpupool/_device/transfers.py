@@ -10,6 +10,7 @@ before that wait, so the bus does not stand idle while the next task is set up.
 
 import gc
 import time
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -26,8 +27,8 @@ from gpupool._serialize.layout import LARGE, ByReference
 from gpupool._serialize.pickler import PickledValue
 from gpupool._serialize.reducers import torch_reducers
 from gpupool._shm import shared_ranges
-from gpupool._shm.arena import Arena
-from gpupool._shm.lending import Lender
+from gpupool._shm.arena import Arena, Block
+from gpupool._shm.lending import Bytes, Lender, bytes_at
 
 # Copies in the background may take one part in this many of the device's free memory.
 _SHARE_FOR_OVERLAP = 10
@@ -74,6 +75,8 @@ class Transfers:
 
         self._results = Arena(on_drop=device.unpin)
         self.lender = Lender()
+        # By address: the blocks that `allocate_result` has given, while anything uses them.
+        self._filled: weakref.WeakValueDictionary[int, Block] = weakref.WeakValueDictionary()
         # Segments that tasks have shared and returned, until the caller has been sent them.
         self.returned_segments: list[Segment] = []
         self._may_download_in_background = False
@@ -126,7 +129,7 @@ class Transfers:
                 continue
             nbytes = sum([payload.buffers[index].nbytes for index in sources])
             held = sum([other.nbytes for other in self._prefetched.values()])
-            if nbytes >= WORTH_OVERLAPPING and self._can_overlap(held + nbytes):
+            if nbytes >= WORTH_OVERLAPPING and self.can_overlap(held + nbytes):
                 prefetch = self._prefetched[id(payload)] = _Prefetch(payload, nbytes)
                 self._start_uploads(prefetch, sources)
 
@@ -170,6 +173,12 @@ class Transfers:
         except RuntimeError:  # it is sparse, or has no storage
             return False
 
+    def allocate_result(self, nbytes: int) -> Bytes:
+        """Memory that travels without a copy, if a task fills it and returns it whole, and then leaves it alone."""
+        block = self._results.allocate(nbytes)
+        self._filled[block.address] = block
+        return bytes_at(block.address, nbytes, block)
+
     def pack(self, value: Any, what: str, background: bool) -> Payload:
         """Copy `value` as it is now. The device must be idle, or else fenced and `can_pack_behind_fence`.
 
@@ -184,7 +193,9 @@ class Transfers:
             return payload
         unpacked = encode.as_tensors(value, on_device=False) or PickledValue(value, what)
         self._may_download_in_background = background
-        packed = encode.pack(unpacked, self._results, self.device.read, self._download, self._by_reference)
+        packed = encode.pack(
+            unpacked, self._results, self.device.read, self._download, self._by_reference, self._filled
+        )
         if packed.segments:
             for segment in packed.segments:
                 self._attach(segment)
@@ -200,13 +211,13 @@ class Transfers:
             and nbytes >= WORTH_OVERLAPPING
             # The caller opens shared data when it reads the result, which must be before we forget the segment.
             and not (self.returned_segments or shared_ranges.any_made_here())
-            and self._can_overlap(nbytes)
+            and self.can_overlap(nbytes)
         )
         self.download = self.device.download(copies, background)
 
     # Memory.
 
-    def _can_overlap(self, nbytes: int) -> bool:
+    def can_overlap(self, nbytes: int) -> bool:
         """Whether copies in the background may hold this much of the device's memory."""
         if not self._overlaps:
             return False

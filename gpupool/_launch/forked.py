@@ -7,12 +7,13 @@ import signal
 import sys
 from collections.abc import Mapping
 
+from gpupool._launch import interpreter
 from gpupool._launch.forkserver import ForkServer, server_for
 from gpupool._launch.posix import PosixProcess, output_fd
 from gpupool._launch.process import ExitStatus, Notify, posix_exit_status
 from gpupool._os import forks, platform
 from gpupool._os.ipc import pipe
-from gpupool._protocol.worker_fds import STATUS, ForkFds, WorkerFds
+from gpupool._protocol.worker_fds import STATUS, ForkFds, Preload, WorkerFds
 
 if sys.platform != "linux":
     raise ImportError("this module is for Linux")
@@ -39,6 +40,7 @@ class _ForkedProcess(PosixProcess):
             status=status_writer.fileno(),
             stdout=output_fd(1, theirs),
             stderr=output_fd(2, theirs),
+            server=self._server.control.fileno(),
         )
         self._server.request(fds, fork_fds)
 
@@ -85,9 +87,16 @@ class Starter:
     def __init__(self, environment: Mapping[str, str]) -> None:
         self._environment = environment
         self._server = server_for(environment)
+        self._preload: Preload | None = None
+
+    def preload(self, modules: list[str], environment: Mapping[str, str]) -> None:
+        self._preload = Preload(modules, dict(environment), interpreter.absolute_path())
+        self._server = self._server.fork(self._preload)
 
     def start(self, environment: Mapping[str, str], notify: Notify) -> PosixProcess:
         """The worker takes its own `environment` from its first message."""
         if not self._server.is_alive():
             self._server = server_for(self._environment)
+            if self._preload is not None:
+                self._server = self._server.fork(self._preload)
         return _ForkedProcess(self._server, notify)

@@ -7,12 +7,12 @@ import sys
 ENTRY = "gpupool._worker_main"
 
 
-def _path() -> list[str]:
+def absolute_path() -> list[str]:
     return [os.path.abspath(entry) for entry in sys.path if isinstance(entry, str)]
 
 
 def program(module: str, arguments: tuple[object, ...]) -> str:
     """The source of a program that calls `main(*arguments)` in that module of `ENTRY`, with this import path."""
     # Garbage collection takes a tenth of the time of importing torch, and finds nothing. The worker turns it on again.
-    prologue = f"import gc, sys; gc.disable(); sys.path[:] = {_path()!a}"
+    prologue = f"import gc, sys; gc.disable(); sys.path[:] = {absolute_path()!a}"
     return f"{prologue}; from {ENTRY}.{module} import main; main(*{arguments})"

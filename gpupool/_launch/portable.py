@@ -60,5 +60,8 @@ class Starter:
     def __init__(self, environment: Mapping[str, str]) -> None:
         pass
 
+    def preload(self, modules: list[str], environment: Mapping[str, str]) -> None:
+        pass
+
     def start(self, environment: Mapping[str, str], notify: Notify) -> PosixProcess:
         return _SpawnedProcess(environment, notify)

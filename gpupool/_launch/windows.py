@@ -147,5 +147,8 @@ class Starter:
     def __init__(self, environment: Mapping[str, str]) -> None:
         pass
 
+    def preload(self, modules: list[str], environment: Mapping[str, str]) -> None:
+        pass
+
     def start(self, environment: Mapping[str, str], notify: Notify) -> LocalProcess:
         return _SpawnedProcess(environment, notify)

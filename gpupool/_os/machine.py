@@ -1,12 +1,17 @@
 """How much memory and how many cores this process may use, in a container too."""
 
+import functools
+import sys
 from collections.abc import Mapping
 
+from gpupool._os import platform
 from gpupool._os.memory import system
 
 _MAX_PINNED_VARIABLE = "GPUPOOL_MAX_LOCKED"
 # Never counted as free.
 _RESERVED_BYTES = 64 << 20
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
 
 
 def total_memory() -> int:
@@ -37,6 +42,14 @@ def max_pinned_bytes(environment: Mapping[str, str], workers: int) -> int:
     if not cap.isdecimal():
         raise ValueError(f"{_MAX_PINNED_VARIABLE} must be a number of bytes, not {cap!r}")
     return int(cap)
+
+
+@functools.cache
+def keep_freed_memory() -> None:
+    """Have glibc reuse what this process frees. It would give large arrays back, and take a fault for each new page."""
+    if sys.platform == "linux" and (configure := getattr(platform.c_library(), "mallopt", None)):
+        configure(_M_MMAP_THRESHOLD, 32 << 20)  # the most that it allows
+        configure(_M_TRIM_THRESHOLD, 256 << 20)
 
 
 def size_in_words(nbytes: int) -> str:

@@ -1,6 +1,7 @@
 """The running totals behind `stats`."""
 
 import dataclasses
+import time
 
 from gpupool._protocol.messages import Done
 
@@ -39,3 +40,33 @@ class Counters:
         if not was_done:
             self.tasks += 1
         self.failures += 1
+
+
+@dataclasses.dataclass
+class StageTotals:
+    """`StageStats` says what each means."""
+
+    workers: int = 0
+    items: int = 0
+    seconds: float = 0.0
+
+
+class StageCounters:
+    """One `map_batches`' totals, by stage."""
+
+    def __init__(self, names: list[str]) -> None:
+        self.totals = {name: StageTotals() for name in names}
+        # From the end of its first batch to its latest work.
+        self.seconds = 0.0
+        self._began: float | None = None
+        # All ranks' `tasks` then. While they are no more, this call is what the pool last did.
+        self.tasks_at_last_event = 0
+
+    def start_clock(self) -> None:
+        self._began = self._began or time.perf_counter()
+
+    def add(self, name: str, items: int, seconds: float) -> None:
+        self.totals[name].items += items
+        self.totals[name].seconds += seconds
+        if self._began is not None:
+            self.seconds = time.perf_counter() - self._began

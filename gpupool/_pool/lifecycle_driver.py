@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from gpupool._pool import error_messages
 from gpupool._pool.dispatcher import Cause, Dispatcher, everything
-from gpupool._pool.history import HistoryLog
+from gpupool._pool.reporting.history import HistoryLog
 from gpupool._pool.task import Task
 from gpupool._pool.worker_handle import WorkerHandle
 from gpupool._protocol.messages import Stop
@@ -113,6 +113,7 @@ class LifecycleDriver:
             case ev.FailAsTimedOut(ticket):
                 stack = error_messages.stack_from(process.take_dumps())
                 error = error_messages.timed_out(tasks[ticket], worker.device, worker.lifecycle.timeout, stack)
+                tasks[ticket].lost_at = process.status_page.position
                 dispatcher.fail_or_retry(worker.rank, tasks[ticket], error)
             case ev.DiscardStack():
                 process.take_dumps()
@@ -164,6 +165,7 @@ class LifecycleDriver:
                     self._carry_out_for_rank(instruction, worker.rank, death.cause())
 
     def _blame(self, worker: WorkerHandle, task: Task, error: BaseException) -> None:
+        task.lost_at = worker.process.status_page.position
         for stream in worker.open_streams:
             if stream is task.receiver:  # first, or it would ask the next worker to close it
                 stream.lose_worker(error)

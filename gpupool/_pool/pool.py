@@ -37,7 +37,9 @@ class Pool:
         if _exiting:
             raise RuntimeError("cannot start a pool after interpreter shutdown")
         self.backend = make_backend()
+        self.backend.setups = [setup._replace(preload=options.preload) for setup in self.backend.setups]
         self.retries = options.retries
+        self.task_timeout = options.task_timeout
         self.encoder = Encoder(options.to_device, self.backend)
         initializer = None
         if options.initializer is not None:

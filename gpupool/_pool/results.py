@@ -31,6 +31,8 @@ class ResultReader:
         self._trace_buffer = trace_buffer
         # Whether the worker should have its blocks back at once.
         self.are_large = False
+        # Whether results that seem to be kept are moved out of shared memory.
+        self.copies_out = True
 
     def results(self, task: Task, outcomes: list[Outcome]) -> Results:
         results: Results = []
@@ -89,7 +91,7 @@ class ResultReader:
         nbytes, _, block = buffer
         self.are_large = nbytes >= _WORTH_OWN_WRITE
         is_kept = nbytes >= _WORTH_COPYING_OUT and self._results.has_on_loan(_KEPT_RESULTS, _KEPT_BYTES)
-        if not is_kept or nbytes > machine.free_memory():
+        if not (is_kept and self.copies_out) or nbytes > machine.free_memory():
             return self._results.borrow(block, nbytes)
         storage = decode.own_memory(nbytes)
         system.prefer_huge_pages(storage.data_ptr(), nbytes)

@@ -19,13 +19,14 @@ from gpupool._launch.backend import Backend
 from gpupool._os import forks, interruptible
 from gpupool._os.ipc import READ, WRITE, Selector
 from gpupool._os.ipc.busy_wait import busy_wait, select_precisely
-from gpupool._pool import error_messages, worker_output
-from gpupool._pool.counters import Counters
+from gpupool._pool import error_messages
+from gpupool._pool.counters import Counters, StageCounters
 from gpupool._pool.dispatcher import Dispatcher
 from gpupool._pool.helper_threads import Callbacks, Stragglers
-from gpupool._pool.history import HistoryLog
 from gpupool._pool.lifecycle_driver import LifecycleDriver
 from gpupool._pool.mailbox import Mailbox
+from gpupool._pool.reporting import worker_output
+from gpupool._pool.reporting.history import HistoryLog
 from gpupool._pool.trace_buffer import TraceBuffer
 from gpupool._pool.worker_handle import WorkerHandle
 from gpupool._protocol.messages import (
@@ -106,6 +107,8 @@ class Supervisor:
         # By rank. A rank that has no process is missing.
         self.workers: dict[int, WorkerHandle] = {}
         self.counters = [Counters() for _ in backend.setups]
+        # Of the latest `map_batches`.
+        self.stages = StageCounters([])
         self.mailbox = Mailbox()
         self.callbacks = Callbacks()
         self.stragglers = Stragglers()

@@ -59,6 +59,7 @@ class Task(Schedulable):
         "is_expendable",
         "is_over",
         "items",
+        "lost_at",
         "queued_bytes",
         "receiver",
         "sent_to",
@@ -85,6 +86,8 @@ class Task(Schedulable):
         self.queued_bytes = 0
         # Runs that have failed and been retried.
         self.attempts = 0
+        # `StatusPage.position`, when it crashed or was timed out.
+        self.lost_at = 0
         # While it is with a worker: that worker's status page, and its ticket there.
         self.sent_to: tuple[StatusPage, int] | None = None
 

@@ -16,6 +16,12 @@ Usage = tuple[float, float, int | None]
 # The rows that a worker has in a timeline.
 LANES = "upload", "compute", "download"
 UPLOAD, COMPUTE, DOWNLOAD = range(3)
+# After those come its CPU workers', with a number for each of these.
+CPU_STAGES = "preprocess", "postprocess"
+
+
+def cpu_lane(rank: int, stage: str) -> int:
+    return len(LANES) + len(CPU_STAGES) * rank + CPU_STAGES.index(stage)
 
 
 # Either way.
@@ -77,8 +83,10 @@ class Setup(NamedTuple):
     max_pinned: int
     # The `__file__` of the caller's `__main__`.
     script: str | None
-    # On another machine than the caller's: the address and key of the server that has the caller's modules.
-    module_server: tuple[str, bytes] | None = None
+    preload: tuple[str, ...] = ()
+    # On another machine than the caller's: the address and key of the server that has the caller's modules, and the
+    # rank to ask it as.
+    module_server: tuple[str, bytes, int] | None = None
 
 
 @message
@@ -258,6 +266,14 @@ class Notice(NamedTuple):
     text: str
     # With this, it is given only when a second notice comes with an equal value.
     if_repeated: object = None
+
+
+@message
+class News(NamedTuple):
+    """Word from a feature, outside any task's result. Only that feature knows the key, or can read the data."""
+
+    key: int
+    data: bytes
 
 
 @message

@@ -17,6 +17,7 @@ class StatusPage(ctypes.Structure):
         ("stop", ctypes.c_int64),
         ("busy_since", ctypes.c_double),
         ("batches", ctypes.c_int64),
+        ("position", ctypes.c_int64),
         ("downloads", ctypes.c_uint32),
     )
     # By the worker: the last ticket that it started, and when that task's running time began.
@@ -27,6 +28,8 @@ class StatusPage(ctypes.Structure):
     # By the worker: when its running task began or else 0, and a count that is odd while it runs a batch.
     busy_since: float
     batches: int
+    # By the worker, in a task that keeps count: which of its steps it is at, from 1. Otherwise 0.
+    position: int
     # By the worker's GPU: how many downloads have ended, of those that were still pending when their task was
     # reported done. No thread of the worker takes part, so a later task that holds the GIL delays no result.
     downloads: int

@@ -26,7 +26,20 @@ class ForkFds(NamedTuple):
     status: int
     stdout: int
     stderr: int
+    # The socket that this request came through, for the worker to ask for CPU workers of its own.
+    server: int
 
 
 # The form of each of the two numbers on `ForkFds.status`.
 STATUS = struct.Struct("i")
+# A request's one byte. With the first come `WorkerFds` and `ForkFds`. With the second come the new server's end of its
+# socket, on which a pickled `Preload` waits, and `ForkFds`.
+NEW_WORKER, NEW_SERVER = b"w", b"s"
+
+
+class Preload(NamedTuple):
+    """What a fork of a fork server imports before it becomes a server itself, and where it looks."""
+
+    modules: list[str]
+    environment: dict[str, str]
+    path: list[str]

@@ -7,7 +7,8 @@
 The first step only lists the value's tensors and arrays. The second copies their bytes.
 """
 
-from collections.abc import Callable, Container, Sequence
+import types
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any, Protocol
 
 from gpupool._os.memory import Segment
@@ -151,11 +152,12 @@ def pack(
     read: Callable[[list[Span]], list[bytes]] = read_each,
     write: Callable[[BlockCopies], None] = write_each,
     by_reference: ByReference | None = ByReference.ALL,
+    filled: Mapping[int, Block] = types.MappingProxyType({}),
 ) -> OutgoingPayload:
     """Copy the value's bytes as they are now: small spans into the payload, and large ones into blocks of `arena`.
 
     A worker gives its device's own ways to `read` the former and `write` the latter.
-    With `by_reference=None`, even shared data is copied.
+    With `by_reference=None`, even shared data is copied. `filled` has, by address, blocks that spans lie in already.
     """
     nbytes = len(value.data) if value.encoding == PICKLE else _plain_size(value.data)
     if value.encoding == TENSORS and len(value.leaves) == 1:
@@ -173,15 +175,15 @@ def pack(
             nbytes += span.nbytes
             (small if span.nbytes < LARGE else large).append(span)
     if len(large) > 1:
-        arena.require(sum(span.nbytes for span in large))
-    blocks = [arena.allocate(span.nbytes) for span in large]
+        arena.require(sum(span.nbytes for span in large if span.address not in filled))
+    blocks = [filled.get(span.address) or arena.allocate(span.nbytes) for span in large]
     buffers: dict[Span, Buffer] = {}
     if small:
         for span, data in zip(small, read(small), strict=True):
             buffers[span] = make(Inline, (span.nbytes, span.on_device, data))
     if large:
         copies = list(zip(large, blocks, strict=True))
-        write(copies)
+        write([(span, block) for span, block in copies if span.address != block.address] if filled else copies)
         for span, block in copies:
             buffers[span] = make(InBlock, (span.nbytes, span.on_device, block.id))
     in_order = tuple([span.reference or buffers[span] for span in spans])

@@ -64,7 +64,7 @@ class _Region:
 class Block:
     """A range of a segment. It goes back to its arena with the last reference to it."""
 
-    __slots__ = ("_freed", "_region", "_size", "address", "offset", "segment")
+    __slots__ = ("__weakref__", "_freed", "_region", "_size", "address", "offset", "segment")
 
     def __init__(self, region: _Region, offset: int, size: int, freed: "_FreedBlocks") -> None:
         self._region = region

@@ -60,6 +60,13 @@ class _Mapped:
         self.held: dict[int, int] = {}
 
 
+def segment_of(array: Any) -> Segment | None:
+    """The segment that an array lies in, if it is over a borrowed block."""
+    while isinstance(array, np.ndarray):
+        array = array.base
+    return array.owner.segment if isinstance(array, View) and isinstance(array.owner, _Mapped) else None
+
+
 class _Loan(weakref.ref[View]):
     """A borrowed block. The loan ends with the last array over it.
 

@@ -57,6 +57,7 @@ class Worker:
         device: Device,
     ) -> None:
         is_remote = setup.module_server is not None
+        self.setup = setup
         self._channel = channel
         self.connection = connection
         self._tickets = ticket_pipe

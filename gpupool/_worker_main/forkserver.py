@@ -1,12 +1,16 @@
 """The fork server: an interpreter that has imported torch, and forks a worker on each request.
 
-It runs no user code, never touches CUDA and computes nothing, so that its forks can do all three.
+It runs no user code, never touches CUDA and computes nothing, so that its forks can do all three. A fork of it
+may import more modules, and be another such server.
 """
 
 import contextlib
 import ctypes
 import fcntl
+import gc
+import importlib
 import os
+import pickle
 import select
 import signal
 import socket
@@ -17,13 +21,15 @@ from pathlib import Path
 from typing import NoReturn
 
 from gpupool._internals import of_python
-from gpupool._protocol.worker_fds import STATUS, ForkFds, WorkerFds
-from gpupool._worker_main import startup
+from gpupool._launch import forkserver
+from gpupool._protocol.worker_fds import NEW_SERVER, STATUS, ForkFds, WorkerFds
+from gpupool._worker_main import preload, startup
 
 if sys.platform != "linux":
     raise ImportError("this module is for Linux")
 
 _PR_SET_CHILD_SUBREAPER = 36
+_LARGEST_MESSAGE = 1 << 20
 
 
 def _adopt_orphans() -> None:
@@ -57,9 +63,10 @@ def _arm_lifeline(fd: int) -> None:
         os._exit(1)  # the caller's end had already closed
 
 
-def _prepare() -> None:
+def _prepare(server: int) -> None:
     """Runs in a new worker, once it has the caller's environment."""
     time.tzset()
+    forkserver.inherit(server)
     # Python 3.14 would start a task's `DataLoader` workers afresh, where no class from a script or cell exists.
     of_python.fork_by_default()
 
@@ -67,8 +74,9 @@ def _prepare() -> None:
 class _Server:
     """Forks a worker for each request on `control`, and reports its process id and later its exit code."""
 
-    def __init__(self, control: socket.socket) -> None:
+    def __init__(self, control: socket.socket, own_fds: tuple[int, ...] = ()) -> None:
         self._control = control
+        self._own_fds = own_fds
         self._status_pipes: dict[int, int] = {}  # `ForkFds.status`, by the worker's process id
         self._signal_reader, self._signal_writer = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         self._poller = select.poll()
@@ -98,11 +106,14 @@ class _Server:
             self._poller.unregister(self._control)
             self._control.close()
             return
-        fds = WorkerFds(*received[: len(WorkerFds._fields)])
-        fork_fds = ForkFds(*received[len(WorkerFds._fields) :])
+        own = received[: -len(ForkFds._fields)]
+        fork_fds = ForkFds(*received[len(own) :])
         pid = os.fork()
         if pid == 0:
-            self._become_worker(fds, fork_fds)
+            self._leave_server(own, fork_fds)
+            if request == NEW_SERVER:
+                _become_server(own[0], fork_fds)
+            startup.run_and_exit(WorkerFds(*own), prepare=lambda: _prepare(fork_fds.server))
         with contextlib.suppress(OSError):
             os.setpgid(pid, pid)  # as the worker does, since either may run first
             os.write(fork_fds.status, STATUS.pack(pid))
@@ -111,7 +122,8 @@ class _Server:
         for fd in set(received) - {fork_fds.status}:
             os.close(fd)
 
-    def _become_worker(self, fds: WorkerFds, fork_fds: ForkFds) -> NoReturn:
+    def _leave_server(self, fds: list[int], fork_fds: ForkFds) -> None:
+        """In a new fork."""
         try:
             os.setpgid(0, 0)
             signal.set_wakeup_fd(-1)
@@ -121,7 +133,7 @@ class _Server:
             os.dup2(fork_fds.stderr, 2)
             for fd in (*fds, *fork_fds):
                 os.set_inheritable(fd, False)
-            unused = fork_fds.status, fork_fds.stdout, fork_fds.stderr
+            unused = fork_fds.status, fork_fds.stdout, fork_fds.stderr, *self._own_fds
             for fd in (*unused, self._signal_reader, self._signal_writer, *self._status_pipes.values()):
                 os.close(fd)
             _arm_lifeline(fork_fds.lifeline)
@@ -129,7 +141,6 @@ class _Server:
         except BaseException:
             traceback.print_exc()
             os._exit(1)
-        startup.run_and_exit(fds, prepare=_prepare)
 
     def _reap(self) -> None:
         """Collect the workers that have ended, kill the processes that they left, and only then tell the caller."""
@@ -151,10 +162,30 @@ class _Server:
             os.close(fd)
 
 
+def _become_server(fd: int, fork_fds: ForkFds) -> NoReturn:
+    try:
+        os.close(fork_fds.server)
+        control = socket.socket(fileno=fd)
+        control.setblocking(True)
+        modules, environment, sys.path[:] = pickle.loads(control.recv(_LARGEST_MESSAGE))
+        os.environ.clear()
+        os.environ.update(environment)
+        importlib.invalidate_caches()
+        gc.disable()
+        for name in modules:
+            with contextlib.suppress(BaseException):  # a worker that needs it will say what is wrong
+                preload.import_one(name)
+        startup.warm_up()
+        _Server(control, own_fds=(fork_fds.lifeline,)).serve()
+    except BaseException:
+        traceback.print_exc()
+    os._exit(0)
+
+
 def main(control: int) -> NoReturn:
     os.chdir("/")  # so that no folder of the caller's stays busy
     signal.pthread_sigmask(signal.SIG_SETMASK, ())  # the thread that started us may block some, as Ray's do
-    startup.preload()
+    startup.warm_up()
     _Server(socket.socket(fileno=control)).serve()
     sys.stderr.flush()
     os._exit(0)

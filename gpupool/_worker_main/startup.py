@@ -20,6 +20,7 @@ from gpupool._device.nvidia.device import NvidiaGPU
 from gpupool._device.torch_gpu import TorchGPU
 from gpupool._errors import summarise
 from gpupool._features.batched import worker as batched
+from gpupool._features.map_batches import worker as map_batches
 from gpupool._features.run_all import worker as run_all
 from gpupool._features.stream import worker as stream
 from gpupool._internals import of_python, of_torch
@@ -33,22 +34,23 @@ from gpupool._ray.node.remote_importer import RemoteImporter
 from gpupool._worker.interrupts import Interrupts
 from gpupool._worker.loop import Worker
 from gpupool._worker_info import WorkerInfo, set_current_worker
+from gpupool._worker_main import preload
 
 # Those with a part in the worker. Each has an `install`, which joins it to the core.
-_FEATURES = batched, run_all, stream
+_FEATURES = batched, map_batches, run_all, stream
 
 
-@functools.cache
-def _thread_pools() -> Any:
+@functools.lru_cache(maxsize=1)
+def _thread_pools(modules_loaded: int) -> Any:
+    """Looking for them is slow, so it is done again only after an import."""
     return threadpoolctl.ThreadpoolController()
 
 
-@functools.cache
-def preload() -> None:
-    """A fork server does this once, for all its workers."""
-    _thread_pools()
+def warm_up() -> None:
+    """A fork server does this for all its workers, after its imports."""
     np.random.seed()
-    gc.freeze()  # a worker's collections then neither visit nor copy torch's own objects
+    _thread_pools(len(sys.modules))
+    gc.freeze()  # a worker's collections then neither visit nor copy the libraries' own objects
     gc.enable()
 
 
@@ -67,7 +69,7 @@ def run_and_exit(fds: WorkerFds, caller: int = 0, prepare: Callable[[], None] = 
 
 
 def _run(fds: WorkerFds, caller: int, prepare: Callable[[], None]) -> None:
-    preload()
+    warm_up()
     connection = Connection.adopt(fds.channel, caller)
     channel = forks.close_in_forks(Channel(connection))
     interrupts = Interrupts(StatusPage.open(fds.status_page), fds.dumps)
@@ -85,6 +87,9 @@ def _run(fds: WorkerFds, caller: int, prepare: Callable[[], None]) -> None:
         return
     tickets = forks.close_in_forks(Pipe(fds.tickets))
     try:
+        if setup.module_server is not None:
+            RemoteImporter(*setup.module_server).install()
+        preload.import_all(setup.preload)
         _make_own(setup)
         device = _open_device(setup, interrupts.status_page)
     except Exception as error:
@@ -92,8 +97,6 @@ def _run(fds: WorkerFds, caller: int, prepare: Callable[[], None]) -> None:
         channel.flush(wait=True)
         return
     set_current_worker(WorkerInfo(device.torch_device, setup.gpu_index, setup.rank, setup.world_size))
-    if setup.module_server is not None:
-        RemoteImporter(*setup.module_server, setup.rank).install()
     worker = Worker(setup, channel, connection, tickets, interrupts, device)
     worker.definitions.main.install()
     for feature in _FEATURES:
@@ -128,4 +131,4 @@ def _make_own(setup: Setup) -> None:
     if setup.threads is not None:
         os.environ["OMP_NUM_THREADS"] = str(setup.threads)  # for libraries and processes yet to start
         torch.set_num_threads(setup.threads)
-        _thread_pools().select(user_api="blas").limit(limits=setup.threads)
+        _thread_pools(len(sys.modules)).select(user_api="blas").limit(limits=setup.threads)

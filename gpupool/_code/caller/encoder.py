@@ -6,12 +6,13 @@
 import contextvars
 import functools
 import pickle
+import sys
 import time
 import types
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from gpupool._code import reachable
+from gpupool._code import introspect, reachable
 from gpupool._code.caller import importable, reloads, task_context
 from gpupool._code.caller.definitions import Definition
 from gpupool._code.caller.globals_cache import Dependencies, GlobalsCache
@@ -116,9 +117,18 @@ class Encoder:
         self._slow_globals = SlowGlobalsCheck()
         # By a function's name, so that each `submit` learns from the last.
         self._estimates: dict[str, DurationEstimate] = {}
+        self._others: dict[ToDevice, Encoder] = {}
+
+    def with_placement(self, to_device: ToDevice) -> "Encoder":
+        """The pool's encoder for calls that have their own `to_device`. Each has its own copies of globals."""
+        if to_device == self._to_device:
+            return self
+        return self._others.get(to_device) or self._others.setdefault(to_device, Encoder(to_device, self.packer))
 
     def close(self) -> None:
         self.globals_cache.close()
+        for other in self._others.values():
+            other.close()
 
     def origin(self, function: object) -> Origin:
         name = importable.describe(function)
@@ -262,10 +272,10 @@ def _code_by_value_in(values: Iterable[object]) -> list[Any]:
 class MapEncoder:
     """Copies a map's function and its globals once, as definitions, and then one item at a time."""
 
-    def __init__(self, encoder: Encoder, function: Callable[..., Any], constants: dict[int, object]) -> None:
+    def __init__(self, encoder: Encoder, function: Any, constants: dict[int, object], name: str = "") -> None:
         """`constants` are the arguments that every item has in common, by position."""
         self._encoder = encoder
-        self._origin = Origin(importable.describe(function), DurationEstimate())
+        self._origin = Origin(name or importable.describe(function), DurationEstimate())
         self._function = function
         self._constants = tuple(constants.values())
         # What a worker calls with each item.
@@ -324,6 +334,24 @@ class MapEncoder:
         value = encode.as_tensors(args, self._encoder.moves_arguments) or self._pickle_item(args)
         packer = self._encoder.packer
         return packer.pack(value) if on_copied is None else packer.pack_later(value, on_copied)
+
+    def pickle_part(self, value: object, what: str) -> PickledCall:
+        """For a value that travels in its own way. `call` then brings the code that it needs."""
+        pickled = PickledCall(value, what)
+        if not self._dependencies.covers(pickled):
+            self._extend(pickled)
+        return pickled
+
+    def libraries(self) -> list[str]:
+        """The installed modules that a worker would import for this call, also by way of the user's own."""
+        names = sorted(self._dependencies.imports)
+        for name in names:  # it grows meanwhile
+            if name in sys.modules and introspect.is_users(name):
+                for value in list(vars(sys.modules[name]).values()):
+                    home = value.__name__ if type(value) is types.ModuleType else introspect.home_module(value)
+                    if isinstance(home, str) and home not in names:
+                        names.append(home)
+        return [name for name in names if importable.is_library(name)]
 
     def _pickle_function(self) -> PickledCall:
         return self._encoder.pickle_with_joined(

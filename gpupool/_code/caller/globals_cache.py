@@ -83,6 +83,8 @@ class Dependencies:
         # For the module drift check: an ordered set of facts, and the names of the user's modules that the call uses.
         self.module_facts: dict[ModuleFact, None] = {}
         self.modules: set[str] = set()
+        # Every module that it names.
+        self.imports: set[str] = set()
         # These hold the user's objects, so whoever keeps this for long clears them.
         self.pickled_globals: list[PickledGlobal] = []
 
@@ -227,6 +229,7 @@ class GlobalsCache:
             dependencies.module_facts.update(dict.fromkeys(pickled.module_facts.facts))
             dependencies.modules |= pickled.module_facts.modules
             dependencies.assigned |= pickled.assigned
+            dependencies.imports.update(pickled.named_modules, pickled.imports)
             if pickled.mentioned:
                 dependencies.mentioned |= pickled.mentioned
             if pickled.looks_by_name:
@@ -261,6 +264,8 @@ class GlobalsCache:
                 dependencies.deleted_globals.append(target)
             return None
         definition = self._cached_definition(target, namespace)
+        if type(value) is types.ModuleType:
+            dependencies.imports.add(value.__name__)
         is_constant = type(value) in ATOMS or type(value) is types.ModuleType
         if definition is not None and is_constant:
             dependencies.definitions.append(definition)

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from importlib.machinery import ModuleSpec
 from typing import Any
 
-from gpupool._code.introspect import by_its_name, is_library
+from gpupool._code import introspect
 from gpupool._protocol.code import NamespaceId
 from gpupool._serialize.by_value import LIBRARY, MAIN
 
@@ -48,15 +48,23 @@ def is_importable(name: str | None) -> bool:
     module = sys.modules.get(name or "")
     if not isinstance(module, types.ModuleType) or name in ("__main__", "__mp_main__"):
         return False
-    if is_library(module):
+    if introspect.is_library(module):
         return True
     # A module that uses a pool while it is being imported would do so again in each worker.
     return not getattr(module.__spec__, "_initializing", False) and _is_findable(name or "")
 
 
+def is_library(name: str) -> bool:
+    """Whether it names an installed module, which need not have been imported."""
+    if name in sys.modules:
+        return not introspect.is_users(name)
+    spec = find_spec(name.partition(".")[0], None)
+    return spec is not None and introspect.is_installed(spec.origin or "")
+
+
 def under_its_name(obj: Any) -> Any:
     """What a worker would get by importing `obj`'s module and looking up its name, or None."""
-    return by_its_name(obj) if is_importable(getattr(obj, "__module__", None)) else None
+    return introspect.by_its_name(obj) if is_importable(getattr(obj, "__module__", None)) else None
 
 
 def namespace_id_of(namespace: dict[str, Any]) -> NamespaceId:
@@ -67,7 +75,7 @@ def namespace_id_of(namespace: dict[str, Any]) -> NamespaceId:
     if module is not None and getattr(module, "__dict__", None) is namespace:
         if name == "__main__":
             return NamespaceId(name, MAIN, package)
-        if is_library(module):
+        if introspect.is_library(module):
             return NamespaceId(name, LIBRARY, None)
     return NamespaceId(name, id(namespace), package)
 

@@ -183,6 +183,8 @@ class PickledCall(PickledValue):
         self.classes: dict[type, None] = {}
         # The modules of whatever travels by name.
         self.named_modules: set[str] = set()
+        # The modules that its by-value functions import, or reach through a package.
+        self.imports: list[str] = []
         self.module_facts = ModuleFacts()
         # Whether it holds a parameter that `share_memory()` was called on.
         self.uses_share_memory = False
@@ -254,6 +256,8 @@ class PickledCall(PickledValue):
                     break
             self._mention_for_function(function, marshalled.lookups, used)
         submodules = _submodules(used, marshalled.sorted_names) if used else []
+        self.imports += names.imports
+        self.imports += submodules
         state = _function_slots(function), dict(vars(function)), submodules, _is_named_in_main(function)
         # The id goes as a plain tuple, which is equal to it and quicker to pickle.
         blank = marshalled.code, marshalled.source, tuple(namespace_id), function.__closure__, _identity(function)

@@ -103,6 +103,9 @@ class DefinitionStore:
     def define(self, definition: Define) -> None:
         self._received[definition.id] = definition
 
+    def received(self, id: int) -> Define:
+        return self._received[id]
+
     def forget(self, id: int) -> None:
         """The globals that it has assigned keep their values."""
         if definition := self._received.pop(id, None):

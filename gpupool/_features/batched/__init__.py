@@ -6,5 +6,5 @@
                             worker_batch, worker_rows, function      runs a batch
     between them            directory, handshake, messages, rows
 
-`collate` has the rules for stacking and splitting.
+`_serialize/collate.py` has the rules for stacking and splitting.
 """

@@ -8,11 +8,11 @@ Client and worker also exchange the core's `Attach` and `Forget`, and a client s
 
 from typing import NamedTuple
 
-from gpupool._features.batched.collate import Form
 from gpupool._protocol import payloads
 from gpupool._protocol.messages import Run
 from gpupool._protocol.payloads import BlockId, Payload, make
 from gpupool._protocol.wire_format import Flat, message
+from gpupool._serialize.collate import Form
 
 # The bytes that a client or a worker reads at once. Each connection has a buffer of this size.
 READ_SIZE = 128 << 10

@@ -16,12 +16,11 @@ import numpy as np
 import torch
 
 from gpupool._errors import RemoteTraceback, TransferError, summarise_with_origin
-from gpupool._features.batched import collate
-from gpupool._features.batched.collate import ARRAY, NUMBER, OTHER, Form
 from gpupool._features.batched.messages import Answer, Request
 from gpupool._protocol import payloads
 from gpupool._protocol.payloads import PLAIN, TENSOR, Buffer, InBlock, Inline, Payload, make
-from gpupool._serialize import class_tokens, decode, encode
+from gpupool._serialize import class_tokens, collate, decode, encode
+from gpupool._serialize.collate import ARRAY, NUMBER, OTHER, Form
 from gpupool._serialize.layout import DTYPES, LARGE, lay_out
 from gpupool._serialize.pickler import PickledValue
 from gpupool._shm.arena import Arena, Block

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 
 from gpupool._errors import GPUPoolError
 from gpupool._features.batched import predictor, rows
-from gpupool._features.batched.collate import Form
 from gpupool._features.batched.directory import closed_error
 from gpupool._features.batched.messages import Answer, EndService, Request, Serve, Trying
 from gpupool._features.batched.worker_batch import Batch, BatchRunner
@@ -19,6 +18,7 @@ from gpupool._os import forks
 from gpupool._os.ipc import Connection
 from gpupool._protocol.payloads import make
 from gpupool._protocol.status_page import StatusPage
+from gpupool._serialize.collate import Form
 from gpupool._shm.arena import Arena, Block
 from gpupool._shm.lending import Borrower
 from gpupool._worker.loop import Worker

@@ -4,11 +4,12 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 from gpupool._errors import TransferError, WrongRows, is_out_of_memory, summarise
-from gpupool._features.batched import collate, worker_rows
+from gpupool._features.batched import worker_rows
 from gpupool._features.batched.function import BatchedFunction
 from gpupool._features.batched.messages import Answer, Request, Serve
 from gpupool._features.batched.rows import OutgoingRow
 from gpupool._protocol.payloads import make
+from gpupool._serialize import collate
 from gpupool._shm.arena import Arena, Block
 from gpupool._shm.lending import Borrower
 from gpupool._worker import tracebacks

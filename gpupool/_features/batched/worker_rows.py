@@ -10,12 +10,12 @@ import numpy as np
 import torch
 
 from gpupool._device.device import Device
-from gpupool._features.batched import collate, rows
-from gpupool._features.batched.collate import ARRAY, NUMBER, OTHER, Form
+from gpupool._features.batched import rows
 from gpupool._features.batched.rows import OutgoingRow
 from gpupool._protocol import payloads
 from gpupool._protocol.payloads import InBlock, Payload
-from gpupool._serialize import decode
+from gpupool._serialize import collate, decode
+from gpupool._serialize.collate import ARRAY, NUMBER, OTHER, Form
 from gpupool._serialize.layout import LARGE
 from gpupool._shm.lending import Borrower, bytes_at
 

@@ -12,11 +12,11 @@ from gpupool._code.caller import importable
 from gpupool._errors import BrokenPoolError
 from gpupool._features.map.checkpoint import Checkpoint
 from gpupool._features.map.items import Items
-from gpupool._features.map.progress import ProgressBar
 from gpupool._features.map.result_queue import ERROR, VALUE, ResultQueue
 from gpupool._features.map.task_source import MapTasks
 from gpupool._os import forks, interruptible
 from gpupool._pool.pool import INTERRUPT_GRACE, Pool
+from gpupool._pool.reporting.progress import ProgressBar
 from gpupool._pool.task import Results
 
 # Seconds. Not for ever, since a finalizer may close a map on a thread that holds a lock which the supervisor needs.

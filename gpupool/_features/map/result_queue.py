@@ -7,9 +7,9 @@ from concurrent.futures import CancelledError
 
 from gpupool import _ipython as ipython
 from gpupool._features.map.checkpoint import Checkpoint
-from gpupool._features.map.progress import ProgressBar
 from gpupool._pool import error_messages
 from gpupool._pool.pool import Pool
+from gpupool._pool.reporting.progress import ProgressBar
 from gpupool._pool.task import Result, Results, Task
 
 # The fields of a `Result`, which is a plain tuple for speed.

@@ -34,11 +34,49 @@ class WorkerStats:
     cpu_model: str | None = None
 
 
+@dataclasses.dataclass(frozen=True)
+class StageStats:
+    """Totals for one stage of a `map_batches`: "preprocess", "fn" or "postprocess"."""
+
+    name: str
+    # How many processes run it.
+    workers: int
+    items: int
+    seconds: float
+    # The share of those processes' time that it has taken, from 0 to 1.
+    busy: float
+
+
+def _verdict_on(stages: Sequence[StageStats]) -> str:
+    (gpu,) = [stage for stage in stages if stage.name == "fn"]
+    on_cpu = [stage for stage in stages if stage is not gpu]
+    if max(gpu.busy, sum(stage.busy for stage in on_cpu)) < 0.5:
+        return (
+            "The caller limits the job, since no stage is busy half of the time: have it read items and results "
+            "sooner, move its work into preprocess and postprocess, or use a larger batch_size."
+        )
+    if gpu.seconds / gpu.workers >= sum(stage.seconds / stage.workers for stage in on_cpu):
+        return (
+            f"fn limits the job, at {gpu.busy:.0%} of its workers' time: make it faster, with a larger batch_size or "
+            "half precision, or add GPUs."
+        )
+    slowest = max(on_cpu, key=lambda stage: stage.seconds)
+    return (
+        f"{slowest.name} limits the job, at {slowest.busy:.0%} of {slowest.workers} CPU workers' time: make it faster, "
+        "move some of its work into fn, or use more cores."
+    )
+
+
 class Stats(Sequence[WorkerStats]):
     """What `stats()` returns: each rank's totals at that moment. Printed, it is a table and a verdict."""
 
-    def __init__(self, workers: Sequence[WorkerStats]) -> None:
+    # Those of the pool's latest `map_batches`, unless it has run other tasks since.
+    stages: tuple[StageStats, ...] = ()
+
+    def __init__(self, workers: Sequence[WorkerStats], stages: Sequence[StageStats] = ()) -> None:
         self._workers = tuple(workers)
+        if stages:  # otherwise its state is as the first release's, which a checkpoint's keys may hold
+            self.stages = tuple(stages)
 
     def __len__(self) -> int:
         return len(self._workers)
@@ -71,6 +109,8 @@ class Stats(Sequence[WorkerStats]):
                 f"Worker {absent[0].rank}, on {absent[0].device}, is {absent[0].state} and limits the job: "
                 "see its warning, and run `python -m gpupool`."
             )
+        if self.stages:
+            return _verdict_on(self.stages)
         if failures > tasks / 2:
             return f"Failures limit the job ({failures} of {tasks} tasks): read one of their errors."
         if computing / total < 1 - _NOTABLE and (computing + copying) / tasks < _SMALL_TASK_SECONDS:
@@ -95,7 +135,7 @@ class Stats(Sequence[WorkerStats]):
             "or add GPUs, and if they are not fully used, try more workers_per_device."
         )
 
-    def _table(self) -> Table:
+    def _tables(self) -> list[Table]:
         header = (
             "rank",
             "device",
@@ -116,10 +156,13 @@ class Stats(Sequence[WorkerStats]):
             )
             for one in self
         ]
-        return Table("", header, rows, self.verdict)
+        if not self.stages:
+            return [Table("", header, rows, self.verdict)]
+        stages = [(one.name, one.workers, one.items, f"{one.seconds:.2f} s", f"{one.busy:.0%}") for one in self.stages]
+        return [Table("", header, rows), Table("", ("stage", "workers", "items", "time", "busy"), stages, self.verdict)]
 
     def __repr__(self) -> str:
-        return self._table().as_text()
+        return "\n".join(table.as_text() for table in self._tables())
 
     def _repr_html_(self) -> str:
-        return self._table().as_html()
+        return "".join(table.as_html() for table in self._tables())

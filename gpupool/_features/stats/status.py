@@ -1,11 +1,13 @@
 """What each worker is doing. It only reads, so any thread may ask, and never waits for the supervisor."""
 
 import dataclasses
+import math
 from typing import NamedTuple
 
-from gpupool._features.stats.stats import Stats, WorkerStats
-from gpupool._pool import history
+from gpupool._features.stats.stats import StageStats, Stats, WorkerStats
+from gpupool._pool.counters import StageCounters
 from gpupool._pool.pool import Pool
+from gpupool._pool.reporting import history
 from gpupool._scheduler.model import State, WorkerSlot
 from gpupool._table import Table
 
@@ -55,7 +57,22 @@ def stats(pool: Pool) -> Stats:
         workers.append(WorkerStats(slot.rank, slot.device, status.state, status.pid, restarts=restarts, **totals))
         if history.is_wanted():
             history.log_recent(pool.supervisor.driver.lifecycles[slot.rank], _in_detail(pool, slot, status))
-    return Stats(workers)
+    return Stats(workers, _stages(pool.supervisor.stages, sum(worker.tasks for worker in workers)))
+
+
+def _stages(counters: StageCounters, tasks: int) -> list[StageStats]:
+    if tasks > counters.tasks_at_last_event or not all(one.workers for one in counters.totals.values()):
+        return []
+    return [
+        StageStats(
+            name,
+            one.workers,
+            one.items,
+            one.seconds,
+            min(1.0, one.seconds / one.workers / (counters.seconds or math.inf)),
+        )
+        for name, one in counters.totals.items()
+    ]
 
 
 def _in_detail(pool: Pool, slot: WorkerSlot, status: WorkerStatus) -> str:

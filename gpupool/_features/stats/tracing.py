@@ -13,7 +13,7 @@ from gpupool._pool.pool import Pool
 from gpupool._pool.supervisor import Hooks, Supervisor
 from gpupool._pool.trace_buffer import Span
 from gpupool._pool.worker_handle import WorkerHandle
-from gpupool._protocol.messages import LANES, Trace, Traced
+from gpupool._protocol.messages import CPU_STAGES, LANES, Trace, Traced
 from gpupool._protocol.wire_format import Message
 
 _SECONDS_FOR_LAST_COPIES = 2.0
@@ -21,6 +21,7 @@ _SECONDS_FOR_LAST_COPIES = 2.0
 _CALLER_PID = 1
 _FIRST_WORKER_PID = 2
 _FIRST_WORKER_TID = 1 << 30
+_MOST_TRACKS = 4096
 
 
 class _WorkerSpans(Hooks):
@@ -44,7 +45,11 @@ class _WorkerSpans(Hooks):
         task = worker.tasks.get(message.ticket)
         function = task.call.origin.name if task else "task"
         for track, start, end in message.spans:
-            name = function if LANES[track] == "compute" else LANES[track]
+            if track < len(LANES):
+                name = function if LANES[track] == "compute" else LANES[track]
+            else:
+                cpu_rank, stage = divmod(track - len(LANES), len(CPU_STAGES))
+                track, name = len(LANES) + cpu_rank, CPU_STAGES[stage]
             self.by_rank[worker.rank].append(Span(track, name, start, end))
         if message.is_last and not self._is_on:
             self._wait_for(self._unfinished - {worker.rank})
@@ -78,10 +83,12 @@ class _Timeline:
 
     def add_worker(self, rank: int, device: str, spans: list[Span]) -> None:
         pid = _FIRST_WORKER_PID + rank
-        first_tid = _FIRST_WORKER_TID + 4 * (rank + 1) + 1
+        first_tid = _FIRST_WORKER_TID + _MOST_TRACKS * rank
         self._label("process", pid, 0, f"worker {rank} on {device}")
         for track, name in enumerate(LANES):
             self._label("thread", pid, first_tid + track, name)
+        for track in sorted({span.track for span in spans if span.track >= len(LANES)}):
+            self._label("thread", pid, first_tid + track, f"CPU worker {track - len(LANES)}")
         for span in spans:
             self._bar(pid, first_tid + span.track, span)
 

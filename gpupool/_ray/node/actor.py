@@ -62,8 +62,9 @@ class DeviceActor:
             environment=self._launcher.environment,
             threads=self._threads,
             max_pinned=self._max_pinned,
-            module_server=(self._module_server.address, self._module_server.key),
+            module_server=(self._module_server.address, self._module_server.key, setup.rank),
         )
+        self._launcher.preload(setup.preload, setup.environment)
         relay = self._relays[key] = Relay(self._launcher, setup, self._node_id[:16], ray.get)
         self._module_server.by_rank[setup.rank] = relay.module_requests
         return str(ray.util.get_node_ip_address())

@@ -6,20 +6,20 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from gpupool._pool import worker_output
+from gpupool._pool.reporting import worker_output
 
 
 class ProgressBar:
     """A tqdm bar that counts a map's items as they finish. Any thread may update it."""
 
-    def __init__(self, name: str, total: int | None) -> None:
+    def __init__(self, name: str, total: int | None, unit: str = "task") -> None:
         try:
             from tqdm.auto import tqdm
         except ImportError as error:
             raise ImportError("progress=True needs tqdm: pip install tqdm") from error
         self._counts = {"failed": 0, "retried": 0}
         # Each finished item may be the last for a long while, so with `miniters=1` tqdm considers each.
-        self._bar: Any = tqdm(desc=name, total=total, unit="task", miniters=1, postfix=self._counts)
+        self._bar: Any = tqdm(desc=name, total=total, unit=unit, miniters=1, postfix=self._counts)
         self._lock = threading.RLock()
         # A notebook finds the cell to draw in through a context variable.
         self._context = contextvars.copy_context()
@@ -48,9 +48,9 @@ class ProgressBar:
             self._timer = None
             draw(self._bar.refresh)
 
-    def count_retry(self) -> None:
+    def count_retry(self, count: int = 1) -> None:
         with self._drawing() as draw:
-            self._counts["retried"] += 1
+            self._counts["retried"] += count
             draw(self._bar.set_postfix, self._counts)
 
     def set_total(self, total: int) -> None:

@@ -23,9 +23,12 @@ import torch
 from gpupool._errors import WrongRows
 from gpupool._serialize import by_value, class_tokens, encode, nested
 from gpupool._serialize.decode import CPU
-from gpupool._serialize.layout import DTYPE_NAMES, DTYPES, Span
+from gpupool._serialize.layout import DTYPE_NAMES, DTYPES, LARGE, Span
 from gpupool._serialize.reducers import torch_reducers
+from gpupool._shm.lending import Bytes
 
+# Gives that many bytes.
+Allocate = Callable[[int], Bytes]
 # The kinds of form. An OTHER is any value that is not stacked but listed, such as a string or a list.
 TENSOR, ARRAY, NUMBER, OTHER, TUPLE, DICT = range(6)
 Form = tuple[int, Any, tuple[Any, ...]]
@@ -37,15 +40,22 @@ _NUMBER_DTYPES = {"bool": torch.bool, "int": torch.int64, "float": torch.float64
 _NUMBER_FORMS: dict[type, Form] = {kind: (NUMBER, kind.__name__, ()) for kind in (bool, int, float, complex)}
 
 
-def take_apart(row: Any, add_leaf: Callable[[Form, Any], None]) -> Form:
+def leaf_form(value: Any) -> Form | None:
+    """For a value that is stacked."""
+    return _dense_form(value) or _number_form(value)
+
+
+def take_apart(
+    row: Any, add_leaf: Callable[[Form, Any], None], form_of: Callable[[Any], Form | None] = leaf_form
+) -> Form:
     """The row's form. `add_leaf` is called with each leaf's form and value, in order."""
     if type(row) is tuple:  # first, since every call's arguments are one
-        return TUPLE, None, tuple([take_apart(member, add_leaf) for member in row])
-    form = _dense_form(row) or _number_form(row)
+        return TUPLE, None, tuple([take_apart(member, add_leaf, form_of) for member in row])
+    form = form_of(row)
     if form is None:
         # Any other kind of tuple, such as a `torch.Size`, is one value.
         if nested.is_named_tuple(row) or not isinstance(row, tuple):
-            form = _container_form(row, lambda member: take_apart(member, add_leaf))
+            form = _container_form(row, lambda member: take_apart(member, add_leaf, form_of))
         if form is not None:
             return form
         form = OTHER_FORM
@@ -65,8 +75,8 @@ def split(output: Any, count: int, name: str, add_column: Callable[[Form, Any], 
     if not has_rows or len(output) != count:
         got = f"{len(output)} rows" if has_rows else f"a {type(output).__name__}, which has no rows,"
         raise WrongRows(
-            f"{name} returned {got} for a batch of {count}. A batched function returns a tensor, array or "
-            "list with one row for each request, or a tuple or dict of those."
+            f"{name} returned {got} for a batch of {count}. It must return a tensor, array or list with "
+            "one row for each row of the batch, or a tuple or dict of those."
         )
     form = OTHER_FORM
     if whole := _dense_form(output):
@@ -87,7 +97,7 @@ def assemble(form: Form, next_leaf: Callable[[Form], Any]) -> Any:
     return next_leaf(form)
 
 
-def stack_column(form: Form, leaves: Sequence[Any]) -> Any:
+def stack_column(form: Form, leaves: Sequence[Any], allocate: Allocate | None = None) -> Any:
     """One leaf of a batch, on the CPU, from that leaf of each row. All have this form."""
     kind, dtype, shape = form
     if kind == OTHER:
@@ -95,7 +105,7 @@ def stack_column(form: Form, leaves: Sequence[Any]) -> Any:
     if kind == NUMBER:
         return torch.tensor(leaves, dtype=_NUMBER_DTYPES[dtype], device=CPU)
     # By bytes, since `torch.stack` is subject to autocast, and `np.stack` changes the byte order.
-    batch = _empty(kind, dtype, (len(leaves), *shape))
+    batch = empty(kind, dtype, (len(leaves), *shape), allocate)
     start = span_of(batch).address
     nbytes = row_bytes(form)
     for index, leaf in enumerate(leaves):
@@ -107,8 +117,15 @@ def stack_column(form: Form, leaves: Sequence[Any]) -> Any:
     return batch
 
 
-def _empty(kind: int, dtype: str, shape: tuple[int, ...]) -> Any:
-    return np.empty(shape, dtype) if kind == ARRAY else torch.empty(shape, dtype=DTYPES[dtype], device=CPU)
+def empty(kind: int, dtype: str, shape: tuple[int, ...], allocate: Allocate | None) -> Any:
+    """A TENSOR or ARRAY. `allocate` is asked for a large one's memory."""
+    nbytes = row_bytes((kind, dtype, shape))
+    if allocate is None or nbytes < LARGE:
+        return np.empty(shape, dtype) if kind == ARRAY else torch.empty(shape, dtype=DTYPES[dtype], device=CPU)
+    memory = allocate(nbytes)
+    return (
+        np.ndarray(shape, dtype, memory) if kind == ARRAY else torch.from_numpy(memory).view(DTYPES[dtype]).view(shape)
+    )
 
 
 @functools.lru_cache(maxsize=1024)
