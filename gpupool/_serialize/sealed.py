@@ -67,10 +67,14 @@ def seal_pickled(pickled: PickledValue, classes: frozenset[str] = frozenset()) -
     return Sealed(pickled.data, [spec[:] for spec in specs], buffers, [span.on_device for span in spans], classes)
 
 
+def of_pickle(data: bytes) -> Sealed:
+    return Sealed(data, [], [], [], frozenset())
+
+
 def seal_plain(values: list[Any]) -> Sealed | None:
     """The quick way, for a list of numbers, strings and bytes. None for any other."""
     if ATOMS.issuperset(map(type, values)):
-        return Sealed(pickle.dumps(values, 5), [], [], [], frozenset())
+        return of_pickle(pickle.dumps(values, 5))
     return None
 
 

@@ -20,6 +20,7 @@ from gpupool._pool.worker_handle import WorkerHandle
 from gpupool._protocol.messages import READ_ONLY, Define, Setup
 from gpupool._protocol.payloads import Buffer, InBlock, InShared
 from gpupool._scheduler.model import DurationEstimate
+from gpupool._serialize import encode
 from gpupool._serialize.encode import OutgoingPayload
 from gpupool._serialize.pickler import PickledValue
 from gpupool._shm.lending import Borrower
@@ -135,7 +136,10 @@ class Client:
     ) -> None:
         """`then` gets a value, an error, and the position that the task was at, on the pool's supervisor thread."""
         assert self._call is not None
-        task = Task(self._call, [self._pool.backend.pack(PickledValue(args, "a batch"))], self, retries=0)
+        item = (
+            encode.pack_plain(args) if encode.is_plain(args) else self._pool.backend.pack(PickledValue(args, "a batch"))
+        )
+        task = Task(self._call, [item], self, retries=0)
         task.action = (action,)
         self._handlers[task] = then
         self._pool.post(task)

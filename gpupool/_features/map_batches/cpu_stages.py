@@ -10,7 +10,7 @@ from gpupool._features.map_batches.messages import Failure
 from gpupool._features.map_batches.stages import MOST_BYTES, MOST_SECONDS, POSTPROCESS, PREPROCESS, CPUStages
 from gpupool._protocol.status_page import StatusPage
 from gpupool._serialize.collate import Allocate
-from gpupool._serialize.sealed import Sealed, seal
+from gpupool._serialize.sealed import Sealed, of_pickle, seal
 from gpupool._serialize.to_device import DevicePlacement
 from gpupool._worker import tracebacks
 from gpupool._worker.interrupts import Interrupt
@@ -79,10 +79,11 @@ class StageRunner:
         self._status_page.position = 0
         self._status_page.since = time.perf_counter()
 
-    def prepare(self, stages: CPUStages, sealed: Sealed, batch_size: int) -> Preparation:
+    def prepare(self, stages: CPUStages, sealed: Sealed | bytes, batch_size: int) -> Preparation:
+        """Bytes are a pickle that needs nothing beside it."""
         start = time.perf_counter()
         self._begin_joint_step()
-        items = sealed.open()
+        items = (of_pickle(sealed) if isinstance(sealed, bytes) else sealed).open()
         done = len(items)
         made: list[rows.Row] = []
         failures: list[Failure] = []

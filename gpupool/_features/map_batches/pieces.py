@@ -12,12 +12,13 @@ from gpupool._code.caller import importable
 from gpupool._code.caller.encoder import Call, Encoder, MapEncoder, Origin
 from gpupool._features.map_batches.stages import CPUStages
 from gpupool._scheduler.model import DurationEstimate
-from gpupool._serialize import class_tokens
+from gpupool._serialize import class_tokens, encode
 from gpupool._serialize.encode import OutgoingPayload
 from gpupool._serialize.pickler import PickledValue
 from gpupool._serialize.sealed import Sealed, seal_pickled, seal_plain
 
 _PATH = type(pathlib.Path())
+_NO_FUNCTION = pickle.dumps(None)
 
 
 @dataclasses.dataclass(eq=False)
@@ -108,5 +109,7 @@ class Calls:
 
     def pack(self, items: list[Any]) -> OutgoingPayload:
         """The payload of the task that takes these items to a worker."""
-        args = (self.seal(items),)
-        return self._packer.pack(PickledValue((None, args, {}) if self._is_passed_on else args, "an item"))
+        sealed = self.seal(items)
+        if not sealed.buffers:  # as is usual, and then its bytes are all there is to it
+            return encode.pack_plain((_NO_FUNCTION, sealed.data) if self._is_passed_on else (sealed.data,))
+        return self._packer.pack(PickledValue((None, (sealed,), {}) if self._is_passed_on else (sealed,), "an item"))

@@ -39,13 +39,13 @@ class _Lane:
         # Reports that need a task's payload.
         self._uncollected: collections.deque[Report] = collections.deque()
 
-    def feed(self, piece: int, batch_size: int, described: bytes, items: Sealed) -> None:
+    def feed(self, piece: int, batch_size: int, described: bytes, items: Sealed | bytes) -> None:
         run = self._worker.runner.current
         assert self._client is not None and run is not None
         self._client.use(described, run.context)
         self._client.submit(actions.PREPARE, (items, batch_size), functools.partial(self._on_prepared, piece))
 
-    def prepare_here(self, stages: CPUStages, piece: int, batch_size: int, items: Sealed) -> Prepared:
+    def prepare_here(self, stages: CPUStages, piece: int, batch_size: int, items: Sealed | bytes) -> Prepared:
         runner = StageRunner(self._worker.interrupts.status_page, None)
         return self._keep(piece, runner.prepare(stages, items, batch_size))
 

@@ -109,7 +109,7 @@ class Stats(Sequence[WorkerStats]):
                 f"Worker {absent[0].rank}, on {absent[0].device}, is {absent[0].state} and limits the job: "
                 "see its warning, and run `python -m gpupool`."
             )
-        if self.stages:
+        if any(stage.name == "fn" and stage.seconds for stage in self.stages):  # first batches are not timed
             return _verdict_on(self.stages)
         if failures > tasks / 2:
             return f"Failures limit the job ({failures} of {tasks} tasks): read one of their errors."

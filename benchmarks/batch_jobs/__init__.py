@@ -1,0 +1,1 @@
+"""The jobs and contenders of `inference.py`."""
