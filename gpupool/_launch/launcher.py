@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from gpupool._launch.process import LocalProcess, Notify
-from gpupool._os import forks, platform
+from gpupool._os import platform
 
 if sys.platform == "win32":
     from gpupool._launch.windows import Starter
@@ -21,15 +21,12 @@ class Launcher:
     def __init__(self, environment: Mapping[str, str]) -> None:
         self.environment = dict(environment)
         self._starter: Starter | None = Starter(self.environment)
-        self._has_preloaded = False
 
     def preload(self, modules: Sequence[str], environment: Mapping[str, str]) -> None:
-        """Where workers are forked, import these first, once, under `environment`. Only the first call counts."""
+        """Where workers are forked, import these first, once, under `environment`. Call it at most once."""
         assert self._starter is not None
-        with forks.lock:
-            if not self._has_preloaded and (modules or environment != self.environment):
-                self._has_preloaded = True
-                self._starter.preload(list(modules), environment)
+        if modules or environment != self.environment:
+            self._starter.preload(list(modules), environment)
 
     def launch(self, environment: Mapping[str, str], notify: Notify = lambda: None) -> LocalProcess:
         """Start a worker without waiting for it. `environment` is the pool's, with that worker's GPU assigned."""

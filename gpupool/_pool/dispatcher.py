@@ -90,7 +90,7 @@ class Dispatcher:
         if len(busy) != 1 or len(busy[0]) != 1:
             return False
         (task,) = busy[0]
-        return (task.estimate.seconds or seconds) < seconds
+        return cast(Task, task).is_worth_busy_waiting and (task.estimate.seconds or seconds) < seconds
 
     def broken_error(self) -> BrokenPoolError:
         assert self.broken is not None

@@ -65,6 +65,8 @@ class Task(Schedulable):
         "sent_to",
         "stage",
     )
+    # If it is quick, and the only one.
+    is_worth_busy_waiting = True
 
     def __init__(
         self, call: Call, items: list[OutgoingPayload], receiver: ResultReceiver, retries: int, index: int | None = None

@@ -16,7 +16,8 @@ TENSORS = 1  # The value with TENSOR in the place of each tensor: that alone, or
 PICKLE = 2  # A pickle of the value, which refers to each tensor and array by the index of its spec.
 
 # It may also stand for a NumPy array of numbers: the spec's dtype tells which.
-TENSOR = ...
+# No plain value holds it, there is only one, and it pickles as one byte. An `Ellipsis` would take microseconds.
+TENSOR = ()
 
 # A block of shared memory: its segment's id, and its offset there.
 BlockId = tuple[int, int]

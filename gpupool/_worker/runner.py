@@ -149,7 +149,9 @@ class Runner:
                 if index + 1 < len(run.items):
                     if run.items[index + 1].buffers:
                         self._prefetch(run.items[index + 1], run)
-                elif waiting and waiting[0].items[0].buffers:
+                elif (
+                    waiting and (ahead := waiting[0].items[0].buffers) and (len(ahead) > 1 or ahead[0].nbytes >= LARGE)
+                ):
                     self._prefetch(waiting[0].items[0], waiting[0])
                 interrupts.allow()
                 function, args, kwargs = self.load(run, item, value, memory)
@@ -170,6 +172,11 @@ class Runner:
                     os._exit(tracebacks.exit_code(sys.exc_info()[1]))
         except BaseException as error:
             return None, error
+
+    def upcoming(self) -> list[Run]:
+        """The tasks that have been sent ahead, in order."""
+        self._inbox.read_ahead()
+        return list(self._inbox.runs)
 
     def _prefetch(self, item: Payload, run: Run) -> None:
         for buffer in item.buffers:

@@ -93,6 +93,5 @@ class TaskTimer:
 
     def _report(self, ticket: int, is_last: bool) -> None:
         timeline = self._device.timeline or []
-        spans = timeline.copy()
-        del timeline[: len(spans)]  # another thread may be adding its CPU workers'
-        self._outbox.put(Traced(ticket, spans, is_last))
+        self._outbox.put(Traced(ticket, timeline.copy(), is_last))
+        timeline.clear()

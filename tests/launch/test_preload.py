@@ -8,7 +8,6 @@ import pytest
 import torch
 
 from gpupool import BrokenPoolError, GPUPoolExecutor
-from tests.support.forms import FORKED
 from tests.support.skips import needs_fork_server
 
 NOTING = "import os; importer = os.getpid()"
@@ -30,22 +29,19 @@ def importer_of(name):
 def test_every_worker_and_replacement_has_the_modules_and_other_pools_do_not(new_pool, new_module, solo):
     name = new_module(NOTING).name
     executor = new_pool(preload=[name], max_tasks_per_child=1)
-    importers, workers = zip(*executor.map(importer_of, [name] * 2), strict=True)
-    assert len(set(workers)) == 2
-    assert len(set(importers)) == 1 or not FORKED or "ray" in sys.modules
+    assert len({worker for _, worker in executor.map(importer_of, [name] * 2)}) == 2
     assert name not in sys.modules
     assert not solo.submit(lambda: name in sys.modules).result()
 
 
 @needs_fork_server
-def test_a_preloading_server_that_dies_is_replaced(new_pool, new_module):
+def test_one_server_imports_them_for_all_and_is_replaced_if_it_dies(new_pool, new_module):
     name = new_module(NOTING).name
-    executor = new_pool(preload=[name], retries=1)
-    server, _ = executor.submit(importer_of, name).result()
-    _, alive = psutil.wait_procs([process := psutil.Process(server)], timeout=0)
-    process.kill()
-    psutil.wait_procs(alive)
-    executor.submit(os._exit, 1).exception()
+    executor = new_pool(2, preload=[name], retries=1)
+    (server,) = {importer for importer, _ in executor.run_all(importer_of, name)}
+    doomed = [psutil.Process(server), *psutil.Process(server).children()]
+    doomed[0].kill()
+    psutil.wait_procs(doomed)
     assert executor.submit(importer_of, name).result()[0] != server
 
 

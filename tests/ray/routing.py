@@ -30,6 +30,9 @@ class Reused(Reservation):
         return idle.popleft() if idle else super()._create()
 
     def close(self):
+        *_, preload = self._arguments
+        if preload:  # its own fork server would count as left behind
+            super().close()
         with self._lock:
             if self._actor is not None:
                 _idle[self._arguments].append(self._actor)

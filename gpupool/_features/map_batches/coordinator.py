@@ -173,7 +173,7 @@ class Coordinator(Hooks):
             for lane in self._lanes.values():
                 while lane.ready and lane.running < _BATCHES_SENT_AHEAD:
                     lane.running += 1
-                    id = lane.ready.popleft()
+                    _, id = heapq.heappop(lane.ready)
                     then = partial(self._on_ran, lane, id, len(lane.batches[id]))
                     call = self._calls.gpu.call
                     lane.send(call, (actions.RUN, call.origin.name, id), then)
@@ -264,7 +264,7 @@ class Coordinator(Hooks):
                 self._classes_on_gpu |= missing
                 lane.batches[header.id] = batch
                 lane.load += len(batch)
-                lane.ready.append(header.id)
+                heapq.heappush(lane.ready, (min(batch.indices), header.id))
 
     def _add_classes(self, encoder: MapEncoder, tokens: frozenset[str], batch: Piece) -> bool:
         try:

@@ -178,7 +178,7 @@ class BatchMap:
         items: list[Any] = []
         first = self._read
         until = time.perf_counter() + _SECONDS_FOR_A_PIECE
-        size = window.piece_size
+        size = window.size_of_piece_at(first)
         while len(items) < size and not self._items.is_over:
             # Whole batches, unless stored results are so many that waiting for one would pass every bound.
             wanted = window.batch_size - len(items) % window.batch_size
@@ -186,7 +186,7 @@ class BatchMap:
             if items and not window.item_bytes.is_known:
                 with contextlib.suppress(Exception):  # it will fail in its turn
                     window.item_bytes.add(self._calls.seal(items[:1]).nbytes, 1)
-                size = window.piece_size
+                size = window.size_of_piece_at(first)
             if time.perf_counter() > until or self._read - first >= max(16 * size, 1024):
                 break
         if self._bar is not None and self._items.is_over:

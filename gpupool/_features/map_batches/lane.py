@@ -1,6 +1,5 @@
 """The caller's end of a lane: one call's tasks in one worker process, and the work that lives there between them."""
 
-import collections
 from collections.abc import Callable
 from concurrent.futures import CancelledError
 from typing import Any, Protocol
@@ -15,6 +14,11 @@ from gpupool._serialize.encode import OutgoingPayload
 
 # Gets a task's value and error.
 Then = Callable[[Any, BaseException | None], None]
+
+
+class _LaneTask(Task):
+    __slots__ = ()
+    is_worth_busy_waiting = False  # other work is always under way
 
 
 class Owner(Protocol):
@@ -52,7 +56,8 @@ class Lane:
         self.batches: dict[int, Piece] = {}
         # The items in all those.
         self.load = 0
-        self.ready: collections.deque[int] = collections.deque()
+        # A heap of the batches that have yet to be sent to run: the index of each one's earliest item, and its id.
+        self.ready: list[tuple[int, int]] = []
         self.running = 0
         self.has_run = False
 
@@ -66,7 +71,7 @@ class Lane:
 
     def send(self, call: Call, action: tuple[Any, ...], then: Then, item: OutgoingPayload | None = None) -> Task:
         name, *details = action
-        task = Task(call, [item or call.empty_item()], self, retries=0)
+        task = _LaneTask(call, [item or call.empty_item()], self, retries=0)
         task.action = name, self.id, *details
         task.rank = self.rank
         self._tasks[task] = then

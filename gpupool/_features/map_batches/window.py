@@ -11,6 +11,7 @@ _BATCHES_TO_SORT = 8
 _MOST_BYTES_HELD = 1 << 30
 _PIECES_FOR_A_WORKER = 3
 _FIRST_WAIT_TO_GROW = 64
+_BATCHES_IN_A_LONG_JOB = 100
 
 
 class _Average:
@@ -35,6 +36,7 @@ class Window:
         self._ranks = ranks
         # So that a short input still reaches every GPU.
         self._most_batches = math.ceil(likely_count / batch_size / ranks) if likely_count else _BATCHES_TO_SORT
+        self._is_long = (likely_count or 0) > _BATCHES_IN_A_LONG_JOB * batch_size
         # How many processes prepare pieces.
         self.preparers = 0
         self.item_bytes = _Average()
@@ -53,6 +55,10 @@ class Window:
         nbytes = max(1.0, self.item_bytes.value, self._row_bytes.value)
         affordable = min(MOST_BYTES / nbytes, MOST_SECONDS / max(self._seconds.value, 1e-9)) / 2
         return self.batch_size * max(1, min(_BATCHES_TO_SORT, self._most_batches, int(affordable / self.batch_size)))
+
+    def size_of_piece_at(self, index: int) -> int:
+        """A long job can afford one batch that is not sorted with others, for the sake of an early first result."""
+        return self.batch_size if index == 0 and self._is_long else self.piece_size
 
     @property
     def size(self) -> int:

@@ -17,7 +17,7 @@ from gpupool._features.map_batches.stages import FN, POSTPROCESS, PREPROCESS, CP
 from gpupool._features.map_batches.uploads import Uploads
 from gpupool._ids import new_id
 from gpupool._os import machine
-from gpupool._protocol.messages import UPLOAD, News, cpu_lane
+from gpupool._protocol.messages import UPLOAD, News, Traced, cpu_lane
 from gpupool._serialize.layout import LARGE
 from gpupool._serialize.sealed import Sealed
 from gpupool._worker.loop import Worker
@@ -34,7 +34,6 @@ class _Lane:
         self._worker = worker
         self._client = client
         self._uploads = Uploads(worker.transfers)
-        # In the order in which they will run.
         self._batches: dict[int, Batch] = {}
         # Reports that need a task's payload.
         self._uncollected: collections.deque[Report] = collections.deque()
@@ -78,13 +77,19 @@ class _Lane:
 
     def _call(self, function: Callable[[Any], Any], name: str, batch: Batch) -> outputs.Output:
         worker = self._worker
-        following = next(iter(list(self._batches.values())), None)
         with worker.interrupts.held_off():
-            arguments = [self._uploads.open(batch.value, following and following.value)]
+            arguments = [self._uploads.open(batch.value, self._next_batch())]
         worker.interrupts.start_clock(worker.runner.timer.lap(UPLOAD))
         output = outputs.take_apart(function(arguments.pop()), len(batch.positions), name)
         worker.transfers.device.synchronize()
         return output
+
+    def _next_batch(self) -> Sealed | None:
+        for run in self._worker.runner.upcoming():
+            match run.action:
+                case (actions.RUN, self._id, _, id) if id in self._batches:
+                    return self._batches[id].value
+        return None
 
     def _pass_on(self, id: int, items: Sealed, output: outputs.Output, seconds: float) -> Ran:
         assert self._client is not None
@@ -124,8 +129,8 @@ class _Lane:
         self._report(Finished(id, results, failures, timed.end - timed.start), is_small)
 
     def _trace(self, timed: Timed, stage: str) -> None:
-        if (timeline := self._worker.transfers.device.timeline) is not None:
-            timeline.append((cpu_lane(timed.rank, stage), timed.start, timed.end))
+        if self._worker.transfers.device.timeline is not None:
+            self._worker.outbox.put(Traced(0, [(cpu_lane(timed.rank, stage), timed.start, timed.end)], is_last=False))
 
     def _report(self, report: Report, is_small: bool) -> None:
         """A small one goes at once, even in the middle of a task. For any other, the caller is told to collect."""

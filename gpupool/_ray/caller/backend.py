@@ -40,6 +40,7 @@ class RayBackend(Backend):
         if devices is not None and (not isinstance(devices, str | torch.device) or str(devices) not in ("cuda", "cpu")):
             raise ValueError(f"Ray chooses the GPUs, so devices is 'cuda' or 'cpu', not {devices!r}. Use max_workers")
         self._session = Session(address)
+        self._preload = options.preload
         self._store = ObjectStore(self._session)
         self._processes: weakref.WeakSet[RemoteProcess] = weakref.WeakSet()
         try:
@@ -74,7 +75,7 @@ class RayBackend(Backend):
         """Ranks with the same index share one reservation."""
         free = ray.available_resources().get("GPU", 0)
         by_index = {
-            index: Reservation(self._session, "GPU", workers, per_node=0, fits=index + 1 <= free)
+            index: Reservation(self._session, "GPU", workers, per_node=0, fits=index + 1 <= free, preload=self._preload)
             for index, workers in collections.Counter(indices).items()
         }
         return [by_index[index] for index in indices]
@@ -86,7 +87,10 @@ class RayBackend(Backend):
             )
         free = ray.available_resources().get("CPU", 0)
         per_node = math.ceil(count / machines)
-        return [Reservation(self._session, "CPU", 1, per_node, fits=rank + 1 <= free) for rank in range(count)]
+        return [
+            Reservation(self._session, "CPU", 1, per_node, fits=rank + 1 <= free, preload=self._preload)
+            for rank in range(count)
+        ]
 
     def launch(self, rank: int, notify: Notify) -> RemoteProcess:
         process = RemoteProcess(self._reservations[rank], self.setups[rank], self._store, notify)

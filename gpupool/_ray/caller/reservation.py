@@ -24,12 +24,14 @@ class Reservation:
     The device's workers all share it, from any thread.
     """
 
-    def __init__(self, session: Session, resource: str, workers: int, per_node: int, fits: bool) -> None:
+    def __init__(
+        self, session: Session, resource: str, workers: int, per_node: int, fits: bool, preload: tuple[str, ...]
+    ) -> None:
         """`resource` is "GPU" or "CPU", and `fits` says whether one seems to be free. `DeviceActor` has the rest."""
         self.session = session
         self._resource = resource
         has_gpu = resource == "GPU"
-        self._arguments = wire.PROTOCOL, has_gpu, workers, per_node
+        self._arguments = wire.PROTOCOL, has_gpu, workers, per_node, preload
         self._threads = workers * _THREADS_PER_WORKER
         self.seconds_until_asking = _SECONDS_IF_IT_FITS if fits else _SECONDS_UNTIL_ASKING
         self._actor: Any = None

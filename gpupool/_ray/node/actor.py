@@ -42,7 +42,7 @@ class DeviceActor:
     Ray calls its methods on several threads at once.
     """
 
-    def __init__(self, protocol: int, has_gpu: bool, workers: int, per_node: int) -> None:
+    def __init__(self, protocol: int, has_gpu: bool, workers: int, per_node: int, preload: tuple[str, ...]) -> None:
         """`workers` are its own. Without a GPU, a node has about `per_node` in all."""
         if protocol != wire.PROTOCOL:
             raise RuntimeError(f"{socket.gethostname()} has another version of gpupool than the caller")
@@ -51,6 +51,7 @@ class DeviceActor:
         # The node's cores and pinned memory are divided among as many workers as it is likely to have.
         neighbours = workers * max(1, int(resources.get("GPU", 1))) if has_gpu else per_node
         self._launcher = Launcher(_environment(has_gpu))
+        self._launcher.preload(preload, self._launcher.environment)
         self._threads = max(1, min(machine.cores(), int(resources.get("CPU", 1))) // neighbours)
         self._max_pinned = machine.max_pinned_bytes(self._launcher.environment, neighbours)
         self._relays: dict[int, Relay] = {}
@@ -64,7 +65,6 @@ class DeviceActor:
             max_pinned=self._max_pinned,
             module_server=(self._module_server.address, self._module_server.key, setup.rank),
         )
-        self._launcher.preload(setup.preload, setup.environment)
         relay = self._relays[key] = Relay(self._launcher, setup, self._node_id[:16], ray.get)
         self._module_server.by_rank[setup.rank] = relay.module_requests
         return str(ray.util.get_node_ip_address())

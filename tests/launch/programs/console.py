@@ -63,7 +63,7 @@ def ctrl_c():
 
 def is_asleep():
     frame = sys._current_frames()[threading.main_thread().ident]
-    return any(frame.f_code.co_name in ("until", "join") for frame, _ in traceback.walk_stack(frame))
+    return any(frame.f_code.co_name in ("_wait_in_slices", "join") for frame, _ in traceback.walk_stack(frame))
 
 
 def assert_ctrl_c_ends(wait, gate):
