@@ -6,6 +6,7 @@ and `_is_zerotensor`; a storage's `_cdata` and `_untyped_storage`; a module's `_
 """
 
 import contextlib
+import functools
 import types
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -133,10 +134,8 @@ def gpu_count() -> int:
     return count
 
 
-def current_stream() -> int:
-    """The handle of the current stream on the first GPU, at a small part of the cost of `torch.cuda.current_stream`."""
-    handle: int = _torch._C._cuda_getCurrentRawStream(0)
-    return handle
+# The handle of the current stream on the first GPU, at a small part of the cost of `torch.cuda.current_stream`.
+current_stream: Callable[[], int] = functools.partial(getattr(_torch._C, "_cuda_getCurrentRawStream", int), 0)
 
 
 def synchronize() -> None:

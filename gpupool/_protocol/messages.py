@@ -127,7 +127,8 @@ class Run(NamedTuple):
     items: list[Payload]
 
     def flatten(self) -> Flat:
-        return "Run", self[:-1], [*map(payloads.flatten, self.items)]
+        items = self.items
+        return "Run", self[:-1], [payloads.flatten(items[0])] if len(items) == 1 else [*map(payloads.flatten, items)]
 
     @staticmethod
     def restore(flat: Flat) -> "Run":

@@ -40,9 +40,10 @@ def pack(data: Any, tensor: torch.Tensor, on_device: bool, read_gpu: ReadGPU | N
 
 def only_buffer(payload: Payload) -> Inline | None:
     """If `allocate` can make the payload's tensor: the bytes to fill it with."""
-    if payload.encoding == TENSORS and len(payload.specs) == 1:
-        buffer = payload.buffers[0]
-        _, _, _, _, dtype, is_conj, is_neg = payload.specs[0]
+    encoding, _, specs, buffers = payload
+    if encoding == TENSORS and len(specs) == 1:
+        buffer = buffers[0]
+        _, _, _, _, dtype, is_conj, is_neg = specs[0]
         if type(buffer) is Inline and buffer.nbytes and dtype in DTYPES and not (is_conj or is_neg):
             return buffer
     return None

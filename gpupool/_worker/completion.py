@@ -60,7 +60,7 @@ class Completion:
         if is_last and time.perf_counter() - timer.began > _TOO_SHORT_TO_SET_UP:
             self.take_back_process(run)
         outcome = None
-        is_large = type(value) is Tensor and self._transfers.can_pack_behind_fence(value, least=WORTH_OVERLAPPING)
+        is_large = type(value) is Tensor and self._transfers.can_pack_behind_fence(value, WORTH_OVERLAPPING)
         if is_large or self._device.is_copying:
             outcome = self._work_while_waiting(run, index, is_last, value, error)
             now = time.perf_counter()

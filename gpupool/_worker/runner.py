@@ -3,6 +3,7 @@
 import contextlib
 import os
 import sys
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -95,6 +96,7 @@ class Runner:
 
     def run(self, run: Run) -> Done:
         completion = self.completion
+        definitions = self._definitions
         self._interrupts.begin(run.ticket, self.timer.begin(run))
         self.current = run
         completion.out_of_memory = False
@@ -106,7 +108,7 @@ class Runner:
                 break
             value, error = self._run_item(run, index, borrowed if run.in_place else None)
             self.context.leave()
-            if self._wrote_to_read_only(run) and error is None:
+            if (self._read_only or definitions.read_only) and self._wrote_to_read_only(run) and error is None:
                 error = GPUPoolError(WRITE_TO_READ_ONLY)
             outcomes.append(completion.complete(run, index, value, error))
             value = error = None
@@ -120,11 +122,11 @@ class Runner:
             after_task(run, outcomes)
         self.current = None
         seconds, usage = self.timer.end(run.ticket, is_last=not self._inbox.runs)
-        if self._definitions.wrote_to_map_function(run):
+        if run.function in definitions.with_tensors and definitions.wrote_to_map_function(run):
             self._outbox.put(Notice(run.ticket, f"write {run.function}", _WRITE_WARNING))
         if self.cpu_models.wants_search:
             self.cpu_models.search()
-        for draw in self._definitions.end_task(run):
+        for draw in definitions.end_task(run):
             self._outbox.put(Notice(run.ticket, f"draw {draw.name}", draw.warning, if_repeated=draw.source))
         is_downloading = download is not None
         return make(Done, (run.ticket, seconds, usage, borrowed, is_downloading, completion.out_of_memory, outcomes))
@@ -145,13 +147,12 @@ class Runner:
                         del read_only
                     else:
                         memory = self._transfers.fetch(item, borrowed)
-                    self.timer.lap(UPLOAD)
+                    if self.timer.is_tracing:
+                        self.timer.lap(UPLOAD)
                 if index + 1 < len(run.items):
                     if run.items[index + 1].buffers:
                         self._prefetch(run.items[index + 1], run)
-                elif (
-                    waiting and (ahead := waiting[0].items[0].buffers) and (len(ahead) > 1 or ahead[0].nbytes >= LARGE)
-                ):
+                elif waiting and (ahead := waiting[0].items[0].buffers) and (ahead[0].nbytes >= LARGE or ahead[1:]):
                     self._prefetch(waiting[0].items[0], waiting[0])
                 interrupts.allow()
                 function, args, kwargs = self.load(run, item, value, memory)
@@ -159,9 +160,9 @@ class Runner:
                 if run.action is not None:
                     name, *details = run.action
                     function = self.actions[name](function, *details)
-                now = self.timer.lap(None)
+                now = self.timer.lap_ended = time.perf_counter()
                 if not index:
-                    interrupts.start_clock(now)
+                    interrupts.status_page.since = now
                 if self.context.inference:
                     with torch.inference_mode():
                         return function(*args, **kwargs), None

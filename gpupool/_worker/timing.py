@@ -22,8 +22,9 @@ class TaskTimer:
         self._outbox = outbox
         # When the running task began, when its last lap ended, and when the task before it ended.
         self.began = 0.0
-        self._lap_ended = 0.0
+        self.lap_ended = 0.0
         self._last_ended = float("-inf")
+        self.is_tracing = False
         self._last_function: int | None = None
         # The running task's seconds.
         self._computing = 0.0
@@ -33,7 +34,7 @@ class TaskTimer:
 
     def begin(self, run: Run) -> float:
         """Returns the time."""
-        self._lap_ended = self.began = time.perf_counter()
+        self.lap_ended = self.began = time.perf_counter()
         gap = self.began - self._last_ended
         same_map = run.function is not None and run.function == self._last_function and self._last_ended > 0
         self._starved = gap if same_map or gap < _LONGEST_GAP_IN_A_JOB else 0.0
@@ -46,8 +47,8 @@ class TaskTimer:
 
         Returns the time.
         """
-        start = self._lap_ended
-        now = self._lap_ended = time.perf_counter()
+        start = self.lap_ended
+        now = self.lap_ended = time.perf_counter()
         if lane is not None:
             if lane == COMPUTE:
                 self._computing += now - start
@@ -57,16 +58,16 @@ class TaskTimer:
 
     def lap_computing(self, until: float) -> None:
         """The task's kernels ran until then, while this thread did other things."""
-        start = self._lap_ended
-        self._lap_ended = min(until, time.perf_counter())
-        self._computing += self._lap_ended - start
+        start = self.lap_ended
+        self.lap_ended = min(until, time.perf_counter())
+        self._computing += self.lap_ended - start
         if self._device.timeline is not None:
-            self._device.timeline.append((COMPUTE, start, self._lap_ended))
+            self._device.timeline.append((COMPUTE, start, self.lap_ended))
 
     def end(self, ticket: int, is_last: bool) -> tuple[float, Usage]:
         """The task's seconds in all, and its usage. `is_last`: no task is waiting."""
-        now = self._last_ended = self._lap_ended
-        if now - self._sampled_at > _SECONDS_BETWEEN_IDLE_SAMPLES:
+        now = self._last_ended = self.lap_ended
+        if is_last or now - self._sampled_at > _SECONDS_BETWEEN_SAMPLES:
             self.sample_memory(now, is_last)
         usage = self._computing, self._starved, self._unreported_memory
         self._unreported_memory = None
@@ -89,6 +90,7 @@ class TaskTimer:
         if not is_on:
             self._device.synchronize()
             self._report(0, is_last=True)
+        self.is_tracing = is_on
         self._device.timeline = [] if is_on else None
 
     def _report(self, ticket: int, is_last: bool) -> None:

@@ -87,7 +87,9 @@ class DefinitionStore:
         self._classes: dict[str, int] = {}
         # By a definition's id: its function, and a watch on its tensors that are shared as read-only.
         self._functions: dict[int, _LoadedFunction] = {}
-        self._read_only: dict[int, WriteDetector] = {}
+        self.read_only: dict[int, WriteDetector] = {}
+        # The ids of the functions whose tensors several tasks use.
+        self.with_tensors: set[int] = set()
         # The definitions of the last task to be prepared.
         self._wanted: tuple[int, ...] = ()
         self._refilled_classes: set[type] = set()
@@ -169,9 +171,9 @@ class DefinitionStore:
 
     def wrote_to_read_only(self, run: Run) -> bool:
         """Whether the task wrote to read-only shared data in its definitions. If so, the next loads them afresh."""
-        if not self._read_only:
+        if not self.read_only:
             return False
-        written = [id for id in run.definitions if id in self._read_only and self._read_only[id].saw_write()]
+        written = [id for id in run.definitions if id in self.read_only and self.read_only[id].saw_write()]
         for id in written:
             self._unload(id)
             for binding in self._received[id].bindings:
@@ -180,14 +182,12 @@ class DefinitionStore:
 
     def wrote_to_map_function(self, run: Run) -> bool:
         """Whether a task has been seen to write to a tensor in the function that it shares with others."""
-        if run.function is None:
-            return False
-        function = self._functions.get(run.function)
-        return function is not None and function.was_written()
+        return run.function is not None and self._functions[run.function].was_written()
 
     def _unload(self, id: int) -> None:
         self._functions.pop(id, None)
-        self._read_only.pop(id, None)
+        self.with_tensors.discard(id)
+        self.read_only.pop(id, None)
         self.watched_generators.pop(id, None)
         self._installed.discard(id)
 
@@ -228,6 +228,8 @@ class DefinitionStore:
             values, tensors = self._unpickle(definition)
             watched = tensors.copies if definition.is_shared_by_tasks else []
             self._functions[definition.id] = _LoadedFunction(values, watched)
+            if watched:
+                self.with_tensors.add(definition.id)
         return self._functions[definition.id].joined
 
     def _unpickle(self, definition: Define) -> tuple[Any, LoadedTensors]:
@@ -242,7 +244,7 @@ class DefinitionStore:
         if arrived:
             self.watched_generators[definition.id] = generators.watch(arrived, _holders(definition, values))
         if tensors.read_only:
-            self._read_only[definition.id] = WriteDetector(tensors.read_only)
+            self.read_only[definition.id] = WriteDetector(tensors.read_only)
         return values, tensors
 
     def _wanted_definitions(self) -> list[Define]:

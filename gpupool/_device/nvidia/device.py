@@ -63,8 +63,8 @@ class NvidiaGPU(TorchGPU):
             assert isinstance(source, int)
             self.is_copying = True
             return self._streams.upload((target.data_ptr(), source, nbytes), target, owner, self.timeline)
-        if nbytes:
-            check(self._driver.cuMemcpyHtoDAsync_v2(target.data_ptr(), source, nbytes, current_stream()))
+        if nbytes and (code := self._driver.cuMemcpyHtoDAsync_v2(target.data_ptr(), source, nbytes, current_stream())):
+            check(code)
         return self._current_stream_done
 
     def download(self, copies: BlockCopies, background: bool = False) -> Event | None:
@@ -98,7 +98,8 @@ class NvidiaGPU(TorchGPU):
 
     def _read_small(self, address: int, nbytes: int) -> bytes:
         """One call for the copy and the wait, which costs much less than two."""
-        check(self._driver.cuMemcpyDtoH_v2(self._scratch_address, address, nbytes))
+        if code := self._driver.cuMemcpyDtoH_v2(self._scratch_address, address, nbytes):
+            check(code)
         return self._scratch_bytes[:nbytes]  # type: ignore[return-value]
 
     def read(self, spans: list[Span]) -> list[bytes]:
@@ -147,7 +148,8 @@ class NvidiaGPU(TorchGPU):
         if self._captures.unfinished:
             self._captures.abandon()
         self._clear_error()
-        check(self._driver.cuCtxSynchronize())
+        if code := self._driver.cuCtxSynchronize():
+            check(code)
         if self.is_copying:
             self.is_copying = False
             self._streams.release_all(self.timeline)
