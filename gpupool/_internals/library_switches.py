@@ -4,7 +4,6 @@ They have run on NumPy 2.4, scikit-learn 1.9, pandas 3.1, Pillow 13 and JAX 0.10
 """
 
 import functools
-import itertools
 import operator
 import sys
 import warnings
@@ -83,7 +82,7 @@ def of_sklearn(sklearn: Any) -> Library:
     switches = _keywords("sklearn", sklearn._config._global_config, read, sklearn.set_config)
     for_display = "sklearn.display", "sklearn.print_changed_only"
     marked = [switch._replace(decides_results=switch.name not in for_display) for switch in switches]
-    return Library(marked, live_dicts=[probe(read)])
+    return Library(marked, live_dicts=[probe(getattr, sklearn._config._threadlocal, "global_config", None)])
 
 
 def of_pandas(pandas: Any) -> Library:
@@ -95,14 +94,23 @@ def of_pandas(pandas: Any) -> Library:
             warnings.simplefilter("ignore")  # whoever set a deprecated option has been told
             pandas.set_option(key, value)
 
+    # Comparing all the options would cost each task a microsecond, so pandas calls back when one has been set.
+    last_change: dict[str, object] = {}
+
+    def note_change(own_callback: Callable[[str], object] | None, key: str) -> None:
+        last_change["token"] = object()
+        if own_callback:
+            own_callback(key)
+
     switches = []
-    for key, option in config._registered_options.items():
+    for key, option in list(config._registered_options.items()):
         *path, last = key.split(".")
         if path and path[0] in groups:
             holder = functools.reduce(operator.getitem, path, groups)
             switch = entry(f"pandas.{key}", option.defval, holder, last, decides_results=path[0] != "display")
             switches.append(switch._replace(write=functools.partial(write, key)))
-    return Library(switches, live_dicts=[itertools.repeat(groups)])
+            config._registered_options[key] = option._replace(cb=functools.partial(note_change, option.cb))
+    return Library(switches, [probe(last_change.get, "token")])
 
 
 def of_globals(module: Any, **defaults: Any) -> Library:
