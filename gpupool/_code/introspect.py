@@ -18,12 +18,20 @@ _USES = _STORES | {"LOAD_GLOBAL", "LOAD_NAME"}
 
 
 @functools.cache
+def _install_prefixes() -> tuple[str, ...]:
+    roots = {*site.getsitepackages(), sysconfig.get_path("stdlib"), PACKAGE}
+    return tuple(os.path.normcase(os.path.join(root, "")) for root in roots)
+
+
+@functools.cache
 def is_installed(file: str) -> bool:
     """Whether the file is in the standard library, an installed package or gpupool."""
-    roots = {*site.getsitepackages(), sysconfig.get_path("stdlib"), PACKAGE}
-    prefixes = tuple(os.path.normcase(os.path.join(root, "")) for root in roots)
     folders = file.split(os.sep)
-    return os.path.normcase(file).startswith(prefixes) or "site-packages" in folders or "dist-packages" in folders
+    return (
+        os.path.normcase(file).startswith(_install_prefixes())
+        or "site-packages" in folders
+        or "dist-packages" in folders
+    )
 
 
 def is_library(module: types.ModuleType) -> bool:

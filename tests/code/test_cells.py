@@ -1,7 +1,11 @@
 """Functions, globals and classes that live in cells, or in a program that has no file."""
 
+import itertools
+import types
+
 import pytest
 
+from gpupool._code.caller import slow_globals
 from tests.support.gates import eventually
 from tests.support.scripts import run_python, write_script
 
@@ -127,3 +131,12 @@ def test_a_captured_value_that_slows_every_submit_gets_one_warning(solo, cell, n
     cell("vocabulary = {str(i): i for i in range(150_000)}\ndef look_up(word): return vocabulary[word]")
     assert [solo.submit(cell.look_up, str(i)).result() for i in range(6)] == list(range(6))
     assert len(eventually(lambda: notices("vocabulary", "share", "per_worker"), "the warning", patience=5)) == 1
+
+
+def test_a_value_that_is_only_slow_the_first_time_gets_no_warning(solo, cell, notices, monkeypatch):
+    clock = itertools.chain([0.0], itertools.repeat(1.0))
+    monkeypatch.setattr(slow_globals, "time", types.SimpleNamespace(thread_time=lambda: next(clock)))
+    cell("words = [str(i) for i in range(10_000)]")
+    cell("def count(): return words[-1]")
+    assert solo.submit(cell.count).result() == "9999"
+    assert not notices("every submit")

@@ -20,6 +20,7 @@ from gpupool._code.caller.module_drift import ModuleFacts
 from gpupool._code.caller.pickler import PickledCall, is_stateless
 from gpupool._code.caller.placement import pickle_placed
 from gpupool._code.caller.slow_globals import SlowGlobalsCheck
+from gpupool._code.introspect import is_library
 from gpupool._ids import new_id
 from gpupool._options import ToDevice
 from gpupool._protocol.code import GlobalName, ModuleFact
@@ -149,7 +150,8 @@ class Encoder:
         def warn() -> None:
             reloads.watch.check_files(dependencies.modules)
             for one in dependencies.pickled_globals:
-                self._slow_globals.check(one.target, f"the global {one.target.name!r}", one.pickled, one.seconds)
+                what = f"the global {one.target.name!r}"
+                self._slow_globals.check(one.target, what, one.value, one.pickled, one.seconds)
             self._slow_globals.check_closure(function, seconds)
 
         return make(Submission, (call, item, warn))
@@ -258,13 +260,28 @@ def _trainable_ids(pickled: PickledCall) -> set[int]:
     return {id(leaf) for leaf in pickled.leaves if getattr(leaf, "requires_grad", False)}
 
 
+def _is_librarys(cls: type) -> bool:
+    module = sys.modules.get(str(cls.__module__))
+    return isinstance(module, types.ModuleType) and is_library(module)
+
+
+def _members_of_code(code: Any) -> list[Any]:
+    """A class that a library has made at run time may have the user's bases and methods."""
+    if isinstance(code, type) and _is_librarys(code) and importable.under_its_name(code) is not code:
+        return [*code.__bases__, *vars(code).values()]
+    return reachable.members(code)
+
+
 def _code_by_value_in(values: Iterable[object]) -> list[Any]:
-    """The classes that travel by value, and one function for each piece of code that does. Nothing is pickled."""
+    """The user's classes that travel by value, and one function for each piece of code that does.
+
+    Nothing is pickled. A library's class is left out, since its instances may never name it, or be refused.
+    """
     found: dict[object, Any] = {}
-    for obj in reachable.walk(values):
+    for obj in reachable.code_in(values, _members_of_code):
         if type(obj) is types.FunctionType:
             found.setdefault((obj.__code__, id(obj.__globals__)), obj)
-        elif issubclass(type(obj), type):
+        elif not _is_librarys(obj):
             found[id(obj)] = obj
     return [obj for obj in found.values() if importable.under_its_name(obj) is not obj]
 

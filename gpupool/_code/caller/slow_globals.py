@@ -33,11 +33,13 @@ class SlowGlobalsCheck:
     def __init__(self) -> None:
         self._warned: set[object] = set()
 
-    def check(self, key: object, what: str, pickled: PickledCall, seconds_pickling: float) -> None:
+    def check(self, key: object, what: str, value: object, pickled: PickledCall, seconds_pickling: float) -> None:
         is_large = len(pickled.data) > _BYTES_WORTH_TIMING
         if key in self._warned or not (pickled.leaves or is_large):
             return
         seconds = seconds_pickling if is_large else 0.0
+        if seconds > _TOO_MANY_SECONDS:  # a first pickle also studies each class, and any may meet a collection
+            seconds = min(seconds, pickle_timed(value, what)[1])
         _, spans = lay_out(pickled.leaves)
         copied = [span for span in spans if span.reference is None]
         if pickled.leaves and not copied:
@@ -61,5 +63,5 @@ class SlowGlobalsCheck:
         self._warned.add(function.__code__)
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
             what = f"the captured value {name!r}"
-            pickled, seconds_pickling = pickle_timed(introspect.cell_contents(cell), what)
-            self.check((function.__code__, name), what, pickled, seconds_pickling)
+            value = introspect.cell_contents(cell)
+            self.check((function.__code__, name), what, value, *pickle_timed(value, what))

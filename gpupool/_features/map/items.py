@@ -12,7 +12,7 @@ from gpupool._internals import of_torch
 from gpupool._serialize.encode import ATOMS
 
 Arguments = tuple[Any, ...]
-_ONLY_DATA = ATOMS | {torch.Tensor, np.ndarray}
+_ONLY_DATA = ATOMS | {torch.Tensor}
 
 
 def _as_sequence(iterable: Any) -> Any:
