@@ -59,6 +59,8 @@ class Lookups(NamedTuple):
     evaluates: bool
     # It calls a method that may be `DataFrame.query` or `DataFrame.eval`.
     queries: bool
+    # It calls `eval` with arguments on a global, which may be the module `pandas`.
+    calls_eval: bool
     # The words in its string literals, and those of them that follow an `@`.
     words: tuple[str, ...]
     pandas_names: tuple[str, ...]
@@ -67,6 +69,7 @@ class Lookups(NamedTuple):
 def lookups(code: types.CodeType) -> Lookups:
     evaluates = False
     queries = False
+    calls_eval = False
     constants = []
     for before, one, after in _triples(code):
         if one.opname == "LOAD_CONST":
@@ -78,10 +81,12 @@ def lookups(code: types.CodeType) -> Lookups:
         elif one.opname in _ATTRIBUTE_LOADS:
             evaluates |= one.argval in _NAMESPACE_ATTRIBUTES or (before.argval, one.argval) == ("sys", "modules")
             # Neither an attention layer's `self.query(x)`, nor `model.eval()`.
-            queries |= one.argval in ("query", "eval") and before.argval != "self" and "CALL" not in after.opname
+            if one.argval in ("query", "eval") and before.argval != "self" and "CALL" not in after.opname:
+                queries = True
+                calls_eval |= one.argval == "eval" and before.opname == "LOAD_GLOBAL"
     text = " ".join(_strings(tuple(constants)))
     pandas_names = tuple(dict.fromkeys(_PANDAS_NAME.findall(text)))
-    return Lookups(evaluates, queries, tuple(dict.fromkeys(words(text))), pandas_names)
+    return Lookups(evaluates, queries, calls_eval, tuple(dict.fromkeys(words(text))), pandas_names)
 
 
 def _fills(rest: list[dis.Instruction]) -> bool:
@@ -99,12 +104,17 @@ def _fills(rest: list[dis.Instruction]) -> bool:
 
 
 def filled_globals(code: types.CodeType) -> set[str]:
-    """The globals in statements such as `name[key] = value` and `name.append(value)`."""
+    """The targets of statements such as `name[key] = value` and `name.attribute.append(value)`, for global names."""
     found = set()
     for body in _bodies(code):
         for index, one in enumerate(body):
-            if one.opname == "LOAD_GLOBAL" and _fills(body[index + 1 :]):
+            if one.opname != "LOAD_GLOBAL":
+                continue
+            rest = body[index + 1 :]
+            if _fills(rest):
                 found.add(one.argval)
+            elif rest[0].opname == "LOAD_ATTR" and _fills(rest[1:]):
+                found.add(f"{one.argval}.{rest[0].argval}")
     return found
 
 

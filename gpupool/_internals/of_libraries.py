@@ -1,4 +1,10 @@
-"""Private names of other libraries. They have run on cloudpickle 3.0 and 3.1, NumPy 1.24 and 2, and Triton 3.6."""
+"""Private names of other libraries.
+
+They have run on cloudpickle 3.0 and 3.1, NumPy 1.24 and 2, Triton 3.6, transformers 5.17 and 5.27, and pydantic 2.14.
+"""
+
+import sys
+from typing import Any
 
 import numpy as np
 from cloudpickle.cloudpickle import _dynamic_class_reduce
@@ -12,3 +18,27 @@ NUMPY_RANDOM_NAME = "numpy.random.mtrand", "_rand"
 # A Triton kernel's attributes that its first launch sets: how to make what some held before it, and the others.
 TRITON_UNTIL_LAUNCH: dict[str, type] = {"hash": type(None), "binder": type(None), "used_global_vals": dict}
 TRITON_FROM_LAUNCH = frozenset({"CompiledKernel", "compile", "ASTSource", "make_backend"})
+
+
+def register_recordable_outputs(model_class: Any) -> None:
+    """Tell transformers which of a model's layers give its hidden states and attentions, as its `__init__` does."""
+    registry = vars(sys.modules["transformers.modeling_utils"]).get("_CAN_RECORD_REGISTRY")
+    if isinstance(registry, dict):
+        dict.__setitem__(registry, str(model_class), getattr(model_class, "_can_record_outputs", None))
+
+
+# pydantic keeps the variables around a definition, for hints that it could not yet resolve. Those may be a script's
+# every global or a function's every local, with the pool among them, and a complete definition has no use for them.
+
+
+def drop_pydantic_scope(class_members: dict[str, Any]) -> None:
+    if class_members.get("__pydantic_complete__") and class_members.get("__pydantic_parent_namespace__"):
+        class_members["__pydantic_parent_namespace__"] = None
+
+
+def reduce_validated_call(wrapper: Any) -> Any:
+    """For the object behind a function that `pydantic.validate_call` has decorated."""
+    if not getattr(wrapper, "__pydantic_complete__", False):
+        return NotImplemented
+    make, arguments, (attributes, slots), *_ = wrapper.__reduce_ex__(5)
+    return make, arguments, (attributes, {**slots, "ns_resolver": None, "config_wrapper": None})

@@ -22,8 +22,8 @@ from gpupool._serialize.reducers import (
     device_records,
     exception_reducer,
     other_reducers,
-    pipelines,
     torch_reducers,
+    transformers_models,
 )
 
 _CachedFunction = type(functools.cache(len))
@@ -39,6 +39,7 @@ class PickledValue(cloudpickle.Pickler):  # type: ignore[misc]
         self.leaves: list[Leaf] = []
         self.moving = moving
         self._last: object = value
+        self._reducers_by_base: dict[type, by_base.Reducer | None] = {}
         file = io.BytesIO()
         super().__init__(file, 5)
         try:
@@ -78,23 +79,26 @@ class PickledValue(cloudpickle.Pickler):  # type: ignore[misc]
         if issubclass(kind, np.ndarray) and kind.__reduce_ex__ is np.ndarray.__reduce_ex__:
             return obj.__reduce__()  # protocol 5 would keep a read-only array read-only
         if issubclass(kind, torch.nn.Module):
-            reduction = by_base.reduce(obj, self)
-            if reduction is NotImplemented:
-                reduction = torch_reducers.reduce_module(obj)
-            return device_records.update(obj, reduction, id(obj) in self.moving)
+            return self._reduce_module(obj)
         if issubclass(kind, BaseException):
             return exception_reducer.reduce_exception(obj)
         if kind is _CachedFunction and not self.has_name(obj):
             return other_reducers.cached_function, (obj.__wrapped__, obj.cache_parameters())
         if id(obj) in other_reducers.SINGLETONS:
             return other_reducers.reduce_singleton(obj)
-        if pipelines.is_pipeline(obj):
-            return pipelines.reduce_pipeline(obj)
         reducer = other_reducers.REDUCERS.get(kind)
         if reducer:
             return reducer(obj)
         reduction = self.reduce_other(obj)
         return self._reduce_instance(obj) if reduction is NotImplemented else reduction
+
+    def _reduce_module(self, module: torch.nn.Module) -> Any:
+        reduction = self._reduce_by_base(module)
+        if reduction is NotImplemented:
+            reduction = torch_reducers.reduce_module(module)
+        if transformers_models.is_model(module):
+            reduction = transformers_models.with_registration(module, reduction)
+        return device_records.update(module, reduction, id(module) in self.moving)
 
     def _reduce_instance(self, obj: Any) -> Any:
         kind = type(obj)
@@ -104,7 +108,14 @@ class PickledValue(cloudpickle.Pickler):  # type: ignore[misc]
             return other_reducers.reduce_module_object(obj)
         if sys.modules.get(kind.__module__) is obj:  # its module has put it in its own place
             return importlib.import_module, (kind.__module__,)
-        return device_records.update(obj, by_base.reduce(obj, self), id(obj) in self.moving)
+        return device_records.update(obj, self._reduce_by_base(obj), id(obj) in self.moving)
+
+    def _reduce_by_base(self, obj: Any) -> Any:
+        kind = type(obj)
+        if kind not in self._reducers_by_base:
+            self._reducers_by_base[kind] = by_base.reducer_for(kind)
+        reducer = self._reducers_by_base[kind]
+        return reducer(obj, self) if reducer else NotImplemented
 
     def reduce_function(self, function: types.FunctionType) -> Any:
         reduction = super().reducer_override(function)

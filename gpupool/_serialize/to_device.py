@@ -85,7 +85,7 @@ class DevicePlacement:
 
     @property
     def moving(self) -> set[int]:
-        """The `id` of each tensor, module and exported program that is bound for the device."""
+        """The `id` of each tensor, model and holder of a model that is bound for the device."""
         return self._models.union(self.tensors)
 
     def add_function(self, function: Any) -> None:
@@ -117,6 +117,10 @@ class DevicePlacement:
                 if not (is_empty or is_plain(value) or id(value) in self._seen):
                     self._seen.add(id(value))
                     pending.append(self._look_into(value, in_module))
+
+    def add_holder(self, holder: object) -> None:
+        """An object whose every model moves, so that its record of their device must follow."""
+        self._models.add(id(holder))
 
     def _add_tensor(self, tensor: torch.Tensor) -> None:
         self.tensors[id(tensor)] = tensor

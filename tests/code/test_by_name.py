@@ -20,14 +20,17 @@ LOOKUPS = {
     "a frame": "eval(name, sys._getframe().f_globals)",
     "a library": "pkgutil.resolve_name('__main__:' + name)",
     "pandas": "len(frame.query('a < @' + name))",
+    "pandas.eval": "pandas.eval(name)",
+    "pandas.eval by another name": "evaluate(name)",
 }
 
 
 @pytest.fixture
 def with_lookup(cell, request):
     cell("import pkgutil, sys\nCUT = 1\ndef helper(): return CUT\ndef earlier(): return helper()")
-    if request.param == "pandas":
-        cell("", frame=pytest.importorskip("pandas").DataFrame({"a": range(9)}))
+    if request.param.startswith("pandas"):
+        pandas = pytest.importorskip("pandas")
+        cell("", pandas=pandas, evaluate=pandas.eval, frame=pandas.DataFrame({"a": range(9)}))
     cell(f"def look(name): return {LOOKUPS[request.param]}")
     cell(f"def look_for_literal(): name = 'CUT'; return {LOOKUPS[request.param]}".replace("@' + name", "@CUT'"))
     return cell
@@ -50,6 +53,13 @@ def test_a_global_that_a_string_literal_names_has_todays_value(solo, with_lookup
         cell(f"CUT = {value}")
         assert solo.submit(cell.look_for_literal).result() == value
         assert list(solo.map(lambda function: function(), [cell.look_for_literal])) == [value]
+
+
+def test_a_misspelt_column_gets_no_note_about_globals(solo):
+    frame = pytest.importorskip("pandas").DataFrame({"a": [1]})
+    error = solo.submit(lambda: frame.query("b > 0")).exception()
+    assert "'b' is not defined" in str(error)
+    assert NOTE not in notes(error)
 
 
 def test_the_module_itself_comes_back_as_the_callers(solo, cell):

@@ -2,7 +2,10 @@
 
 import sys
 
+import numpy as np
 import pytest
+
+from gpupool._code import reachable
 
 pytestmark = pytest.mark.also_ray
 
@@ -11,6 +14,9 @@ JOBS = {
     "nested, and late in the list": "[*[lambda: SETTINGS and LR * Job.sign] * 5, partial(apply, {'a': [Job()]})]",
     "bound methods": "tuple(Job().__call__ for _ in range(6))",
     "an array": "numpy.array([Job() for _ in range(6)])",
+    "arrays in a list": "[partial(apply, {'a': part, 'b': []}) for part in numpy.array([[Job()]] * 6)]",
+    "plain records with a cycle": "[partial(apply, (loop := {'a': [Job()]}).update(loop=loop) or loop)] * 6",
+    "a library's subclass": "[abc.ABCMeta('Made', (Job,), {'__module__': 'abc'})()] * 6",
 }
 
 
@@ -18,7 +24,7 @@ JOBS = {
 @pytest.mark.parametrize("jobs", JOBS.values(), ids=JOBS)
 def test_a_maps_items_see_the_globals_of_the_call(solo, cell, gate, jobs, change):
     cell("""
-        import numpy
+        import abc, numpy
         from functools import partial
         LR, SETTINGS = 1, {"lr": 1}
         class Job:
@@ -36,6 +42,18 @@ def test_a_maps_items_see_the_globals_of_the_call(solo, cell, gate, jobs, change
         expected.append([job() for job in cell.jobs])
     gate.open()
     assert [list(results) for results in maps] == expected
+
+
+def test_code_is_found_behind_plain_data_that_is_shared_deep_or_circular():
+    def function():
+        pass
+
+    circular, deep, shared = [], [function], [[[0]]] * 1000
+    circular += circular, circular
+    for _ in range(50):
+        deep = [{"key": deep}]
+    for roots in ([circular, deep], [shared] * 1000 + [(deep,)], [{"key": np.array([function])}]):
+        assert list(reachable.code_in(roots, reachable.members)) == [function]
 
 
 def test_items_whose_code_will_not_pickle_each_fail_and_the_others_run(solo, cell):
@@ -121,6 +139,20 @@ def test_a_dict_that_a_packages_hook_fills_is_the_one_that_its_model_holds(solo,
         assert list(solo.map(function, range(3))) == [0, 1, 2]
     assert solo.submit(cell.given, cell.model, 7).result() == 7
     assert solo.submit(lambda model: (model.outputs, model.calls), cell.model).result() == ({"last": -1}, [1])
+
+
+def test_so_is_a_dict_of_one_of_the_packages_classes(solo, new_module):
+    package = new_module("""
+        class Store: outputs = {}
+        class Model:
+            def __init__(self): self.outputs = Store.outputs
+            def __call__(self, x):
+                Store.outputs["last"] = x
+                return self.outputs["last"]
+    """).load()
+    model = package.Model()
+    model(-1)
+    assert list(solo.map(model, range(3))) == [0, 1, 2]
 
 
 def test_a_dict_that_a_package_only_reads_is_copied(solo, new_module):

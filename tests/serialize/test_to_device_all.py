@@ -11,6 +11,7 @@ from torch.utils.data import DataLoader, TensorDataset, WeightedRandomSampler
 
 from gpupool import GPUPoolExecutor, current_worker, split_on_oom
 from gpupool._code.caller.placement import pickle_placed
+from gpupool._serialize import decode
 from tests.support.tasks import train
 
 
@@ -129,6 +130,19 @@ def test_all_trains_a_global_model_with_its_global_optimizer(everything, cell):
     cell("def task(x): return train(model, optimizer, x, 2)[0]", train=train, model=model, optimizer=optimizer)
     trained = everything.submit(cell.task, x).result()
     torch.testing.assert_close(trained.weight, cell.task(x).weight)
+
+
+class Embedder:
+    def __init__(self):
+        self.model, self.device = nn.Identity(), "cpu"
+
+
+@pytest.mark.parametrize(("to_device", "expected"), [("all", "meta"), (True, "cpu")])
+def test_under_all_the_holder_of_a_model_says_where_that_has_gone(to_device, expected):
+    holder, settings = Embedder(), types.SimpleNamespace(device="cpu")
+    pickled = pickle_placed((holder, settings), "it", to_device, None, (holder, settings))
+    arrived = decode.load(decode.Payload(pickled.encoding, pickled.data), [], torch.device("meta"))
+    assert [one.device for one in (*arrived, holder)] == [expected, "cpu", "cpu"]
 
 
 class Immutable:

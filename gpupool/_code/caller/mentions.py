@@ -20,14 +20,21 @@ def _is_frame_reader(module: str) -> bool:
     return module.partition(".")[0] in bytecode.FRAME_READERS
 
 
-def any_reads_frames(values: list[Any]) -> bool:
-    """Whether any is `__main__` itself, or is a module or function of a library that reads its caller's globals."""
+def any_reads_frames(values: list[Any], calls_eval: bool) -> bool:
+    """Whether any is `__main__` itself, or is a module or function of a library that reads its caller's globals.
+
+    `calls_eval` says that the code which uses them calls `eval` on some global.
+    """
     for value in values:
         if type(value) is types.ModuleType:
             if value.__name__ == "__main__" or _is_frame_reader(value.__name__):
                 return True
-        elif type(value) in _FUNCTIONS and _is_frame_reader(str(getattr(value, "__module__", ""))):
-            return True
+            if value.__name__ == "pandas" and calls_eval:
+                return True
+        elif type(value) in _FUNCTIONS:
+            module = str(getattr(value, "__module__", ""))
+            if _is_frame_reader(module) or (module.startswith("pandas") and value.__name__ in ("eval", "query")):
+                return True
     return False
 
 

@@ -8,13 +8,25 @@ import collections
 import functools
 import sys
 import types
+from collections.abc import Mapping
 from typing import Any
 
 from gpupool._code import bytecode, introspect
 
 _CONTAINERS = (dict, list, set, collections.deque)
-# A module's name, and the name of a global there.
+# A module's name, and the name of a global there or of that global's attribute, as in `Store.outputs`.
 Place = tuple[str, str]
+
+
+def _attributes_within(module: str, value: Any) -> Mapping[str, Any]:
+    """Those of a module or class of the same package as `module`. Another's, such as `sys.path`, are no outputs."""
+    if type(value) is types.ModuleType:
+        home = value.__name__
+    elif issubclass(type(value), type):
+        home = str(value.__module__)
+    else:
+        return {}
+    return vars(value) if home.partition(".")[0] == module.partition(".")[0] else {}
 
 
 @functools.lru_cache(maxsize=4096)
@@ -26,6 +38,10 @@ def _filled_by_code(code: types.CodeType, module: str) -> tuple[Place, ...]:
     for one in codes:  # it grows meanwhile
         values = {name: namespace.get(name) for name in bytecode.all_names(one)}
         containers = {name for name, value in values.items() if issubclass(type(value), _CONTAINERS)}
+        for name, value in values.items():
+            attributes = _attributes_within(module, value)
+            held = [key for key in values if issubclass(type(attributes.get(key)), _CONTAINERS)] if attributes else []
+            containers.update(f"{name}.{key}" for key in held)
         if containers:
             places += [(module, name) for name in sorted(containers & bytecode.filled_globals(one))]
         for value in values.values():
@@ -56,5 +72,7 @@ def filled_by(named: Any) -> tuple[Place, ...]:
 def at(place: Place) -> Any:
     """The container that is there now, or None."""
     module, name = place
-    value = getattr(sys.modules.get(module), name, None)
+    value = sys.modules.get(module)
+    for step in name.split("."):
+        value = getattr(value, step, None)
     return value if issubclass(type(value), _CONTAINERS) else None

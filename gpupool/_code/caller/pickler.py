@@ -142,6 +142,7 @@ class ClassByValue:
         cls = self.cls
         create, arguments, (members, slots), _, _, fill = of_libraries.reduce_class(cls)
         members.pop("__slotnames__", None)  # pickling an instance adds it, and that is no change
+        of_libraries.drop_pydantic_scope(members)
         enum_attributes = {}
         if issubclass(cls, enum.Enum):
             enum_attributes = {member.name: _enum_attributes(member) for member in cls}
@@ -270,7 +271,7 @@ class PickledCall(PickledValue):
 
     def _mention_for_function(self, function: types.FunctionType, lookups: bytecode.Lookups, used: list[Any]) -> None:
         """The names in its hints and its string literals. `used` are the values that its instructions name."""
-        if lookups.evaluates or (used and mentions.any_reads_frames(used)):
+        if lookups.evaluates or (used and mentions.any_reads_frames(used, lookups.calls_eval)):
             self.looks_by_name = True
             self._mention(lookups.words, function.__globals__)
         elif lookups.queries and "pandas" in sys.modules:

@@ -7,6 +7,7 @@ from torch.utils.data import DataLoader, Dataset, Sampler
 
 from gpupool._code.caller.pickler import PickledCall
 from gpupool._options import ToDevice
+from gpupool._serialize.reducers import device_records
 from gpupool._serialize.to_device import DevicePlacement, moves_itself
 
 # Their tensors are read in forks, or by torch's generators on the CPU.
@@ -32,6 +33,8 @@ class _Survey(PickledCall):
         elif isinstance(obj, torch.Tensor) or moves_itself(obj):
             self._placement.add_arguments([obj])
             return _NOTHING
+        elif device_records.has_record(obj):
+            self._placement.add_holder(obj)
         return super().reducer_override(obj)
 
 

@@ -64,6 +64,9 @@ def note_on(error: BaseException) -> str | None:
         is_lookup = is_evaluated if type(error) is NameError else "globals" in code.co_names
         is_in_script = frames[-1].f_globals.get("__name__") == "__main__"
         return _ONLY_WHAT_IS_USED if is_lookup and is_in_script else None
+    # That is `pandas.eval` alone. Under `DataFrame.eval` or `query`, a bare name is a column.
+    if type(error).__name__ == "UndefinedVariableError" and [one.f_code.co_name for one in frames].count("eval") == 1:
+        return _ONLY_WHAT_IS_USED
     return _ONLY_WHAT_IS_USED if _NOT_FOUND.search(str(error)) else None
 
 

@@ -5,13 +5,14 @@ from collections.abc import Callable, Container
 from typing import Any, NoReturn, Protocol
 
 from gpupool._errors import TransferError
-from gpupool._internals import of_torch
+from gpupool._internals import of_libraries, of_torch
 from gpupool._serialize.reducers import (
     arrow_reducer,
     file_reducers,
     graph_reducers,
     optimizer_reducer,
     other_reducers,
+    pipelines,
     triton_reducer,
 )
 
@@ -26,12 +27,15 @@ class Pickler(Protocol):
     def can_pickle(self, value: object) -> bool: ...
 
 
+Reducer = Callable[[Any, Pickler], Any]
+
+
 def _refuse_future() -> NoReturn:
     raise TransferError("a Future stays in its own process. Pass its result, future.result(), in its place.")
 
 
 # By a class's name: its top-level package, and its reducer.
-_REDUCERS: dict[str, tuple[str, Callable[[Any, Pickler], Any]]] = {
+_REDUCERS: dict[str, tuple[str, Reducer]] = {
     "Array": ("pyarrow", lambda obj, _: arrow_reducer.reduce_array(obj)),
     "BZ2File": ("bz2", lambda obj, _: file_reducers.reduce_compressed(obj)),
     "DynamoConfigPatchProxy": ("torch", lambda obj, _: (of_torch.config_patch, (obj.changes,))),
@@ -48,20 +52,21 @@ _REDUCERS: dict[str, tuple[str, Callable[[Any, Pickler], Any]]] = {
     "Node": ("torch", lambda obj, _: graph_reducers.reduce_node(obj)),
     "OptimizedModule": ("torch", lambda obj, _: graph_reducers.reduce_compiled_module(obj)),
     "Optimizer": ("torch", lambda obj, p: optimizer_reducer.reduce_optimizer(obj, p.can_pickle)),
+    "Pipeline": ("transformers", lambda obj, _: pipelines.reduce_pipeline(obj)),
+    "ValidateCallWrapper": ("pydantic", lambda obj, _: of_libraries.reduce_validated_call(obj)),
     "ZipFile": ("zipfile", lambda obj, _: file_reducers.reduce_zip(obj)),
     "ZstdFile": ("compression", lambda obj, _: file_reducers.reduce_compressed(obj)),
 }
 
 
-def reduce(obj: object, pickler: Pickler) -> Any:
-    """`NotImplemented` if no base of its class is listed, or the class has its own way to pickle."""
-    kind = type(obj)
+def reducer_for(kind: type) -> Reducer | None:
+    """None if no base of the class is listed, or it has its own way to pickle."""
     for base in kind.__mro__:
         if base.__name__ in _REDUCERS:
             package, reducer = _REDUCERS[base.__name__]
             if base.__module__.partition(".")[0] == package and _pickles_as(kind, base):
-                return reducer(obj, pickler)
-    return NotImplemented
+                return reducer
+    return None
 
 
 def _pickles_as(kind: type, base: type) -> bool:

@@ -36,14 +36,19 @@ def _arrived(before: torch.device | str) -> torch.device | str:
     return target.type if isinstance(before, str) else target
 
 
+def has_record(obj: Any) -> bool:
+    attributes = getattr(obj, "__dict__", None)
+    if type(attributes) is not dict or not ("device" in attributes or "_device" in attributes):
+        return False
+    return hasattr(type(obj), "to") or any(isinstance(value, torch.nn.Module) for value in attributes.values())
+
+
 def update(obj: Any, reduction: Any, moving: bool) -> Any:
     """`obj`'s reduction, which may be `NotImplemented`, with each record replaced."""
-    attributes = getattr(obj, "__dict__", None)
-    if type(attributes) is not dict or attributes.keys().isdisjoint(_NAMES):
+    if not has_record(obj):
         return reduction
-    records = [name for name in _NAMES if will_change(attributes.get(name), moving)]
-    is_model = hasattr(type(obj), "to") or any(isinstance(value, torch.nn.Module) for value in attributes.values())
-    if not (records and is_model) or type(obj) in copyreg.dispatch_table:
+    records = [name for name in _NAMES if will_change(vars(obj).get(name), moving)]
+    if not records or type(obj) in copyreg.dispatch_table:
         return reduction
     parts = obj.__reduce_ex__(5) if reduction is NotImplemented else reduction
     if isinstance(parts, str) or len(parts) < 3:

@@ -16,7 +16,9 @@ def reduce_exception(error: BaseException) -> Any:
     if kind in copyreg.dispatch_table or any(isinstance(method, types.FunctionType) for method in own):
         return NotImplemented
     standard: Any = error.__reduce__()
-    _, arguments, *rest = standard
+    make, arguments, *rest = standard
+    if make is not kind:  # a compiled class with its own way, such as pydantic's `ValidationError`
+        return NotImplemented
     attributes = dict(rest[0] or {}) if rest else {}
     names = [*of_python.slot_names(kind)]
     names += [name for base, extra in _EXTRA.items() if isinstance(error, base) for name in extra]

@@ -31,7 +31,10 @@ def hooks_of(owner: object) -> dict[str, Any]:
 
 
 def reduce_handle(handle: RemovableHandle) -> Any:
-    """Torch's own pickle cannot be loaded if one of the handle's dicts has gone, as an empty one has after a trip."""
+    """It keeps only the dicts that list its hook.
+
+    A module's empty dicts are made anew on arrival, and torch can neither copy nor save a handle whose dict has gone.
+    """
     hooks, number, options = handle.__getstate__()  # type: ignore[no-untyped-call]
-    alive = tuple(one for one in options if one is not None)
-    return object.__new__, (RemovableHandle,), (hooks, number, alive)
+    listing = tuple(one for one in options if one is not None and number in one)
+    return object.__new__, (RemovableHandle,), (hooks, number, listing)

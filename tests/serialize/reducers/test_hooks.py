@@ -1,5 +1,7 @@
 """Hooks arrive, run, can be removed by their handles, and are not displaced by new ones."""
 
+import copy
+
 import pytest
 import torch
 from torch import nn
@@ -113,3 +115,18 @@ def test_a_parameter_keeps_the_dtype_of_its_gradient(solo):
     weight.grad_dtype = torch.float32
     weight.grad = torch.ones(1)
     assert solo.submit(lambda weight: weight.sum().backward() or weight.grad, weight).result().dtype == torch.float32
+
+
+@pytest.mark.parametrize("with_kwargs", [False, True])
+def test_a_model_that_holds_its_handle_can_be_copied(arrive, with_kwargs):
+    def make():
+        model = nn.Identity()
+        model.handle = model.register_forward_hook(lambda *args: args[-1] * 10, with_kwargs=with_kwargs)
+        return model
+
+    def use(model):
+        copied = copy.deepcopy(model)
+        copied.handle.remove()
+        return model(1), copied(1)
+
+    assert arrive(make, use) == (10, 1)
