@@ -1,6 +1,7 @@
 """Sharpen the photographs in a folder on every GPU, or on the CPU where there is none.
 
 Each NAME is written to the output folder as NAME.png, so cat.jpg and cat.png both survive.
+Each output records which version of its source it was made from, so a second run makes only what is missing or old.
 """
 
 import argparse
@@ -10,18 +11,16 @@ import statistics
 import sys
 import tempfile
 import timeit
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, PngImagePlugin
 from torch.nn import functional
 
 from gpupool import GPUPoolExecutor
-
-# Decoding and encoding take far longer than the filter, so one GPU has room for several workers.
-WORKERS_PER_DEVICE = min(4, os.cpu_count() or 1)
 
 BUNDLED = (
     "retina.jpg hubble_deep_field.jpg motorcycle_left.png motorcycle_right.png astronaut.png ihc.png "
@@ -29,11 +28,16 @@ BUNDLED = (
 )
 
 
-def sharpen(pixels: torch.Tensor) -> torch.Tensor:
-    """An unsharp mask over uint8 pixels of shape (height, width, channels)."""
-    planes = pixels.permute(2, 0, 1).float()
-    blurred = functional.avg_pool2d(functional.pad(planes, (2, 2, 2, 2), mode="replicate"), 5, stride=1)
-    return (2 * planes - blurred).round().clamp(0, 255).byte().permute(1, 2, 0)
+class Job(NamedTuple):
+    source: Path
+    version: str
+    target: Path
+
+
+def version_of(path: Path) -> str:
+    """It changes when the file is edited or replaced."""
+    info = path.stat()
+    return f"{info.st_ino} {info.st_size} {info.st_mtime_ns} {info.st_ctime_ns}"
 
 
 def read(path: Path) -> Image.Image:
@@ -48,19 +52,52 @@ def read(path: Path) -> Image.Image:
     return image.convert(mode + "A" if image.has_transparency_data else mode)
 
 
-def process(source: Path, target: Path) -> tuple[bool, str]:
-    """One task: whether `target` was written, and a line that says what happened."""
+def load(job: Job) -> np.ndarray:
+    """In a CPU worker."""
     try:
-        image = read(source)
-    except Exception as error:  # Pillow's decoders raise many kinds
-        return False, f"skipped {source.name}: {error}"
-    device = "cuda" if torch.cuda.is_available() else "cpu"  # a worker sees only its own GPU
-    pixels = torch.from_numpy(np.atleast_3d(np.array(image))).to(device)
-    result = Image.frombytes(image.mode, image.size, sharpen(pixels).contiguous().cpu().numpy().tobytes())
-    if image.has_transparency_data:
-        result.putalpha(image.getchannel("A"))
-    result.save(target, compress_level=1)
-    return True, f"{source.name}: {image.width}x{image.height} on {device}"
+        return np.atleast_3d(np.array(read(job.source)))
+    except OSError as error:  # that class is kept for a failure to write, which ends the run
+        raise ValueError(error) from error
+
+
+def sharpen(pixels: torch.Tensor) -> torch.Tensor:
+    """On the device: an unsharp mask over uint8 pixels of shape (batch, height, width, channels). Alpha is kept."""
+    planes = pixels.permute(0, 3, 1, 2).float()
+    blurred = functional.avg_pool2d(functional.pad(planes, (2, 2, 2, 2), mode="replicate"), 5, stride=1)
+    result = (2 * planes - blurred).round().clamp(0, 255).byte().permute(0, 2, 3, 1)
+    if pixels.shape[-1] in (2, 4):
+        result[..., -1] = pixels[..., -1]
+    return result
+
+
+def save(job: Job, pixels: torch.Tensor) -> str:
+    """In a CPU worker. Returns the picture's size."""
+    image = Image.fromarray(pixels.squeeze(2).numpy())
+    notes = PngImagePlugin.PngInfo()
+    notes.add_text("source version", job.version)
+    image.save(job.target, compress_level=1, pnginfo=notes)
+    return f"{image.width}x{image.height}"
+
+
+def process(ex: GPUPoolExecutor, jobs: list[Job]) -> Iterator[str | BaseException]:
+    # Photographs are large and of many sizes, so each is a batch.
+    return ex.map_batches(sharpen, jobs, preprocess=load, postprocess=save, batch_size=1, return_exceptions=True)
+
+
+def is_done(job: Job) -> bool:
+    """The output is its own record. A checkpoint would not notice that it had been deleted."""
+    try:
+        with Image.open(job.target) as image:
+            image.verify()  # a kill may have left half of it
+            return image.info.get("source version") == job.version
+    except Exception:  # Pillow raises many kinds
+        return False
+
+
+def plain_loop(jobs: list[Job], device: str) -> None:
+    for job in jobs:
+        batch = torch.from_numpy(load(job))[None].to(device)
+        save(job, sharpen(batch)[0].cpu())
 
 
 def warm_seconds(run: Callable[[], object]) -> float:
@@ -68,18 +105,18 @@ def warm_seconds(run: Callable[[], object]) -> float:
     return statistics.median(timeit.repeat(run, number=1, repeat=5))
 
 
-def compare(ex: GPUPoolExecutor, sources: list[Path], targets: list[Path]) -> None:
-    pool = warm_seconds(lambda: list(ex.map(process, sources, targets)))
+def compare(ex: GPUPoolExecutor, jobs: list[Job], device: str) -> None:
+    pool = warm_seconds(lambda: list(process(ex, jobs)))
     with tempfile.TemporaryDirectory() as folder:
-        copies = [Path(folder, target.name) for target in targets]
-        loop = warm_seconds(lambda: list(map(process, sources, copies)))
-        for target, copy in zip(targets, copies, strict=True):
-            if target.read_bytes() != copy.read_bytes():
-                sys.exit(f"{target} differs from the plain loop's output")
-    print("Both ran the same function (decode, filter, encode, write), and their outputs are equal.")
+        copies = [job._replace(target=Path(folder, job.target.name)) for job in jobs]
+        loop = warm_seconds(lambda: plain_loop(copies, device))
+        for job, copy in zip(jobs, copies, strict=True):
+            if job.target.read_bytes() != copy.target.read_bytes():
+                sys.exit(f"{job.target} differs from the plain loop's output")
+    print("Both ran the same functions (decode, filter, encode and write), and their outputs are equal.")
     print("Warm times, the median of 5 passes:")
-    print(f"  plain loop  {loop:.3f} s  one process, one device")
-    print(f"  ex.map      {pool:.3f} s  {WORKERS_PER_DEVICE} workers per device, {loop / pool:.2f}x the speed")
+    print(f"  plain loop      {loop:.3f} s  one process, one device")
+    print(f"  ex.map_batches  {pool:.3f} s  {loop / pool:.2f}x the speed")
 
 
 def find_photos(folder: Path | None) -> list[Path]:
@@ -115,18 +152,27 @@ def main() -> None:
     arguments = parser.parse_args()
     sources = find_photos(arguments.folder)
     targets = make_targets(sources, arguments.out)
+    jobs = [Job(source, version_of(source), target) for source, target in zip(sources, targets, strict=True)]
+    missing = [job for job in jobs if not is_done(job)]
 
-    with GPUPoolExecutor(workers_per_device=WORKERS_PER_DEVICE) as ex:
-        done = {}
-        for source, target, (written, line) in zip(sources, targets, ex.map(process, sources, targets), strict=True):
-            print(line, file=sys.stdout if written else sys.stderr)
-            if written:
-                done[source] = target
-        if not done:
+    with GPUPoolExecutor() as ex:
+        device, _, _ = ex.stats()[0].device.partition(":")
+        skipped = set()
+        for job, result in zip(missing, process(ex, missing), strict=True):
+            if isinstance(result, OSError):
+                raise result
+            if isinstance(result, BaseException):
+                print(f"skipped {job.source.name}: {result}", file=sys.stderr)
+                skipped.add(job)
+            else:
+                print(f"{job.source.name}: {result} on {device}")
+        if len(skipped) == len(jobs):
             sys.exit(f"No file in {sources[0].parent} is a readable image.")
-        print(f"Wrote {len(done)} of {len(sources)} files to {arguments.out}")
+        print(f"Wrote {len(missing) - len(skipped)} of {len(jobs)} files to {arguments.out}")
+        if len(missing) < len(jobs):
+            print(f"Kept {len(jobs) - len(missing)} from an earlier run")
         if arguments.compare:
-            compare(ex, list(done), list(done.values()))
+            compare(ex, [job for job in jobs if job not in skipped], device)
 
 
 if __name__ == "__main__":

@@ -45,6 +45,7 @@ def test_a_folder_of_every_kind_of_file(album, tmp_path):
     Image.fromarray(RGB[::-1]).save(album / "cat.jpg")
     Image.fromarray(GREY).save(album / "grey.png")
     Image.fromarray(NOISE).save(album / "alpha.png")
+    Image.fromarray(NOISE[..., :2]).save(album / "grey-alpha.png")
     Image.fromarray(RGB).quantize(16).save(album / "palette.gif")
     Image.fromarray(GREY.astype(np.uint16) * 257).save(album / "deep.png")
     Image.fromarray(RGB[:1, :1]).save(album / "dot.png")
@@ -63,6 +64,7 @@ def test_a_folder_of_every_kind_of_file(album, tmp_path):
         "cat.jpg": sharpened(pixels_of(album / "cat.jpg")),
         "grey.png": sharpened(GREY),
         "alpha.png": np.dstack([sharpened(RGB), NOISE[..., 3]]),
+        "grey-alpha.png": np.dstack([sharpened(GREY), NOISE[..., 1]]),
         "palette.gif": sharpened(pixels_of(album / "palette.gif", "RGB")),
         "deep.png": sharpened(GREY),
         "dot.png": RGB[:1, :1],
@@ -74,6 +76,28 @@ def test_a_folder_of_every_kind_of_file(album, tmp_path):
     assert "skipped notes.txt" in done.stderr
     assert "skipped cut.png" in done.stderr
     assert contents(album) == before
+
+
+def test_a_second_run_makes_only_what_is_missing_old_or_cut_short(album, tmp_path):
+    for name in ("edited", "deleted", "cut"):
+        Image.fromarray(RGB).save(album / f"{name}.png")
+    out = tmp_path / "out"
+    run_python(PHOTOS, album, "--out", out)
+    Image.fromarray(RGB[::-1]).save(album / "edited.png")
+    (out / "deleted.png.png").unlink()
+    (out / "cut.png.png").write_bytes((out / "cut.png.png").read_bytes()[:2000])
+    kept = (out / "cat.png.png").stat().st_mtime_ns
+
+    assert "Wrote 3 of 4" in run_python(PHOTOS, album, "--out", out).stdout
+
+    assert (out / "cat.png.png").stat().st_mtime_ns == kept
+    for source in album.iterdir():
+        np.testing.assert_array_equal(pixels_of(out / f"{source.name}.png"), sharpened(pixels_of(source)))
+
+
+def test_an_output_that_cannot_be_written_stops_the_run(album, tmp_path):
+    (tmp_path / "out/cat.png.png").mkdir(parents=True)
+    assert "Stopped" in run_python(PHOTOS, album, "--out", tmp_path / "out", status=1).stderr
 
 
 def test_a_missing_or_empty_folder_is_an_error(tmp_path):

@@ -1,8 +1,10 @@
 """Many checks in one script, each reported as a test of its own: a fresh interpreter is expensive."""
 
+import contextlib
 import functools
 import json
 import re
+import sqlite3
 import subprocess
 import sys
 import tempfile
@@ -55,3 +57,10 @@ def _failures(script, python):
     failures = dict(json.loads(line.removeprefix(MARK)) for line in lines if line.startswith(MARK))
     clean = status == 0 and "most recent call" not in stderr
     return {**failures, CLEAN_EXIT: None if clean else f"exit status: {status}\n{stderr}"}
+
+
+def stored_results(checkpoint):
+    """How many results have ever been computed for this file."""
+    with contextlib.closing(sqlite3.connect(checkpoint)) as database:
+        [(count,)] = database.execute("SELECT count(*) FROM results")
+    return count
