@@ -140,6 +140,27 @@ def test_an_interrupt_stops_the_work_and_keeps_the_model(kernel, named_gates, ea
     assert held.arrivals() == running
 
 
+def test_map_batches_takes_a_cells_functions_and_an_interrupt_stops_it(kernel, named_gates):
+    held, *_ = named_gates("held", "before", "after")
+    kernel.run("""
+        def parse(text): return held.hold(0) if text == "held" else int(text)
+        def scale(batch): return batch * FACTOR
+        def label(text, row): return f"{text}: {row}"
+        def run(texts): return list(ex.map_batches(scale, texts, preprocess=parse, postprocess=label, batch_size=2))
+        FACTOR = 10
+    """)
+    assert kernel.value("run(['1', '2', '3'])") == str(["1: 10", "2: 20", "3: 30"])
+    loaded = kernel.value("models(before)")
+    cell = kernel.start("run(['held'] * 1000)")
+    held.wait_for()
+    kernel.interrupt()
+    kernel.finish(cell, error="KeyboardInterrupt")
+    # The gate is still shut, so these need CPU workers that have left it.
+    assert kernel.value("FACTOR = 2; set(run(['4'] * 1000))") == str({"4: 8"})
+    assert not held.was_given_up_on()
+    assert kernel.value("models(after)") == loaded
+
+
 def test_an_interrupt_spares_the_work_of_other_cells(kernel, named_gates):
     background, held = named_gates("background", "held")
     kernel.run("training = ex.submit(background.hold, 'trained')")

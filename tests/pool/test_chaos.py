@@ -9,12 +9,14 @@ import random
 import signal
 import time
 
+import psutil
 import pytest
 import torch
 
 from gpupool import TaskInterruptedError, WorkerCrashedError
 from tests.support import leaks
-from tests.support.faults import wait_until_gone
+from tests.support.checks import stored_results
+from tests.support.faults import segfault, wait_until_gone
 from tests.support.gates import PATIENCE, eventually
 from tests.support.scripts import ROOT, run_python
 from tests.support.tasks import LARGE, SMALL
@@ -97,6 +99,64 @@ def test_chaos(new_pool, tmp_path, seed):
     eventually(lambda: leaks.shared_memory() <= memory, "the memory to be freed", patience=20)
 
 
-def test_the_long_form_passes_when_shrunk():
-    done = run_python(ROOT / "benchmarks" / "chaos.py", "--tasks", 1500, "--kills", 10, "--workers", 2)
+def one_round_of_batches(executor, chance, checkpoint):
+    """Kill workers of both kinds during a `map_batches` that has bad items. Returns the results, by item."""
+    count = 20 * TASKS
+    crashing, *corrupt = chance.sample(range(count), 8)
+    size = chance.choice([SMALL, LARGE // 8])
+
+    def decode(number):
+        if number in corrupt:
+            raise ValueError(number)
+        if number == crashing:
+            segfault()
+        return torch.full((size,), number)
+
+    results = executor.map_batches(
+        lambda x: (x.mul_(2), [os.getpid()] * len(x)),
+        range(count),
+        batch_size=4,
+        preprocess=decode,
+        postprocess=lambda number, row: (number, *row, os.getpid()),
+        cpu_workers=4,
+        return_exceptions=True,
+        checkpoint=checkpoint,
+    )
+    moments = sorted(chance.sample(range(count // 2), 4))
+    outputs = {}
+    for number, got in enumerate(results):
+        if number in corrupt:
+            assert (type(got), got.args) == (ValueError, (number,))
+        elif number == crashing:
+            assert type(got) is WorkerCrashedError
+        else:
+            item, outputs[number], *pids = got
+            assert item == number
+            victim = pids[len(moments) % 2]  # a GPU worker and a CPU worker in turn
+            if moments and number >= moments[0] and victim in leaks.workers():
+                moments.pop(0)
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    psutil.Process(victim).kill()
+                wait_until_gone(victim)
+    assert (number, moments) == (count - 1, [])
+    return outputs
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_chaos_in_map_batches(new_pool, tmp_path, seed):
+    chance = random.Random(seed)
+    workers, memory = leaks.workers(), leaks.shared_memory()
+    with new_pool(2, devices=None, retries=2) as executor:
+        rounds = [one_round_of_batches(executor, chance, checkpoint) for checkpoint in (None, tmp_path / "job.db")]
+    assert all(bool((got == 2 * number).all()) for outputs in rounds for number, got in outputs.items())
+    assert stored_results(tmp_path / "job.db") == len(rounds[1])
+    del rounds
+    gc.collect()
+    eventually(lambda: leaks.workers() <= workers, "the workers to end", patience=20)
+    eventually(lambda: leaks.shared_memory() <= memory, "the memory to be freed", patience=20)
+
+
+@pytest.mark.parametrize("form", [[], ["--batches"]], ids=["map", "map_batches"])
+def test_the_long_form_passes_when_shrunk(form):
+    done = run_python(ROOT / "benchmarks" / "chaos.py", "--tasks", 1500, "--kills", 10, "--workers", 2, *form)
     assert "1,500 tasks, 10 kills" in done.stdout
