@@ -69,7 +69,7 @@ def tokenizer_of(model: Model) -> "Tokenizer":
     batch = {name: torch.tensor([ids], device=loaded.device) for name, ids in tokenize(tokenizer, sample).items()}
     ours, theirs = embed(model, batch)[0], loaded.encode(sample)
     if ours.shape != theirs.shape or not np.allclose(ours, theirs, rtol=1e-2, atol=1e-2):
-        sys.exit(f"{model.name} does more to a text than tokenize it, such as adding a prompt. Add that to `tokenize`.")
+        sys.exit(f"{model.name} does more to a text than tokenize it, such as adding a prompt. This example cannot.")
     return tokenizer
 
 

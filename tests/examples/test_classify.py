@@ -94,5 +94,8 @@ def test_a_missing_folder_or_an_output_among_the_photographs_is_an_error(album):
 @pytest.mark.slow
 def test_resnet_50s_labels_match_a_plain_loops(transformers, album, tmp_path):
     run_python(CLASSIFY, album, cwd=tmp_path)
-    labels = assert_matches_a_plain_loop(transformers, "microsoft/resnet-50", album, tmp_path / "labels.jsonl")
+    # Found by another process, since the hub's client would keep a connection open in this one.
+    finding = "from huggingface_hub import hf_hub_download as get; print(get('microsoft/resnet-50', 'config.json'))"
+    config = run_python("-c", finding).stdout.strip()
+    labels = assert_matches_a_plain_loop(transformers, Path(config).parent, album, tmp_path / "labels.jsonl")
     assert "cat" in labels["chelsea.png"] and labels["coffee.png"] == "espresso"

@@ -15,7 +15,17 @@ from tests.conftest import has_gpu
 from tests.support.scripts import ROOT, run_script
 
 # The names that a page leaves to its reader.
-GIVEN = {"README.md": "import torch\nmodel, batches = torch.nn.Linear(4, 2), torch.randn(8, 4).split(2)\n"}
+GIVEN = {
+    "README.md": """
+import torch
+model, batches = torch.nn.Linear(4, 2), torch.randn(8, 4).split(2)
+paths = ["a.jpg", "b.jpg"]
+load_image = lambda path: torch.ones(4)
+classify = lambda batch: model(batch).argmax(dim=1)
+"""
+}
+# What a page imports beyond the `test` extra.
+LIBRARIES = {"batch-inference.md": ["pandas", "pyarrow"]}
 ONLY_ON_A_GPU = " on a GPU"
 
 
@@ -42,6 +52,8 @@ FOR_A_CLUSTER = [name for name, program in PROGRAMS.items() if "gpupool.ray" in 
 
 
 def assert_runs(page, folder, **env):
+    for library in LIBRARIES.get(page, []):
+        pytest.importorskip(library)
     program = GIVEN.get(page, "") + PROGRAMS[page]
     output = run_script(folder, program, **env).stdout
     assert first_not_printed(program, output) is None, output
