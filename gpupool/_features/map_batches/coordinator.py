@@ -40,6 +40,13 @@ class Settled(NamedTuple):
     errors: dict[int, BaseException]
 
 
+def shut_down_error() -> RuntimeError:
+    return RuntimeError(
+        "the pool was shut down before this map_batches had ended. It works only as its results are read, "
+        "so read them all inside the `with` block."
+    )
+
+
 def _traceback_in(error: BaseException) -> str:
     return str(error.__cause__ or "")
 
@@ -49,8 +56,8 @@ class Coordinator(Hooks):
 
     def __init__(self, pool: Pool, calls: Calls, stages: CPUStages, window: Window, cpu_workers: int | None) -> None:
         self.cell = ipython.cell
-        # None only wakes the reader, since the window has grown.
-        self.reports: queue.SimpleQueue[Settled | BaseException | None] = queue.SimpleQueue()
+        # None only wakes the reader, since the window has grown. A string is a warning.
+        self.reports: queue.SimpleQueue[Settled | str | BaseException | None] = queue.SimpleQueue()
         self.retried = 0
         self._pool = pool
         self._supervisor = pool.supervisor
@@ -60,7 +67,9 @@ class Coordinator(Hooks):
         self._window = window
         self._cpu_workers = cpu_workers
         self._retries = Retries(pool.retries, are_indices=stages.dataset is not None)
-        self._counters = StageCounters([PREPROCESS, FN, POSTPROCESS] if stages.postprocess else [PREPROCESS, FN])
+        self._counters = StageCounters(
+            [PREPROCESS, FN, POSTPROCESS] if stages.postprocess is not None else [PREPROCESS, FN]
+        )
         # By id.
         self._lanes: dict[int, Lane] = {}
         # A heap, by first item.
@@ -163,7 +172,7 @@ class Coordinator(Hooks):
             self.on_close()
 
     def on_close(self) -> None:
-        self.end(RuntimeError("the pool was shut down before this map_batches had ended"))
+        self.end(shut_down_error())
 
     # Sending.
 
@@ -338,7 +347,7 @@ class Coordinator(Hooks):
         """All of `piece` has failed together: as one batch, or else on its way to becoming batches."""
         if self._is_final(error):
             self.end(error)
-        elif (again := self._retries.after(piece, error, is_batch)) is None:
+        elif (again := self._retries.after(piece, stage, error, is_batch)) is None:
             self._fail_for_good(piece, stage, error, traceback)
         else:
             self.retried += len(piece)
@@ -350,6 +359,8 @@ class Coordinator(Hooks):
     def _settle(self, indices: Sequence[int], values: list[Any], errors: dict[int, BaseException]) -> None:
         self._unsettled -= len(indices) + len(errors)
         if not self._is_over:
+            if self._retries.suspects and (warning := self._retries.passed(indices)):
+                self.reports.put(warning)
             self.reports.put(Settled(indices, values, errors))
 
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from gpupool._errors import TransferError, summarise
 from gpupool._features.map_batches import outputs, rows
+from gpupool._features.map_batches.items import own_copy
 from gpupool._features.map_batches.messages import Failure
 from gpupool._features.map_batches.stages import MOST_BYTES, MOST_SECONDS, POSTPROCESS, PREPROCESS, CPUStages
 from gpupool._protocol.status_page import StatusPage
@@ -98,8 +99,10 @@ class StageRunner:
             try:
                 if stages.dataset is not None:
                     item = stages.dataset[item]
-                    items[position] = item if stages.postprocess else None
-                made.append(rows.take_apart(position, stages.preprocess(item) if stages.preprocess else item, stages))
+                    if stages.postprocess is not None:
+                        item = items[position] = own_copy(item)
+                row = item if stages.preprocess is None else stages.preprocess(item)
+                made.append(rows.take_apart(position, row, stages))
                 nbytes += made[-1].nbytes
             except BaseException as error:
                 failures.append(failure([position], PREPROCESS, error))
@@ -116,7 +119,9 @@ class StageRunner:
             positions = [row.position for row in members]
             try:
                 value = _seal_batch(rows.stack(members, stages, self._allocate), stages.to_device)
-                own = seal([items[position] for position in positions], "an item") if stages.postprocess else None
+                own = None
+                if stages.postprocess is not None:
+                    own = seal([items[position] for position in positions], "an item")
             except BaseException as error:
                 failures.append(failure(positions, "collate_fn" if stages.collate_fn else "stacking", error))
             else:
@@ -135,7 +140,7 @@ class StageRunner:
         failures = []
         for position, item in self._each(opened):
             try:
-                results[position] = function(item, results[position])
+                results[position] = own_copy(function(item, results[position]))
             except BaseException as error:
                 results[position] = None
                 failures.append(failure([position], POSTPROCESS, error))

@@ -6,7 +6,7 @@ import itertools
 import os
 import pathlib
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ from gpupool._serialize.encode import ATOMS
 _WALKER = nested.Walker(sequences=(list, tuple), mappings=dict, opens_dataclasses=True)
 _IMMUTABLE = ATOMS | {pathlib.PosixPath, pathlib.WindowsPath}
 _ROWS_AT_ONCE = 1024
+_DEEPEST = 16
 
 
 def _is_a(value: object, module: str, *names: str) -> bool:
@@ -56,20 +57,46 @@ def _rows_of_table(table: Any) -> Iterator[dict[Any, Any]] | None:
     return itertools.chain.from_iterable(itertools.takewhile(bool, slices))
 
 
-def _own_copy(item: Any) -> Any:
-    """An iterator may refill what it has yielded. `deepcopy` alone would copy all that lies under a tensor's view."""
-    if type(item) in _IMMUTABLE:
-        return item
-    if isinstance(item, torch.Tensor):
-        return item.detach().clone()
-    if type(item) is dict and _IMMUTABLE.issuperset(map(type, item.values())):
-        return item.copy()
-    with contextlib.suppress(Exception):  # pickling it will say what is wrong, for this item alone
-        members = _WALKER.items(item)
-        if members is None:
-            return copy.deepcopy(item)
-        return _WALKER.copy_with(item, {key: _own_copy(member) for key, member in members.items()})
-    return item
+def own_copy(value: Any, copy_other: Callable[[Any], Any] = lambda other: other) -> Any:
+    """For a value whose maker may refill it before it is sent: a copy of its containers, tensors and arrays."""
+    if type(value) in _IMMUTABLE:
+        return value
+    if type(value) is dict and _IMMUTABLE.issuperset(map(type, value.values())):
+        return value.copy()
+    try:
+        return _copy(value, copy_other, _DEEPEST)
+    except RecursionError:  # it may refer to itself
+        with contextlib.suppress(Exception):
+            return copy_other(value)
+    except Exception:  # pickling it will say what is wrong, for this item alone
+        pass
+    return value
+
+
+def _copy(value: Any, copy_other: Callable[[Any], Any], depth: int) -> Any:
+    kind = type(value)
+    if kind in _IMMUTABLE:
+        return value
+    if kind is list and _IMMUTABLE.issuperset(map(type, value)):
+        return value.copy()
+    if kind is np.ndarray and not value.dtype.hasobject:
+        return value.copy("K") if value.flags.writeable or type(value.base) is not bytes else value
+    if isinstance(value, torch.Tensor) and not vars(value):  # `deepcopy` would copy all that lies under a view
+        return value.detach().clone()
+    members = None if _is_more_than_a_tuple(value) else _WALKER.items(value)
+    if members is None:
+        return copy_other(value)
+    if not depth:
+        raise RecursionError
+    copies = {key: _copy(member, copy_other, depth - 1) for key, member in members.items()}
+    return nested.restore_tuple(kind, copies.values()) if isinstance(value, tuple) else _WALKER.copy_with(value, copies)
+
+
+def _is_more_than_a_tuple(value: object) -> bool:
+    """Whether it is a tuple that may hold more than its members, as a file's status does."""
+    if not isinstance(value, tuple) or type(value) is tuple:
+        return False
+    return not nested.is_named_tuple(value) or bool(getattr(value, "__dict__", None))
 
 
 class Items:
@@ -81,6 +108,8 @@ class Items:
                 f"items is one {type(items).__name__}, and map_batches needs many. Pass a list, or a folder's files: "
                 "sorted(Path(folder).iterdir())"
             )
+        if _is_a(items, "datasets", "DatasetDict", "IterableDatasetDict"):
+            raise TypeError(f"items is a {type(items).__name__}. Pass one of its splits: {list(items)}")
         rows = _rows_of_table(items)
         self.dataset = items if rows is None and _is_dataset(items) else None
         self.likely_count: int | None = None
@@ -100,7 +129,9 @@ class Items:
             raise TypeError(f"items must be an iterable, a dataset or a table, not {items!r}")
         if type(items) is list:
             return iter(items.copy())
-        return iter(items) if isinstance(items, tuple | range | np.ndarray) else map(_own_copy, items)
+        if isinstance(items, tuple | range | np.ndarray):
+            return iter(items)
+        return map(own_copy, items, itertools.repeat(copy.deepcopy))
 
     def stop(self, error: Exception) -> None:
         self.error = error

@@ -13,7 +13,7 @@ from gpupool._checkpoint.job import Job
 from gpupool._checkpoint.store import Entry, Store
 from gpupool._code.caller import importable
 from gpupool._errors import GPUPoolError, summarise
-from gpupool._features.map_batches.coordinator import Coordinator, Settled
+from gpupool._features.map_batches.coordinator import Coordinator, Settled, shut_down_error
 from gpupool._features.map_batches.items import Items
 from gpupool._features.map_batches.lane import Lane
 from gpupool._features.map_batches.pieces import Calls, Piece
@@ -22,6 +22,7 @@ from gpupool._features.map_batches.window import Window
 from gpupool._os import forks, interruptible
 from gpupool._pool.pool import INTERRUPT_GRACE, Pool
 from gpupool._pool.reporting.progress import ProgressBar
+from gpupool._warnings import warn
 
 # A slow input is read for this long at a time, so that it holds back no result that is ready.
 _SECONDS_READING = 0.05
@@ -220,11 +221,16 @@ class BatchMap:
             self._window.item_bytes.add(piece.payload.nbytes, len(piece))
         try:
             self._pool.check_open()
-        except (RuntimeError, GPUPoolError) as error:  # earlier results come first
-            self._items.stop(error)
-            self._read = piece.indices[0]
+        except (RuntimeError, GPUPoolError) as error:
+            self._stop_at(piece, error if isinstance(error, GPUPoolError) else shut_down_error())
         else:
-            self._pool.supervisor.mailbox.post(functools.partial(self._coordinator.add, piece))
+            if not self._pool.supervisor.mailbox.post(functools.partial(self._coordinator.add, piece)):
+                self._stop_at(piece, shut_down_error())
+
+    def _stop_at(self, piece: Piece, error: Exception) -> None:
+        """Earlier results come first."""
+        self._items.stop(error)
+        self._read = piece.indices[0]
 
     # Results.
 
@@ -233,9 +239,11 @@ class BatchMap:
             while True:
                 self._receive(self._coordinator.reports.get_nowait())
 
-    def _receive(self, report: Settled | BaseException | None) -> None:
+    def _receive(self, report: Settled | str | BaseException | None) -> None:
         if isinstance(report, BaseException):
             self._ending = report
+        elif isinstance(report, str):
+            warn(report)
         elif report is not None:
             indices, values, errors = report
             if self._store is not None:

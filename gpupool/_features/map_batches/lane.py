@@ -92,6 +92,7 @@ class Lane:
         unfinished = [*self.pieces.values(), *self.batches.values()]
         self.pieces = {}
         self.batches = {}
+        self.ready = []
         return unfinished
 
     def close(self) -> None:

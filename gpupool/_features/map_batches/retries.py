@@ -5,12 +5,22 @@ import contextlib
 import copy
 import math
 import reprlib
+from collections.abc import Iterable
 
-from gpupool._errors import RemoteTraceback, TaskTimeoutError, WorkerCrashedError, WrongRows, is_out_of_memory
+from gpupool._errors import (
+    RemoteTraceback,
+    TaskTimeoutError,
+    WorkerCrashedError,
+    WrongRows,
+    is_out_of_memory,
+    summarise,
+)
 from gpupool._features.map_batches.pieces import Piece
 
 # An error is looked for in this many parts at once, since each round waits for its turn in the CPU workers.
 _PARTS = 8
+# This many batches that fail, though each of their rows passes alone, are no accident.
+_BATCHES_WORTH_A_WARNING = 3
 _short = reprlib.Repr()
 _short.maxstring = _short.maxother = 200
 
@@ -22,8 +32,12 @@ class Retries:
         self._retries = retries
         self._are_indices = are_indices
         self._strikes: collections.Counter[int] = collections.Counter()
+        # For each item of a failed batch that is being tried alone: those of its batch that have yet to pass.
+        self.suspects: dict[int, set[int]] = {}
+        self._latest_failure: tuple[str, BaseException] | None = None
+        self._batches_cleared = 0
 
-    def after(self, piece: Piece, error: BaseException, is_batch: bool) -> list[Piece] | None:
+    def after(self, piece: Piece, stage: str, error: BaseException, is_batch: bool) -> list[Piece] | None:
         """What to do again once all of `piece` has failed together. None if the error is final for its items."""
         if isinstance(error, WrongRows):
             return None
@@ -37,7 +51,26 @@ class Retries:
             size = 1
         else:
             size = math.ceil(count / (2 if is_out_of_memory(error) else _PARTS))
+            if size == 1 and not is_out_of_memory(error):
+                batch = set(piece.indices)
+                self.suspects |= dict.fromkeys(batch, batch)
+                self._latest_failure = stage, error
         return [Piece(piece.indices, piece.items, size)]
+
+    def passed(self, indices: Iterable[int]) -> str | None:
+        """These items have results. Returns a warning, once, if it is batches that fail and not items."""
+        before = self._batches_cleared
+        for index in indices:
+            if others := self.suspects.pop(index, None):
+                others.remove(index)
+                self._batches_cleared += not others
+        if self._latest_failure is None or not before < _BATCHES_WORTH_A_WARNING <= self._batches_cleared:
+            return None
+        stage, error = self._latest_failure
+        return (
+            f"{stage} fails for batches whose rows it accepts one at a time, so map_batches runs those alone, which is "
+            f"slow. Make it work on several rows. It raised {summarise(error)}"
+        )
 
     def _may_try_again(self, index: int, error: BaseException) -> bool:
         if isinstance(error, WorkerCrashedError):
@@ -54,6 +87,7 @@ class Retries:
         errors = {}
         for index, item in zip(piece.indices, piece.items, strict=True):
             self._strikes.pop(index, None)
+            self.suspects.pop(index, None)
             own = errors[index] = error if len(piece) == 1 else copy.copy(error)
             where = f"in {stage}, for item {index}"
             with contextlib.suppress(Exception):  # the user's own methods may do anything

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from gpupool._features.map_batches.items import own_copy
 from gpupool._features.map_batches.stages import CPUStages
 from gpupool._serialize import collate
 from gpupool._serialize.collate import ARRAY, DICT, OTHER, TENSOR, TUPLE, Allocate, Form
@@ -57,10 +58,21 @@ def take_apart(position: int, row: Any, stages: CPUStages) -> Row:
             nbytes += leaf.nbytes
 
     form = collate.take_apart(row, add, collate.leaf_form if stages.pad is None else _padded_form)
-    key = length if stages.sort_by is None else stages.sort_by(row)
+    key = length if stages.sort_by is None else _checked_key(stages.sort_by(row))
     if stages.collate_fn is not None:
-        return Row(position, None, [row], key, nbytes)
-    return Row(position, form, leaves, key, nbytes)
+        leaves = [row]
+    if stages.preprocess is not None or stages.dataset is not None:  # either may refill them for the next item
+        leaves = list(map(own_copy, leaves))
+    return Row(position, form if stages.collate_fn is None else None, leaves, key, nbytes)
+
+
+def _checked_key(key: Any) -> Any:
+    """Otherwise the sort would fail, for no item in particular."""
+    try:
+        bool(key < key)
+    except Exception:
+        raise TypeError(f"sort_by returned a {type(key).__name__}, which cannot be sorted. Return a number") from None
+    return key
 
 
 def group(rows: list[Row], batch_size: int, sorts: bool) -> Iterator[list[Row]]:
@@ -82,18 +94,44 @@ def stack(rows: list[Row], stages: CPUStages, allocate: Allocate | None) -> Any:
     if form is None:
         assert stages.collate_fn is not None
         return stages.collate_fn(list(next(columns)))
+    if isinstance(stages.pad, Mapping):
+        _check_fields(form, stages.pad)
     fills = _fills(form, stages.pad, 0 if isinstance(stages.pad, Mapping) else stages.pad)
     return collate.assemble(form, lambda leaf: _stack_column(leaf, next(columns), next(fills), allocate))
 
 
+def _fields(form: Form) -> Sequence[Any]:
+    """What `pad` calls each member of a dict or a tuple."""
+    kind, label, inner_forms = form
+    fields: Sequence[Any] = label if kind == DICT else label[2] if label else range(len(inner_forms))
+    return fields
+
+
+def _parts(form: Form) -> Iterator[Form]:
+    """The form, and all those in it."""
+    yield form
+    kind, _, inner_forms = form
+    if kind in (TUPLE, DICT):
+        for inner in inner_forms:
+            yield from _parts(inner)
+
+
+def _check_fields(form: Form, pad: Mapping[Any, Any]) -> None:
+    """A misspelt field would be padded with 0 in silence."""
+    parts = list(_parts(form))
+    fields = [field for part in parts if part[0] in (TUPLE, DICT) for field in _fields(part)]
+    is_padded = any(kind in (NUMBERS, RAGGED) for kind, _, _ in parts)
+    if pad and is_padded and pad.keys().isdisjoint(fields):
+        raise ValueError(f"pad has values for {list(pad)}, but the row's fields are {fields}")
+
+
 def _fills(form: Form, pad: Any, inherited: Any) -> Iterator[Any]:
     """For each leaf in order, the value to pad it with."""
-    kind, label, inner_forms = form
+    kind, _, inner_forms = form
     if kind not in (TUPLE, DICT):
         yield inherited
         return
-    for index, inner in enumerate(inner_forms):
-        field = label[index] if kind == DICT else label[2][index] if label else index
+    for field, inner in zip(_fields(form), inner_forms, strict=True):
         yield from _fills(inner, pad, pad.get(field, inherited) if isinstance(pad, Mapping) else inherited)
 
 
@@ -137,7 +175,8 @@ def _fill(column: Any, value: Any) -> None:
     is_tensor = isinstance(column, torch.Tensor)
     is_exact = not (column.is_floating_point() or column.is_complex()) if is_tensor else column.dtype.kind in "biu"
     if is_exact:
-        converted = torch.tensor(value).to(column.dtype) if is_tensor else np.array(value).astype(column.dtype)
+        with np.errstate(invalid="ignore"):
+            converted = torch.tensor(value).to(column.dtype) if is_tensor else np.array(value).astype(column.dtype)
         if converted.item() != value:
             raise ValueError(f"cannot pad {column.dtype} with {value}. Give pad a dict, with a value for each field")
     column[...] = value

@@ -109,8 +109,10 @@ class Stats(Sequence[WorkerStats]):
                 f"Worker {absent[0].rank}, on {absent[0].device}, is {absent[0].state} and limits the job: "
                 "see its warning, and run `python -m gpupool`."
             )
-        if any(stage.name == "fn" and stage.seconds for stage in self.stages):  # first batches are not timed
+        if any(stage.name == "fn" and stage.seconds for stage in self.stages):
             return _verdict_on(self.stages)
+        if any(stage.name == "fn" and stage.items for stage in self.stages):
+            return "The job is too short to judge, since each worker's first batch is not timed: give it more items."
         if failures > tasks / 2:
             return f"Failures limit the job ({failures} of {tasks} tasks): read one of their errors."
         if computing / total < 1 - _NOTABLE and (computing + copying) / tasks < _SMALL_TASK_SECONDS:

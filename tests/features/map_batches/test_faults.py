@@ -157,7 +157,7 @@ def test_shutdown_finishes_what_has_been_read_and_says_that_the_rest_is_missing(
     results = executor.map_batches(torch.Tensor.tolist, range(100), batch_size=4, preprocess=int)
     executor.shutdown()
     assert [next(results) for _ in range(4)] == [0, 1, 2, 3]
-    with pytest.raises(RuntimeError, match="shut"):
+    with pytest.raises(RuntimeError, match="inside the `with` block"):
         next(results)
 
 
@@ -200,3 +200,39 @@ def test_a_row_that_poisons_the_cuda_context_fails_alone(solo):
         return_exceptions=True,
     )
     assert_only_bad_failed(results, WorkerCrashedError)
+
+
+def test_a_piece_that_is_read_as_the_pool_ends_is_not_waited_for(new_pool, monkeypatch):
+    executor = new_pool()
+    check_open = executor._pool.check_open
+
+    def check_and_lose_the_race():
+        check_open()
+        executor.shutdown()
+
+    def items():
+        monkeypatch.setattr(executor._pool, "check_open", check_and_lose_the_race)
+        yield 1
+
+    with pytest.raises(RuntimeError, match="inside the `with` block"):
+        list(executor.map_batches(identity, items()))
+
+
+@pytest.mark.parametrize("stage", ["fn", "collate_fn"])
+def test_a_stage_that_only_works_on_one_row_gives_a_warning(pool, stage):
+    def of_one(batch):
+        (row,) = batch
+        return [int(row)]
+
+    options = {"fn": identity, stage: of_one}
+    with pytest.warns(RuntimeWarning, match=f"{stage} fails for batches.*too many values") as caught:
+        assert list(pool.map_batches(items=range(40), batch_size=4, **options)) == list(range(40))
+    assert len(caught) == 1
+
+
+@pytest.mark.filterwarnings("error")
+def test_bad_items_give_no_warning(pool):
+    results = pool.map_batches(
+        lambda batch: [1 // (n % 4) for n in batch.tolist()], range(40), batch_size=4, return_exceptions=True
+    )
+    assert [isinstance(result, ZeroDivisionError) for result in results] == [True, False, False, False] * 10

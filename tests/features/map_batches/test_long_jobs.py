@@ -181,3 +181,8 @@ def test_a_timeline_shows_each_stage(solo, tmp_path):
     names = [event["args"]["name"] if event["ph"] == "M" else event["name"] for event in events]
     assert [names.count(name) for name in ("preprocess", "postprocess")] == [3, 3]
     assert any(name.startswith("CPU worker") for name in names) and any("neg" in name for name in names)
+
+
+def test_a_job_of_one_batch_gets_no_verdict_that_is_meant_for_map(pool):
+    assert list(pool.map_batches(torch.Tensor.tolist, [1], preprocess=int)) == [1]
+    assert "too short to judge" in pool.stats().verdict

@@ -4,6 +4,8 @@ import collections
 import dataclasses
 import itertools
 import os
+import sys
+import types
 from pathlib import Path
 
 import numpy as np
@@ -235,3 +237,78 @@ def test_the_wrong_number_of_rows_is_a_clear_error(solo, fn):
 def test_a_bad_argument_is_refused_at_the_call(solo, arguments, named):
     with pytest.raises((TypeError, ValueError), match=named):
         solo.map_batches(**{"fn": identity, "items": [1], **arguments})
+
+
+@pytest.mark.parametrize("stage", ["preprocess", "collate_fn", "dataset", "postprocess"])
+def test_a_stage_may_refill_what_it_has_returned(pool, stage):
+    def refill(n, row=None, kept={}):  # noqa: B006
+        array, tensor, numbers = kept.setdefault("buffers", (np.zeros(2), torch.zeros(2), [0]))
+        array[:] = tensor[:] = numbers[0] = n
+        return {"array": array[1:], "pair": (tensor, numbers)}
+
+    class Refilling(torch.utils.data.Dataset):
+        def __len__(self):
+            return 5
+
+        def __getitem__(self, index):
+            return refill(index)
+
+    options = {
+        "preprocess": {"preprocess": refill},
+        "collate_fn": {"preprocess": refill, "collate_fn": list},
+        "dataset": {"preprocess": lambda item: 0, "postprocess": lambda item, row: item},
+        "postprocess": {"postprocess": refill},
+    }
+    results = pool.map_batches(identity, Refilling() if stage == "dataset" else range(5), **options[stage])
+    got = [(float(row["array"][0]), float(row["pair"][0][0]), row["pair"][1]) for row in results]
+    assert got == [(n, n, [n]) for n in range(5)]
+
+
+def test_items_and_results_that_refer_to_themselves_arrive_whole(pool):
+    def family(*_):
+        parent = {"children": []}
+        parent["children"] += [{"parent": parent}, {"parent": parent}]
+        return [parent]
+
+    def is_whole(value):
+        return value[0]["children"][1]["parent"] is value[0]
+
+    assert list(pool.map_batches(lambda rows: list(map(is_whole, rows)), map(family, range(2)))) == [True, True]
+    assert all(map(is_whole, pool.map_batches(identity, range(2), postprocess=family)))
+
+
+def test_an_iterators_item_keeps_the_fields_that_its_tuple_does_not_show(pool):
+    status = os.stat(__file__)
+    assert list(pool.map_batches(identity, iter([status]), preprocess=lambda one: str(one.st_mtime_ns))) == [
+        str(status.st_mtime_ns)
+    ]
+
+
+def test_a_stage_is_called_even_if_it_is_false(pool):
+    class Cache(dict):
+        def __call__(self, item, row=0):
+            return item + int(row) + 1
+
+    assert list(pool.map_batches(identity, [1, 2], preprocess=Cache(), postprocess=Cache())) == [4, 6]
+
+
+def test_pad_that_names_no_field_is_an_error(pool):
+    rows = [{"input_ids": [5]}, {"input_ids": [5, 6]}]
+    with pytest.raises(ValueError, match=r"pad has values for \['input_id'\].*\['input_ids'\]"):
+        list(pool.map_batches(identity, rows, pad={"input_id": 1}))
+    first, _ = pool.map_batches(identity, rows, pad={"input_ids": 1, "labels": -100})
+    assert first["input_ids"].tolist() == [5, 1]
+
+
+@pytest.mark.parametrize("key", [None, np.ones(2)], ids=["None", "array"])
+def test_a_key_that_cannot_be_sorted_fails_its_item(pool, key):
+    results = list(pool.map_batches(describe, range(4), sort_by=lambda n: n or key, return_exceptions=True))
+    assert isinstance(results[0], TypeError) and "sort_by returned" in str(results[0])
+    assert results[1:] == [(3,)] * 3
+
+
+def test_a_dict_of_splits_is_refused(pool, monkeypatch):
+    splits = type("DatasetDict", (dict,), {})
+    monkeypatch.setitem(sys.modules, "datasets", types.SimpleNamespace(DatasetDict=splits))
+    with pytest.raises(TypeError, match=r"Pass one of its splits: \['train'\]"):
+        pool.map_batches(identity, splits(train=[1]))
