@@ -55,10 +55,8 @@ def everything():
 
 
 @pytest.fixture
-def caller_without_gpu(monkeypatch):
-    """Libraries choose the CPU here, and the GPU in a worker. Lightning would start CUDA even for a run on the CPU."""
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+def comparable(caller_without_gpu, monkeypatch):
+    """The GPU computes as precisely as the CPU, and no program leaves anything to the next."""
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     with mock.patch.dict(os.environ):  # Lightning and accelerate leave their settings there
         yield
@@ -90,7 +88,7 @@ def assert_same(got, expected, path="result"):
 
 
 @pytest.mark.parametrize(("setup", "source"), list(programs()))
-def test_a_program_gives_what_a_plain_loop_gives(pool, everything, caller_without_gpu, cell, tmp_path, setup, source):
+def test_a_program_gives_what_a_plain_loop_gives(pool, everything, comparable, cell, tmp_path, setup, source):
     skip_without_imports(setup + source)
 
     def run(folder, **executors):

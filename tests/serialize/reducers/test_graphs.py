@@ -10,6 +10,8 @@ from gpupool._serialize.layout import lay_out
 from gpupool._serialize.pickler import PickledValue
 from gpupool._serialize.to_device import DevicePlacement
 
+pytestmark = pytest.mark.usefixtures("caller_without_gpu")
+
 X = torch.linspace(-1, 2, 12).view(4, 3)
 
 
