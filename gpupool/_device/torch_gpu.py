@@ -17,8 +17,8 @@ from gpupool._serialize import decode
 from gpupool._serialize.encode import BlockCopies
 from gpupool._shm.lending import bytes_at
 
+# So is CUDA_DEVICE_ORDER, which Lightning sets, but a worker has only one GPU to put in order.
 _READ_ONCE = (
-    "CUDA_DEVICE_ORDER",
     "CUDA_LAUNCH_BLOCKING",
     "CUDA_VISIBLE_DEVICES",
     "HIP_VISIBLE_DEVICES",

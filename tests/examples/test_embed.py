@@ -26,7 +26,7 @@ needs_the_library = pytest.mark.skipif(
 
 
 def plain_loop(folder, model, lines):
-    run_python("-c", PLAIN_LOOP, model, *lines, cwd=folder)
+    run_python("-c", PLAIN_LOOP, model, *lines, cwd=folder, OMP_NUM_THREADS="1")  # threads only slow such small calls
     return np.load(folder / "loop.npy")
 
 

@@ -7,6 +7,7 @@ A program has two executors, `ex` and `ex_all` (with `to_device="all"`), a folde
 import ast
 import os
 import re
+import sys
 import warnings
 from collections.abc import Mapping
 from concurrent.futures import Executor, Future
@@ -58,6 +59,7 @@ def everything():
 def comparable(caller_without_gpu, monkeypatch):
     """The GPU computes as precisely as the CPU, and no program leaves anything to the next."""
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    monkeypatch.setitem(sys.modules, "mpi4py", None)  # or Lightning starts MPI, which never closes its sockets
     with mock.patch.dict(os.environ):  # Lightning and accelerate leave their settings there
         yield
 

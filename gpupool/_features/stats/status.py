@@ -63,15 +63,17 @@ def stats(pool: Pool) -> Stats:
 def _stages(counters: StageCounters, tasks: int) -> list[StageStats]:
     if tasks > counters.tasks_at_last_event or not all(one.workers for one in counters.totals.values()):
         return []
+    # A stage's report may overtake that of the stage before it.
+    items = [one.items for one in counters.totals.values()]
     return [
         StageStats(
             name,
             one.workers,
-            one.items,
+            max(items[position:]),
             one.seconds,
             min(1.0, one.seconds / one.workers / (counters.seconds or math.inf)),
         )
-        for name, one in counters.totals.items()
+        for position, (name, one) in enumerate(counters.totals.items())
     ]
 
 

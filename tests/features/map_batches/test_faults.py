@@ -1,5 +1,6 @@
 """One bad item fails alone, in any stage and in any way, and nothing is lost, doubled or misplaced."""
 
+import contextlib
 import os
 import random
 import threading
@@ -185,7 +186,8 @@ def test_kills_of_any_worker_lose_nothing(new_pool):
         if index % 100 == 50:
             victim = rng.choice([cpu_worker, *filter(None, [worker.pid for worker in executor.stats()])])
             if victim in {child.pid for child in psutil.Process().children(recursive=True)}:
-                psutil.Process(victim).kill()
+                with contextlib.suppress(psutil.NoSuchProcess):  # an earlier victim's CPU worker
+                    psutil.Process(victim).kill()
     assert index == 599
 
 
