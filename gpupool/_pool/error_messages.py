@@ -82,6 +82,18 @@ def timed_out(task: Task, device: str, timeout: float, stack: str) -> TaskTimeou
     return error
 
 
+def frozen(task: Task, device: str, timeout: float) -> TaskTimeoutError:
+    name = task.call.origin.name
+    error = TaskTimeoutError(
+        f"The worker on {device} was suspended, as by SIGSTOP, for more than task_timeout={timeout:g} s while it "
+        f"had {name}, and has been replaced.{_details(task, '')}",
+        function=name,
+        device=device,
+    )
+    error.timeout = timeout
+    return error
+
+
 def interrupted(task: Task, device: str) -> TaskInterruptedError:
     name = task.call.origin.name
     return TaskInterruptedError(f"{name} was interrupted on {device}.", function=name, device=device)

@@ -7,6 +7,8 @@ import time
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
+from gpupool._launch.process import LocalProcess
+from gpupool._os.suspended import is_suspended
 from gpupool._pool import error_messages
 from gpupool._pool.dispatcher import Cause, Dispatcher, everything
 from gpupool._pool.reporting.history import HistoryLog
@@ -43,6 +45,8 @@ class _Death(NamedTuple):
                 return error_messages.terminated(task, device)
             case Fault.TIMED_OUT:
                 return error_messages.timed_out(task, device, self.worker.lifecycle.timeout, self.stack)
+            case Fault.FROZEN:
+                return error_messages.frozen(task, device, self.worker.lifecycle.timeout)
             case Fault.CONTEXT_LOST:
                 return error_messages.context_lost(task, device, *self.cause())
             case Fault.CRASHED:
@@ -89,7 +93,11 @@ class LifecycleDriver:
                 self._carry_out(instruction, worker, {ticket: task})
 
     def on_deadline(self, worker: WorkerHandle, now: float) -> None:
-        for event in worker.lifecycle.due(now, worker.activity()):
+        activity = worker.activity()
+        process = worker.process
+        if now >= worker.lifecycle.freeze_check_at and isinstance(process, LocalProcess) and process.pid is not None:
+            activity = activity._replace(is_suspended=is_suspended(process.pid))
+        for event in worker.lifecycle.due(now, activity):
             self.report(worker, event)
 
     def _carry_out(self, instruction: Instruction, worker: WorkerHandle, tasks: Mapping[int, Task]) -> None:

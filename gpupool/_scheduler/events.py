@@ -118,7 +118,7 @@ class Terminate(NamedTuple):
 
 
 class Activity(NamedTuple):
-    """What a worker's status page says that it is doing."""
+    """What a worker is doing, as its status page says."""
 
     # The task that it started last. 0 if that has been reported done.
     ticket: int
@@ -127,6 +127,8 @@ class Activity(NamedTuple):
     is_in_batch: bool
     # Whether nobody will read that task's result once the pool is closing.
     is_expendable: bool
+    # From the system, and not from the page: whether the process is held, as by SIGSTOP.
+    is_suspended: bool = False
 
 
 class GraceOver(NamedTuple):
@@ -143,6 +145,12 @@ class TimeCheck(NamedTuple):
     activity: Activity
 
 
+class FreezeCheck(NamedTuple):
+    """It is time to see whether it has moved since the last such look."""
+
+    activity: Activity
+
+
 class ShutdownCheck(NamedTuple):
     """Shutdown has waited long enough for an expendable task."""
 
@@ -152,7 +160,7 @@ class ShutdownCheck(NamedTuple):
 Event = (
     Launched | LaunchFailed | WaitingForRoom | Ready | StartFailed | ContextLost | OutOfMemory | HadMemory | Stopped
     | Disconnected | Died | Needed | MayBeWorking | Interrupt | Overran | ShutdownWaits | Dismiss | Terminate
-    | GraceOver | BackOffOver | TimeCheck | ShutdownCheck
+    | GraceOver | BackOffOver | TimeCheck | FreezeCheck | ShutdownCheck
 )  # fmt: skip
 
 
@@ -229,6 +237,7 @@ class Fault(enum.Enum):
 
     TERMINATED = enum.auto()
     TIMED_OUT = enum.auto()
+    FROZEN = enum.auto()
     CONTEXT_LOST = enum.auto()
     CRASHED = enum.auto()
     DOWNLOAD_LOST = enum.auto()

@@ -1,4 +1,4 @@
-"""A worker's life, as a state machine: time-outs, interrupts, OOM back-off, blame for a death, and restarts.
+"""A worker's life, as a state machine: time-outs, freezes, interrupts, OOM back-off, blame for a death, and restarts.
 
     STARTING --> READY --> ENDING
         |          |          |
@@ -23,6 +23,9 @@ OVERDUE_GRACE = 0.5
 # Seconds that a running task gets to finish by itself, when nobody will read its result.
 EXPENDABLE_PATIENCE = 1.0
 LONGEST_BACK_OFF = 1024.0
+# Seconds beyond `task_timeout` that a worker which is not suspended may leave a task unstarted.
+START_PATIENCE = 300.0
+SHORTEST_FREEZE_CHECK = 0.5
 
 # Deaths in a row.
 MOST_FAILED_STARTS = 3
@@ -70,15 +73,22 @@ class Lifecycle:
         self.stopping = 0
         self.is_overdue = False
         self.is_terminated = False
+        self.is_frozen = False
+        # What the last look for a freeze found if it was held up, and the time of the first look that found the same.
+        self.last_seen: tuple[int, ev.Activity] | None = None
+        self.still_since = NEVER
         self.fatal_error: ev.StartFailed | ev.ContextLost | None = None
         self.kill_at = NEVER
         self.time_check_at = NEVER
+        self.freeze_check_at = NEVER
         self.shutdown_check_at = NEVER
         self.back_off_until = NEVER
 
     def _summarise(self) -> None:
         """What the driver reads for every task, so that an ordinary one costs no event."""
-        self.deadline = min(self.kill_at, self.time_check_at, self.shutdown_check_at, self.back_off_until)
+        self.deadline = min(
+            self.kill_at, self.time_check_at, self.freeze_check_at, self.shutdown_check_at, self.back_off_until
+        )
         # Whether to report `MayBeWorking`.
         self.needs_time_check = self.timeout != NEVER and self.time_check_at == NEVER
         # Whether to ask `at_task_end` even about a task that had memory enough.
@@ -108,6 +118,7 @@ class Lifecycle:
             (self.shutdown_check_at, ev.ShutdownCheck(activity)),
             (self.back_off_until, ev.BackOffOver()),
             (self.time_check_at, ev.TimeCheck(activity)),
+            (self.freeze_check_at, ev.FreezeCheck(activity)),
         ]
         return [event for deadline, event in deadlines if deadline <= now]
 
@@ -210,6 +221,52 @@ def _confirm_overrun(life: Lifecycle, event: ev.TimeCheck) -> Instructions:
     """The task may have returned a moment ago, and the status page of a worker on another machine lags."""
     life.time_check_at = life.now + life.timeout
     return [ev.ConfirmOverrun(event.activity.ticket)]
+
+
+# Freezes. Outside a task's own code no time limit runs, and a worker may be slow for good reasons. So with a
+# `task_timeout`, each is looked at now and then, and is frozen if it is found held up in one place for long enough.
+
+
+def _progress(life: Lifecycle, event: ev.FreezeCheck) -> tuple[int, ev.Activity]:
+    return life.slot.finished, event.activity
+
+
+def _is_held_up(life: Lifecycle, event: ev.FreezeCheck) -> bool:
+    activity = event.activity
+    is_working = activity.ticket or activity.is_in_batch
+    return activity.is_suspended or bool(life.slot.queue and not is_working)
+
+
+def _has_moved(life: Lifecycle, event: ev.FreezeCheck) -> bool:
+    return _progress(life, event) != life.last_seen
+
+
+def _is_frozen(life: Lifecycle, event: ev.FreezeCheck) -> bool:
+    patience = life.timeout if event.activity.is_suspended else life.timeout + START_PATIENCE
+    return _is_held_up(life, event) and not _has_moved(life, event) and life.now >= life.still_since + patience
+
+
+def _plan_freeze_check(life: Lifecycle, event: Event) -> Instructions:
+    life.freeze_check_at = life.now + max(life.timeout / 2, SHORTEST_FREEZE_CHECK)
+    return []
+
+
+def _note_hold_up(life: Lifecycle, event: ev.FreezeCheck) -> Instructions:
+    if _has_moved(life, event):
+        life.last_seen = _progress(life, event)
+        life.still_since = life.now
+    return _plan_freeze_check(life, event)
+
+
+def _forget_hold_up(life: Lifecycle, event: ev.FreezeCheck) -> Instructions:
+    life.last_seen = None
+    return _plan_freeze_check(life, event)
+
+
+def _kill_frozen(life: Lifecycle, event: ev.FreezeCheck) -> Instructions:
+    life.is_frozen = True
+    life.freeze_check_at = NEVER
+    return [ev.Kill()]
 
 
 # Stopping a task.
@@ -372,7 +429,7 @@ def _fault(life: Lifecycle, ticket: int, event: ev.Died) -> Fault:
         return Fault.TIMED_OUT
     if isinstance(life.fatal_error, ev.ContextLost):
         return Fault.CONTEXT_LOST
-    return Fault.CRASHED
+    return Fault.FROZEN if life.is_frozen else Fault.CRASHED
 
 
 def _blame(life: Lifecycle, event: ev.Died) -> Instructions:
@@ -426,7 +483,7 @@ def _once_ready_to(state: State) -> dict[State, State]:
 TRANSITIONS = [Transition(*row) for row in (
     # Starting.
     (ev.Needed,         _always,           {DORMANT: STARTING},       _launch),
-    (ev.Launched,       _always,           {STARTING: STARTING},      _nothing),
+    (ev.Launched,       _always,           {STARTING: STARTING},      _plan_freeze_check),
     (ev.LaunchFailed,   _always,           {STARTING: OUT},           _give_up),
     (ev.WaitingForRoom, _always,           _STAY,                     _mark_absent),
     (ev.StartFailed,    _always,           _STAY,                     _keep_fatal_error),
@@ -438,6 +495,10 @@ TRANSITIONS = [Transition(*row) for row in (
     (ev.TimeCheck,      _no_task_to_time,  _STAY,                     _watch_if_busy),
     (ev.TimeCheck,      _has_time_left,    _STAY,                     _check_at_limit),
     (ev.TimeCheck,      _always,           _STAY,                     _confirm_overrun),
+    # Freezes.
+    (ev.FreezeCheck,    _is_frozen,        _TO_ENDING,                _kill_frozen),
+    (ev.FreezeCheck,    _is_held_up,       _STAY,                     _note_hold_up),
+    (ev.FreezeCheck,    _always,           _STAY,                     _forget_hold_up),
     # Stopping a task.
     (ev.Overran,        _always,           _STAY,                     _stop_overdue),
     (ev.Interrupt,      _always,           _STAY,                     _stop_and_fail),
@@ -472,4 +533,4 @@ TRANSITIONS = [Transition(*row) for row in (
 
 _BY_EVENT = {row.event: [other for other in TRANSITIONS if other.event is row.event] for row in TRANSITIONS}
 # These recur while all is well, and would push the rest out of the history. They are kept if they lead to something.
-_ROUTINE = ev.MayBeWorking, ev.TimeCheck, ev.ShutdownWaits, ev.ShutdownCheck
+_ROUTINE = ev.MayBeWorking, ev.TimeCheck, ev.FreezeCheck, ev.ShutdownWaits, ev.ShutdownCheck

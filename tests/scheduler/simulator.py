@@ -20,6 +20,7 @@ QUICK, SLOW = 1e-5, 1.0
 MOST_ROUNDS = 20
 # The manual's seconds, written out again so that a change to the code's does not pass unnoticed.
 INTERRUPT_GRACE, OVERDUE_GRACE, EXIT_GRACE, STEP_PATIENCE = 2.0, 0.5, 5.0, 1.0
+START_PATIENCE, SHORTEST_FREEZE_CHECK = 300.0, 0.5
 # How a task hangs, if it does.
 UNTIL_SIGNALLED, FOR_EVER = "it obeys an interrupt", "it ignores an interrupt"
 
@@ -53,6 +54,14 @@ class Worker:
         self.unwatched_until = 0.0
         self.back_off_until = None
         self.shutdown_waits_since = None
+        # Since when it has been suspended, or stuck between tasks; when it must be killed for that; and if it has been.
+        self.suspended_since = self.wedged_since = self.thaw_by = math.inf
+        self.was_found_frozen = False
+        # When it last began a task or a batch, or else was first sent a task.
+        self.moved_at = 0.0
+
+    def is_frozen(self):
+        return min(self.suspended_since, self.wedged_since) < math.inf
 
     def held(self):
         """In the order sent."""
@@ -60,7 +69,8 @@ class Worker:
 
     def activity(self):
         task = next((task for task in self.held() if task.ticket == self.started), None)
-        return ev.Activity(self.started if task else 0, self.since, self.is_in_batch, bool(task and task.is_expendable))
+        is_expendable, is_suspended = bool(task and task.is_expendable), self.suspended_since < math.inf
+        return ev.Activity(self.started if task else 0, self.since, self.is_in_batch, is_expendable, is_suspended)
 
 
 class Simulator:
@@ -164,7 +174,7 @@ class Simulator:
     def start(self, worker):
         task = worker.running = worker.claimed
         worker.claimed = None
-        worker.started, worker.since = task.ticket, self.now
+        worker.started, worker.since, worker.moved_at = task.ticket, self.now, self.now
         task.starts += 1
         assert task.starts == 1 + task.reruns, "a task started twice"
 
@@ -175,10 +185,27 @@ class Simulator:
     def start_batch(self, worker):
         self._set_deadlines()
         worker.is_in_batch = worker.served = True
-        worker.since = self.now
+        worker.since = worker.moved_at = self.now
 
     def finish_batch(self, worker):
         worker.is_in_batch, worker.since = False, math.inf
+
+    def suspend(self, worker):
+        """What it has written is still read."""
+        while worker.unreported:
+            self.report(worker)
+        worker.suspended_since = min(worker.suspended_since, self.now)
+        self._expect_thaw(worker, self.timeout)
+
+    def resume(self, worker):
+        """A look has to find it running, or nobody can tell two suspensions from one."""
+        worker.suspended_since = worker.thaw_by = math.inf
+        self.wait(self._freeze_check())
+
+    def wedge(self, worker):
+        """It has a task to start, and never will, though the system finds nothing wrong with it."""
+        worker.wedged_since = self.now
+        self._expect_thaw(worker, self.timeout + START_PATIENCE)
 
     def report(self, worker, out_of_memory=False, is_downloading=False):
         task = worker.unreported.pop(0)
@@ -252,6 +279,8 @@ class Simulator:
 
     def next_step(self, worker):
         """What a worker does next by itself, if anything."""
+        if worker.is_frozen() and not worker.killed:
+            return None
         if worker.killed or (worker.dismissed and worker.ready and not worker.lingers):
             return self.die
         if not worker.ready:
@@ -283,7 +312,7 @@ class Simulator:
         self.settle()
         for _ in range(10_000):
             if not [worker for worker in list(self.workers.values()) if self.work(worker)]:
-                stuck = [worker for worker in self.workers.values() if worker.running or worker.dismissed]
+                stuck = [one for one in self.workers.values() if one.running or one.dismissed or one.is_frozen()]
                 if not stuck:
                     return
                 for worker in stuck:
@@ -327,6 +356,8 @@ class Simulator:
                     assert self._takes_work(worker), "sent to a worker that takes nothing more"
                     assert self._suits(worker, task), "sent to the wrong rank, or to the device that it failed on"
                     task.ticket = next(worker.tickets)
+                    if not worker.moved_at:
+                        worker.moved_at = self.now
                     worker.unclaimed.append(task)
                     if self.lifecycles[rank].needs_time_check:
                         self._report(worker, ev.MayBeWorking())
@@ -395,6 +426,12 @@ class Simulator:
 
     def _report(self, worker, event, ended=None):
         instructions = self.lifecycles[worker.rank].handle(event, self.now)
+        if isinstance(event, ev.FreezeCheck) and instructions:
+            is_long_suspended = self.now >= worker.suspended_since + self.timeout
+            is_long_late = worker.held() and self.now >= worker.moved_at + self.timeout + START_PATIENCE
+            assert is_long_suspended or is_long_late, "a worker that is only slow is taken for frozen"
+            worker.was_found_frozen = True
+            self._expect_exit(worker, within=0)
         for instruction in instructions:
             ticket = getattr(instruction, "ticket", None)
             task = ended or next((task for task in worker.held() if task.ticket == ticket), None)
@@ -467,6 +504,14 @@ class Simulator:
         worker.ending = True
         worker.die_by = min(worker.die_by, self.now + within)
 
+    def _freeze_check(self):
+        """The seconds from one look for a freeze to the next."""
+        return max(self.timeout / 2, SHORTEST_FREEZE_CHECK)
+
+    def _expect_thaw(self, worker, patience):
+        """One look finds it, and another finds that its time is up."""
+        worker.thaw_by = min(worker.thaw_by, self.now + patience + 2 * self._freeze_check())
+
     def _count_oom(self, worker, out_of_memory):
         """Returns the seconds of the back-off that must begin now, as a list of one or none."""
         if worker.back_off_until is not None:
@@ -483,8 +528,10 @@ class Simulator:
         for task in filter(None, [*worker.unreported, worker.running]):
             if task is worker.overdue:
                 cost[task] = Fault.TIMED_OUT
+            elif worker.lost_context:
+                cost[task] = Fault.CONTEXT_LOST
             else:
-                cost[task] = Fault.CONTEXT_LOST if worker.lost_context else Fault.CRASHED
+                cost[task] = Fault.FROZEN if worker.was_found_frozen else Fault.CRASHED
         return dict.fromkeys(cost, Fault.TERMINATED) if self.terminated else cost
 
     def _may_retry(self, task):
@@ -527,6 +574,7 @@ class Simulator:
 
     def _check_time(self, worker):
         assert worker.killed or self.now < worker.die_by, "a worker has outlived its grace"
+        assert worker.killed or self.now < worker.thaw_by, "a frozen worker goes unnoticed"
         if worker.is_in_batch and not worker.killed:  # it is looked at once in each time limit
             assert self.now < worker.since + 2 * self.timeout, "a batch has run past its time limit unnoticed"
         if worker.running and not worker.signalled:
@@ -550,7 +598,8 @@ class Simulator:
             assert slot.is_backing_off == (worker is not None and worker.back_off_until is not None)
             assert len(self.lifecycles[slot.rank].history) <= HISTORY_LENGTH
             if worker is None:
-                has_work = self.unfinished and not self.terminated
+                to_run = self.unfinished.difference(*(other.downloading for other in self.workers.values()))
+                has_work = to_run and not self.terminated
                 assert slot.rank in self.out or not has_work, "a rank has no worker, and there is work"
                 continue
             assert not self._is_spent(worker), "a worker has outlived its time"

@@ -1,5 +1,6 @@
 """The simulator checks its invariants at every instruction and each time that it settles. This gives it histories."""
 
+import math
 import operator
 import random
 
@@ -39,13 +40,18 @@ def disturb(rng, sim, worker):
         worker.lingers = True
     elif choice < 0.7:
         sim.dismiss(worker)
+    elif choice < 0.78 and sim.timeout < math.inf:
+        sim.suspend(worker)
     else:
         sim.die(worker, final=rng.random() < 0.1, loses_reports=rng.random() < 0.3)
 
 
 def go_on(rng, sim, worker, scarcity):
     is_free = worker.ready and not (worker.ending or worker.running or worker.claimed or worker.is_in_batch)
-    if worker.unreported and rng.random() < 0.6:
+    if worker.is_frozen() and not worker.killed:
+        if rng.random() < 0.2:
+            sim.resume(worker)
+    elif worker.unreported and rng.random() < 0.6:
         sim.report(worker, out_of_memory=rng.random() < scarcity, is_downloading=rng.random() < 0.3)
     elif worker.downloading and rng.random() < 0.3:
         sim.finish_download(worker)

@@ -4,7 +4,16 @@ import pytest
 
 from gpupool._scheduler import events as ev
 from gpupool._scheduler.lifecycle import HISTORY_LENGTH
-from tests.scheduler.simulator import FOR_EVER, QUICK, SLOW, UNTIL_SIGNALLED, Simulator, submit_many, warm
+from tests.scheduler.simulator import (
+    FOR_EVER,
+    QUICK,
+    SLOW,
+    START_PATIENCE,
+    UNTIL_SIGNALLED,
+    Simulator,
+    submit_many,
+    warm,
+)
 
 # As the manual has them.
 MOST_FAILED_STARTS, IDLE_DEATHS_UNTIL_DORMANT, MOST_IDLE_DEATHS = 3, 3, 20
@@ -72,6 +81,40 @@ def test_a_time_out_costs_its_task_and_the_worker_only_if_it_is_ignored(hangs, i
     assert sim.now == ends_at
     sim.wait(60)
     assert (sim.workers[0] is worker and not worker.killed) == is_kept
+
+
+@pytest.mark.parametrize("steps", range(4), ids=["starting", "idle", "with a task waiting", "with a task claimed"])
+def test_a_suspended_worker_is_replaced_and_costs_no_task_that_it_had_not_started(steps):
+    sim = Simulator(["cpu"], timeout=3.0)
+    worker = sim.workers[0]
+    for step in [sim.become_ready, lambda _: submit_many(sim, 1, SLOW), sim.claim][:steps]:
+        step(worker)
+    sim.suspend(worker)
+    sim.wait(4.5)
+    assert worker.killed
+    tasks = [*sim.unfinished, *submit_many(sim, 1, SLOW)]
+    sim.drain()
+    assert {task.outcome for task in tasks} == {"done"}
+
+
+def test_a_worker_that_is_slow_or_throttled_is_kept_and_one_that_never_starts_its_task_is_not():
+    sim = Simulator(["cpu"], timeout=3.0)
+    worker = sim.workers[0]
+    sim.wait(10 * START_PATIENCE)
+    sim.become_ready(worker)
+    sim.wait(10 * START_PATIENCE)
+    for _ in range(10):
+        submit_many(sim, 1, QUICK)
+        sim.suspend(worker)
+        sim.wait(2.0)
+        sim.resume(worker)
+        sim.wait(START_PATIENCE - 10)
+        sim.drain()
+    assert sim.workers[0] is worker
+    (task,) = submit_many(sim, 1, SLOW)
+    sim.wedge(worker)
+    sim.drain()
+    assert worker.killed and task.outcome == "done"
 
 
 def test_ordinary_work_leaves_nothing_in_the_history_and_trouble_a_bounded_amount():
