@@ -7,11 +7,11 @@ import site
 import sys
 import sysconfig
 import types
-import weakref
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from gpupool._errors import PACKAGE
+from gpupool._os.finalizers import WeakTable
 
 _STORES = {"STORE_GLOBAL", "DELETE_GLOBAL"}
 _USES = _STORES | {"LOAD_GLOBAL", "LOAD_NAME"}
@@ -86,7 +86,7 @@ class Names(NamedTuple):
     imports: tuple[str, ...]
 
 
-_names: "weakref.WeakKeyDictionary[types.CodeType, Names]" = weakref.WeakKeyDictionary()
+_names: WeakTable[types.CodeType, Names] = WeakTable()
 
 
 def _nested(code: types.CodeType) -> Iterator[types.CodeType]:
@@ -100,12 +100,13 @@ def names_in(code: types.CodeType) -> Names:
     names = _names.get(code)
     if names is None:
         instructions = [one for inner in _nested(code) for one in dis.get_instructions(inner)]
-        names = _names[code] = Names(
+        names = Names(
             globals=tuple(dict.fromkeys(one.argval for one in instructions if one.opname in _USES)),
             assigned=frozenset(one.argval for one in instructions if one.opname in _STORES),
             everything=frozenset(name for inner in _nested(code) for name in inner.co_names),
             imports=tuple(dict.fromkeys(one.argval for one in instructions if one.opname == "IMPORT_NAME")),
         )
+        _names.put(code, names)
     return names
 
 

@@ -8,7 +8,7 @@ import threading
 import weakref
 from typing import Any, Protocol, TypeVar
 
-from gpupool._os import platform
+from gpupool._os import finalizers, platform
 
 
 class Closable(Protocol):
@@ -23,6 +23,8 @@ lock = threading.RLock()
 generation = 0
 # This process's id, without a system call. An object that remembers another one was inherited through a fork.
 pid = os.getpid()
+# For `on_death`: finalizers that would take memory from under a fork, and so are cancelled by one.
+until_next_fork: finalizers.Pending = {}
 _closed_in_forks: "weakref.WeakSet[Closable]" = weakref.WeakSet()
 
 
@@ -42,6 +44,7 @@ def _before_fork() -> None:
     global generation
     lock.acquire()
     generation += 1
+    until_next_fork.clear()
 
 
 def _after_fork_in_parent() -> None:

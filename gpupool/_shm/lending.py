@@ -13,7 +13,8 @@ from typing import Any
 import numpy as np
 
 from gpupool._os import forks
-from gpupool._os.memory import Segment, round_up
+from gpupool._os.finalizers import on_death
+from gpupool._os.memory import Segment, round_up, system
 from gpupool._protocol.messages import Attach, Release
 from gpupool._protocol.payloads import BlockId
 from gpupool._shm import parallel_copy
@@ -85,9 +86,12 @@ class _Loan(weakref.ref[View]):
         return self.generation == forks.generation
 
 
-def _free_after_close(mapped: _Mapped, offset: int, generation: int) -> None:
-    if generation == forks.generation:  # never so in a fork
-        mapped.segment.discard(offset, mapped.held.pop(offset))
+def _free_on_death(view: View, loan: _Loan) -> None:
+    """The view keeps the segment mapped until its callbacks have run."""
+    discard = system.discarding(loan.mapped.segment.address + loan.offset, loan.mapped.held[loan.offset])
+    with forks.lock:
+        if loan.is_reusable():
+            on_death(view, discard, pending=forks.until_next_fork)
 
 
 class Borrower:
@@ -183,7 +187,7 @@ class Borrower:
         """The owner has ended. Free what is not on loan now, and each loan as it ends."""
         for loan in self._loans.values():
             if (view := loan()) is not None:
-                weakref.finalize(view, _free_after_close, loan.mapped, loan.offset, loan.generation).atexit = False
+                _free_on_death(view, loan)
             elif loan.is_reusable():
                 del loan.mapped.held[loan.offset]
         for mapped in self._mapped.values():

@@ -2,18 +2,18 @@
 
 import mmap
 import os
-import weakref
 from typing import Any
 
 import numpy as np
 
 from gpupool._errors import TransferError
+from gpupool._os.finalizers import WeakTable
 from gpupool._os.memory import Mapping, system
 from gpupool._protocol.payloads import InFile
 from gpupool._shm.lending import Bytes, bytes_at
 
-# For each mapping, the path and identity of its file, or None if that has been deleted or replaced.
-_files: "weakref.WeakKeyDictionary[mmap.mmap, tuple[str, tuple[int, int]] | None]" = weakref.WeakKeyDictionary()
+# For each mapping, the path and identity of its file, which is None if that has been deleted or replaced.
+_files: WeakTable[mmap.mmap, tuple[str, tuple[int, int] | None]] = WeakTable()
 
 
 def _identity(file: str | int) -> tuple[int, int] | None:
@@ -32,14 +32,12 @@ def find(array: Any, address: int, nbytes: int) -> InFile | None:
         return None
     mapping: Any = array.base
     start = array.__array_interface__["data"][0]
-    if mapping not in _files:
+    if (file := _files.get(mapping)) is None:
         path = os.path.realpath(array.filename)
         identity = _identity(path)
-        _files[mapping] = (path, identity) if identity and system.is_mapped_at(path, start) else None
-    if (file := _files[mapping]) is None:
-        return None
+        file = _files.setdefault(mapping, (path, identity if system.is_mapped_at(path, start) else None))
     path, identity = file
-    if _identity(path) != identity:
+    if identity is None or _identity(path) != identity:
         return None
     return InFile(nbytes, False, path, identity, array.offset + address - start)
 

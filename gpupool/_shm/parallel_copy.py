@@ -5,7 +5,6 @@ one in any fork of it, and torch's threads spin after their work, on cores that 
 """
 
 import collections
-import contextlib
 import ctypes
 import math
 import queue
@@ -32,33 +31,32 @@ class _ThreadPool:
     def __init__(self) -> None:
         self.size = min(_MAX_THREADS, machine.cores())
         self._queue: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-        self._running: set[threading.Thread] = set()
-        # Keeps a thread from ending between a `submit` that counts on it and that submit's work.
-        self._lock = threading.RLock()
+        # The identity of the thread that has each number. There is no lock, which a signal handler might find taken.
+        self._running: dict[int, int] = {}
 
     def submit(self, function: Callable[[], None], count: int) -> bool:
         """Have `function` run `count` times, side by side if possible. Returns False if there is no thread to do so."""
-        with self._lock:
-            with contextlib.suppress(RuntimeError):  # no new threads while the interpreter exits
-                while len(self._running) < self.size:
-                    thread = threading.Thread(target=self._serve, name="gpupool-copy", daemon=True)
-                    thread.start()
-                    self._running.add(thread)
-            if not self._running:
-                return False
-            for _ in range(count):
-                self._queue.put(function)
-            return True
+        for _ in range(count):
+            self._queue.put(function)
+        try:
+            for number in range(self.size):
+                if number not in self._running:
+                    threading.Thread(target=self._serve, args=(number,), name="gpupool-copy", daemon=True).start()
+        except RuntimeError:  # no new threads while the interpreter exits
+            return bool(self._running)
+        return True
 
-    def _serve(self) -> None:
-        while True:
+    def _serve(self, number: int) -> None:
+        """Each thread enters itself in `_running`, so that no Ctrl-C can leave a number there without its thread."""
+        me = threading.get_ident()
+        while self._running.setdefault(number, me) == me:
             try:
                 self._queue.get(timeout=_IDLE_SECONDS)()
             except queue.Empty:
-                with self._lock:
-                    if self._queue.empty():
-                        self._running.discard(threading.current_thread())
-                        return
+                # In this order: a `submit` that still saw us running had queued its work by then.
+                del self._running[number]
+                if self._queue.empty():
+                    return
 
 
 _threads = _ThreadPool()

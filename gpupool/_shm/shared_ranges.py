@@ -1,13 +1,10 @@
 """Which addresses in this process show shared data, so that any view of it can travel by reference."""
 
-import bisect
-import operator
-import threading
 import weakref
 from typing import NamedTuple
 
-from gpupool._os import forks
-from gpupool._os.memory import Segment
+from gpupool._os.finalizers import on_death
+from gpupool._os.memory import Mapping, Segment, round_up
 from gpupool._protocol.messages import WRITABLE
 from gpupool._protocol.payloads import InShared
 from gpupool._shm.lending import Bytes, bytes_at
@@ -26,7 +23,7 @@ class SharedMapping:
         self.segment = segment
         self._mapping = segment if segment.sharing == WRITABLE else segment.private_view()
         self.address = self._mapping.address
-        _register(self)
+        _register(self._mapping, segment)
 
     def bytes(self, offset: int, nbytes: int) -> Bytes:
         return bytes_at(self.address + offset, nbytes, self)
@@ -41,33 +38,43 @@ def open_buffer(buffer: InShared, segment: Segment, mappings: dict[int, SharedMa
 
 class _Entry(NamedTuple):
     start: int
-    mapping: "weakref.ref[SharedMapping]"
+    end: int
+    segment: "weakref.ref[Segment]"
 
 
-_start = operator.attrgetter("start")
-# By start. The list is replaced, never changed, so that readers need no lock.
-_entries: list[_Entry] = []
-_lock = threading.Lock()
-forks.renew_lock_in_forks(globals(), "_lock")
+# A mapping is entered at each multiple of its stride that lies in it, the stride being the largest power of 16 that is
+# no larger than itself. So for any address in it, the multiple below or the one above finds it.
+# There is no lock, which a signal handler might find taken: each change is one call of a built-in.
+_entries: dict[int, _Entry] = {}
+_strides: list[int] = []
+# The `id` of each live mapping of a segment that `share` made in this process.
+_made_here: set[int] = set()
 
 
-def _register(mapping: SharedMapping) -> None:
-    global _entries
-    with _lock:
-        alive = [entry for entry in _entries if entry.mapping() is not None]
-        bisect.insort(alive, _Entry(mapping.address, weakref.ref(mapping)), key=_start)
-        _entries = alive
+def _register(mapping: Mapping, segment: Segment) -> None:
+    entry = _Entry(mapping.address, mapping.address + mapping.size, weakref.ref(segment))
+    stride = 16 ** ((mapping.size.bit_length() - 1) // 4)
+    if stride not in _strides:
+        _strides.append(stride)
+    for multiple in range(round_up(entry.start, stride), entry.end, stride):
+        if multiple not in _entries:
+            # An object's latest callback runs first, so the entry goes before the address can be mapped again.
+            on_death(mapping, _entries.pop, multiple, None)
+            _entries[multiple] = entry
+    if segment.value_ranges:
+        on_death(mapping, _made_here.discard, id(mapping))
+        _made_here.add(id(mapping))
 
 
 def find(address: int, nbytes: int) -> tuple[Segment, int] | None:
     """The segment and offset that these bytes show, if any."""
-    entries = _entries
-    # A mapping that has died may lie inside the range of a later one, but registering that swept it out.
-    if entries and (index := bisect.bisect(entries, address, key=_start)):
-        start, reference = entries[index - 1]
-        mapping = reference()
-        if mapping is not None and address + nbytes <= start + mapping.segment.size:
-            return mapping.segment, address - start
+    if _entries:
+        for stride in _strides:
+            below = address - address % stride
+            for entry in _entries.get(below), _entries.get(below + stride):
+                if entry and entry.start <= address < entry.end and address + nbytes <= entry.end:
+                    segment = entry.segment()
+                    return None if segment is None else (segment, address - entry.start)
     return None
 
 
@@ -78,5 +85,4 @@ def exist() -> bool:
 
 def any_made_here() -> bool:
     """Whether this process has itself called `share`, and the result is still alive."""
-    mappings = [entry.mapping() for entry in _entries]
-    return any(mapping is not None and mapping.segment.value_ranges for mapping in mappings)
+    return bool(_made_here)

@@ -23,11 +23,14 @@ from gpupool._code.caller.module_containers import Place
 from gpupool._code.caller.pickler import ClassByValue, MutableIds, PickledCall
 from gpupool._code.caller.slow_globals import Pickle, pickle_timed
 from gpupool._errors import TransferError
+from gpupool._os.locks import unless_stuck
 from gpupool._protocol.code import Binding, GlobalName, ModuleFact
 from gpupool._serialize import class_tokens
 from gpupool._serialize.encode import ATOMS, Packer
 
 _ABSENT = object()
+# The lock keeps two threads from each making a version of one global. Going on without it risks only that.
+_PATIENCE_SECONDS = 10.0
 
 
 class _CachedGlobal(NamedTuple):
@@ -150,7 +153,7 @@ class GlobalsCache:
         self._filled: set[Place] = set()
 
     def note_initializer(self, dependencies: Dependencies) -> None:
-        for target, cached in self._globals.items():
+        for target, cached in self._globals.copy().items():
             if target in dependencies.seen and target not in dependencies.assigned:
                 self._initializers_globals[target] = cached.namespace
 
@@ -164,7 +167,7 @@ class GlobalsCache:
 
         `may_join` says that `root` can be pickled again, together with any globals that it shares an object with.
         """
-        with self._lock:
+        with unless_stuck(self._lock, _PATIENCE_SECONDS):
             places_known = len(self._filled)
             found, classes = self._gather(dependencies, root)
             if not found:
@@ -305,13 +308,13 @@ class GlobalsCache:
         """Let go of `changed`, of every global that has been rebound, and of the groups that hold any of those."""
         self._globals = {
             target: cached
-            for target, cached in self._globals.items()
+            for target, cached in self._globals.copy().items()
             if target != changed and cached.is_still_bound(target)
         }
-        versions = {cached.definition.id for cached in self._globals.values()}
+        versions = {cached.definition.id for cached in self._globals.copy().values()}
         self._groups = {
             bindings: definition
-            for bindings, definition in self._groups.items()
+            for bindings, definition in self._groups.copy().items()
             if all(binding.version in versions for binding in bindings)
         }
 
@@ -326,7 +329,8 @@ class GlobalsCache:
         bindings = tuple(
             Binding(one.target, one.definition.id, must_overwrite=shares_storage, outlasts_call=True) for one in members
         )
-        if bindings not in self._groups:
+        definition = self._groups.get(bindings)
+        if definition is None:
             pickled = self._pickle_globals(tuple(one.value for one in members), "the globals")
-            self._groups[bindings] = Definition(pickled, self._packer, bindings)
-        return self._groups[bindings]
+            definition = self._groups[bindings] = Definition(pickled, self._packer, bindings)
+        return definition

@@ -14,7 +14,6 @@ import pickle
 import random
 import sys
 import types
-import weakref
 from collections.abc import Callable, Container, Iterable
 from typing import Any, NamedTuple
 
@@ -29,6 +28,7 @@ from gpupool._code.introspect import Names, cell_contents, closure_values, is_li
 from gpupool._code.per_worker import Loader
 from gpupool._ids import new_id
 from gpupool._internals import of_libraries, of_torch
+from gpupool._os.finalizers import WeakTable
 from gpupool._protocol.code import GlobalName
 from gpupool._protocol.payloads import make
 from gpupool._serialize import by_value, class_tokens, decode
@@ -45,18 +45,16 @@ _NO_STATE_OF_ITS_OWN = (type, types.FunctionType, types.ModuleType, enum.Enum, l
 
 
 class _Marshalled(NamedTuple):
-    file: str
     code: bytes
     # The text of its notebook cell, which no worker could read from a file.
     source: str | None
-    # Kept here, since finding anything by a code object means hashing all of it.
     names: Names
     sorted_names: list[str]
     lookups: bytecode.Lookups
 
 
-_marshalled: "weakref.WeakKeyDictionary[types.CodeType, _Marshalled]" = weakref.WeakKeyDictionary()
-_function_ids: "weakref.WeakKeyDictionary[types.FunctionType, int]" = weakref.WeakKeyDictionary()
+_marshalled: WeakTable[types.CodeType, _Marshalled] = WeakTable()
+_function_ids: WeakTable[types.FunctionType, int] = WeakTable()
 # Workers tell random generators apart by their `id` here, so the latest are held, and a new one gets another.
 _recent_generators: collections.deque[object] = collections.deque(maxlen=256)
 
@@ -74,12 +72,12 @@ def _cell_source(file: str) -> str | None:
 
 def _marshal(code: types.CodeType) -> _Marshalled:
     known = _marshalled.get(code)
-    if known is None or known.file != code.co_filename:  # equal code objects may come from different files
+    if known is None:
         file = code.co_filename
         names = names_in(code)
         facts = names, sorted(names.everything), bytecode.lookups(code)
-        known = _Marshalled(file, marshal.dumps(code), _cell_source(file), *facts)
-        _marshalled[code] = known
+        known = _Marshalled(marshal.dumps(code), _cell_source(file), *facts)
+        _marshalled.put(code, known)
     return known
 
 

@@ -16,10 +16,12 @@ from typing import NamedTuple
 from gpupool import _ipython as ipython
 from gpupool._code import introspect
 from gpupool._os import forks
+from gpupool._os.locks import unless_stuck
 from gpupool._warnings import warn
 
 # Files that a call does not name are checked this often, and in each new cell.
 _SECONDS_BETWEEN_CHECKS = 0.1
+_PATIENCE_SECONDS = 1.0
 
 
 class _FileState(NamedTuple):
@@ -94,16 +96,16 @@ class ModuleWatcher:
 
     def refresh(self) -> None:
         """Bring `generations` up to date. It runs at every call, so what is slow is done only now and then."""
-        with self._lock:
+        with unless_stuck(self._lock, _PATIENCE_SECONDS):
             loaded = sys.modules
             now = time.perf_counter()
             is_due = now > self._next_check or self._cell != ipython.cell
             newest = len(loaded), next(reversed(loaded))
             if is_due or newest != self._newest:
-                self._newest = newest
                 self._find_new()
+                self._newest = newest
             reloaded = []
-            for name, old in self._watched.items():
+            for name, old in self._watched.copy().items():
                 module = loaded.get(name, old.module)
                 if module is not old.module or module.__spec__ is not old.spec:
                     reloaded.append(name)
@@ -114,7 +116,7 @@ class ModuleWatcher:
                 self._next_check = now + _SECONDS_BETWEEN_CHECKS
                 self._cell = ipython.cell
                 if _autoreload_is_on():
-                    self._note_reloads([name for name, old in self._watched.items() if old.was_autoreloaded()])
+                    self._note_reloads([name for name, old in self._watched.copy().items() if old.was_autoreloaded()])
 
     def check_files(self, names: Iterable[str]) -> None:
         """Warn, once for each edit, about a module that the caller has not reloaded."""
@@ -134,31 +136,31 @@ class ModuleWatcher:
 
     def _find_new(self) -> None:
         for name in set(list(sys.modules)) - self._seen:  # noqa: C414 - a copy, while other threads import
-            self._seen.add(name)
             self._watch(name)
             new = self._watched.get(name)
             # A task may have imported an older version of it before the caller ever did.
             if new and new.file_state and new.file_state.modified_ns > self._began_ns:
                 self._advance_generation(name)
+            self._seen.add(name)
 
     def _watch(self, name: str) -> None:
         """Record the module as it is now, if it is the user's."""
         module = sys.modules.get(name)
-        self._watched.pop(name, None)
         if type(module) is types.ModuleType and name not in ("__main__", "__mp_main__"):
             file = vars(module).get("__file__")
             if isinstance(file, str) and not introspect.is_library(module):
                 self._watched[name] = _WatchedModule(module, file)
+                return
+        self._watched.pop(name, None)
 
     def _note_reloads(self, names: list[str]) -> None:
         for name in names:  # it grows meanwhile
+            self._advance_generation(name)  # first, so that Ctrl-C cannot hide the reload
             self._watch(name)
-            self._advance_generation(name)
             if _autoreload_is_on():
                 # Here it has also updated what other modules imported from this one.
-                names += [
-                    other for other, old in self._watched.items() if other not in names and old.imports_from(name)
-                ]
+                watched = self._watched.copy()
+                names += [other for other, old in watched.items() if other not in names and old.imports_from(name)]
 
     def _advance_generation(self, name: str) -> None:
         self.generations = {**self.generations, name: self._next_generation()}

@@ -22,12 +22,14 @@ def _log_levels() -> dict[str, int]:
     """The level of each logger that has one."""
     global _levels
     # Any `setLevel` empties the root's cache, and looking at every logger would cost more than a small task.
-    if not of_python.is_level_cached(_PROBE_LEVEL):
+    levels = _levels
+    if not (levels and of_python.is_level_cached(_PROBE_LEVEL)):
+        _levels = {}  # until they have all been read, which Ctrl-C may prevent
         logging.root.isEnabledFor(_PROBE_LEVEL)
         loggers = [logging.root, *list(logging.root.manager.loggerDict.values())]
-        _levels = {one.name: one.level for one in loggers if isinstance(one, logging.Logger)}
-        _levels = {name: level for name, level in _levels.items() if level or name == "root"}
-    return _levels
+        levels = {one.name: one.level for one in loggers if isinstance(one, logging.Logger)}
+        levels = _levels = {name: level for name, level in levels.items() if level or name == "root"}
+    return levels
 
 
 def capture() -> bytes:

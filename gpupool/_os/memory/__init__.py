@@ -6,12 +6,12 @@
 import ctypes
 import mmap
 import sys
-import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from gpupool._ids import new_id
 from gpupool._os import platform
+from gpupool._os.finalizers import on_death
 
 if sys.platform == "win32":
     from gpupool._os.memory import windows as system
@@ -46,8 +46,7 @@ class Mapping:
         except OSError as error:
             raise MemoryError(f"cannot map {size:,} bytes of memory: {error.strerror}") from None
         self.size = size
-        # Not at exit, where results and threads may still be using the memory.
-        weakref.finalize(self, system.unmap, self.address, size).atexit = False
+        on_death(self, system.unmap, self.address, size)
 
     @staticmethod
     def of_file(fd: int, size: int, offset: int) -> "Mapping":
@@ -61,8 +60,7 @@ class Segment(Mapping):
     def __init__(self, size: int, fd: int) -> None:
         self.id = new_id()
         self.fd = fd
-        self.close_descriptor = weakref.finalize(self, system.close, fd)
-        self.close_descriptor.atexit = False
+        self.close_descriptor = on_death(self, system.close, fd)
         super().__init__(size, lambda: system.map_memory(fd, size, 0, private=False))
         # Whether `share` made it read-only or writable. Empty for any other segment.
         self.sharing = ""
@@ -83,4 +81,4 @@ class Segment(Mapping):
 
     def discard(self, offset: int, nbytes: int) -> None:
         """Give pages back now, in every process that maps them, where the system can."""
-        system.discard(self.address + offset, nbytes)
+        system.discarding(self.address + offset, nbytes)()

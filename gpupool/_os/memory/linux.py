@@ -2,10 +2,12 @@
 
 import ctypes
 import fcntl
+import functools
 import io
 import mmap
 import os
 import sys
+from collections.abc import Callable
 
 from gpupool._os.memory.cgroups import cores, sizes
 from gpupool._os.memory.posix import close, libc, map_file, map_memory, unmap
@@ -57,8 +59,9 @@ def prefer_huge_pages(address: int, nbytes: int) -> None:
     libc.madvise(address - address % mmap.PAGESIZE, nbytes, _MADV_HUGEPAGE)
 
 
-def discard(address: int, nbytes: int) -> None:
-    libc.madvise(address, nbytes, _MADV_REMOVE)
+def discarding(address: int, nbytes: int) -> Callable[[], object]:
+    """A built-in that gives these pages back."""
+    return functools.partial(libc.madvise, address, nbytes, _MADV_REMOVE)
 
 
 def is_mapped_at(path: str, address: int) -> bool:

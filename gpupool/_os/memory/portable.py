@@ -9,7 +9,7 @@ import os
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from gpupool._os.memory.posix import close, map_file, map_memory, unmap
 
@@ -42,8 +42,9 @@ def prefer_huge_pages(address: int, nbytes: int) -> None:
     """There is no portable way."""
 
 
-def discard(address: int, nbytes: int) -> None:
+def discarding(address: int, nbytes: int) -> Callable[[], object]:
     """There is no portable way: the pages go with the last mapping."""
+    return tuple  # a built-in that does nothing
 
 
 def is_mapped_at(path: str, address: int) -> bool:

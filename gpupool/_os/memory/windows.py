@@ -10,7 +10,7 @@ import os
 import secrets
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import cast
 
 from gpupool._os import win32
@@ -67,8 +67,9 @@ def prefer_huge_pages(address: int, nbytes: int) -> None:
     """They take a privilege that few users have."""
 
 
-def discard(address: int, nbytes: int) -> None:
+def discarding(address: int, nbytes: int) -> Callable[[], object]:
     """A mapping cannot give back part of its memory: the pages go with its last view."""
+    return tuple  # a built-in that does nothing
 
 
 def is_mapped_at(path: str, address: int) -> bool:
