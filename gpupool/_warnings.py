@@ -2,10 +2,14 @@
 
 import contextlib
 import sys
+import threading
 import types
 import warnings
+from collections.abc import Callable
 
 from gpupool._errors import PACKAGE, summarise
+
+_this_thread = threading.local()
 
 
 def warn(message: str) -> None:
@@ -18,8 +22,16 @@ def warn(message: str) -> None:
     warnings.warn(message, RuntimeWarning, stacklevel=level)
 
 
+def leave_warnings_to(run_elsewhere: Callable[[Callable[[], None]], None]) -> None:
+    """For a thread that may run no filter or `showwarning`: `warn_without_raising` will hand its work over."""
+    _this_thread.run_elsewhere = run_elsewhere
+
+
 def warn_without_raising(message: str) -> None:
     """Warn from one of gpupool's threads, where nobody could catch an exception. A warning made an error is printed."""
+    if run_elsewhere := getattr(_this_thread, "run_elsewhere", None):
+        run_elsewhere(lambda: warn_without_raising(message))
+        return
     try:
         warnings.warn(message, RuntimeWarning, stacklevel=2)
     except Exception:

@@ -11,11 +11,13 @@ from typing import NamedTuple, Protocol, cast
 
 from gpupool._errors import BrokenPoolError
 from gpupool._pool import error_messages
+from gpupool._pool.errands.delivery import Delivery
+from gpupool._pool.errands.threads import Errands
 from gpupool._pool.task import CANCELLED, QUEUED, SCHEDULED, OpenStream, ResultReceiver, Task, TaskSource
 from gpupool._pool.worker_handle import WorkerHandle
 from gpupool._protocol.messages import Done, Failed
 from gpupool._scheduler import events as ev
-from gpupool._scheduler.lifecycle import EXIT_GRACE
+from gpupool._scheduler.lifecycle import EXIT_GRACE, NEVER
 from gpupool._scheduler.model import CAPACITY, OUT, Instruction, Retire, Send, TakeBack, Wake
 from gpupool._scheduler.scheduler import Scheduler
 from gpupool._warnings import warn_without_raising
@@ -25,6 +27,8 @@ _DISPATCH_SECONDS = 0.002
 # How long a worker on another machine gets to say which tasks it has started, where that decides their fate.
 _TAKE_BACK_PATIENCE = 2.0
 _LONG_QUEUE = 16
+# How long a map keeps its place at the head of the queue while its next item is being pickled.
+_STARVED_PATIENCE = 0.02
 # A task of more bytes than this is written at once, and not with the others at the end of the turn.
 _WORTH_A_WRITE = 1 << 20
 
@@ -57,13 +61,20 @@ class Dispatcher:
     # Assigned by the supervisor, since each of the two calls the other.
     lifecycles: Lifecycles
 
-    def __init__(self, scheduler: Scheduler, workers: dict[int, WorkerHandle]) -> None:
+    def __init__(
+        self, scheduler: Scheduler, workers: dict[int, WorkerHandle], errands: Errands, delivery: Delivery
+    ) -> None:
         """`workers` is the supervisor's, by rank, and is only read here."""
         self.scheduler = scheduler
         self._workers = workers
+        self._errands = errands
+        self._delivery = delivery
         # Work that the scheduler has not been given, for want of room, and tasks that do not wait for that.
         self._queue: collections.deque[Task | TaskSource] = collections.deque()
         self._urgent: collections.deque[Task] = collections.deque()
+        # How many starved maps at the head of the queue were passed over last time, and when the next will be.
+        self._passed = 0
+        self.deadline = NEVER
         self._out_of_service: dict[int, Cause] = {}
         # Bytes of the arguments that have left the queue, for the warning about those still in it.
         self.dequeued_bytes = 0
@@ -116,12 +127,15 @@ class Dispatcher:
             if not urgent.is_over:
                 self._schedule(urgent)
         self._plan()
+        self._passed = 0
+        self.deadline = NEVER
         if not queue:
             return bool(self._urgent)
         until = time.perf_counter() + _DISPATCH_SECONDS
-        while queue and ((slot := scheduler.room()) or queue[0].is_over):
+        while len(queue) > self._passed and ((slot := scheduler.room()) or queue[self._passed].is_over):
             if (task := self._next_task()) is None:
-                pass
+                if self.deadline < NEVER:
+                    break
             elif slot and task.rank is None:
                 task.stage = SCHEDULED
                 scheduler.add_to(slot, task)
@@ -130,7 +144,7 @@ class Dispatcher:
                 self._schedule(task)
             if time.perf_counter() > until:
                 return True
-        if not queue:
+        if len(queue) == self._passed:
             self._plan()
         return bool(self._urgent)
 
@@ -150,21 +164,27 @@ class Dispatcher:
 
     def close_stream(self, rank: int, stream: OpenStream) -> None:
         if (worker := self._workers.get(rank)) and worker.open_streams.pop(stream, None) is not None:
+            self._errands.let_go(stream)
             self._carry_out(self.scheduler.stream_closed(rank))
 
     def _next_task(self) -> Task | None:
-        head = self._queue[0]
+        head = self._queue[self._passed]
         if isinstance(head, Task):
-            self._queue.popleft()
+            del self._queue[self._passed]
             self.dequeued_bytes += head.queued_bytes
             return None if head.is_over else head
         task = None if head.is_over else head.take()
         if head.is_over:
-            self._queue.popleft()
+            del self._queue[self._passed]
+        elif task is None and (since := head.starved_since) is not None:
+            if time.perf_counter() < since + _STARVED_PATIENCE:
+                self.deadline = since + _STARVED_PATIENCE
+            else:
+                self._passed += 1
         return task
 
     def _plan(self) -> None:
-        while instructions := self.scheduler.plan(more_to_come=bool(self._queue)):
+        while instructions := self.scheduler.plan(more_to_come=len(self._queue) > self._passed):
             self._carry_out(instructions)
 
     def _carry_out(self, instructions: Iterable[Instruction]) -> None:
@@ -209,22 +229,22 @@ class Dispatcher:
             worker.downloads.add((task if wanted else None, done))
             self.check_downloads(worker)
         elif wanted:
-            task.end(worker.reader.results(task, done.outcomes))
+            self._delivery.deliver(worker, task, done.outcomes)
         else:
-            worker.reader.discard(done)
+            worker.reader.discard(done.outcomes)
 
     def on_failed(self, worker: WorkerHandle, failed: Failed) -> None:
-        task = worker.tasks[failed.ticket]
-        results = worker.reader.results(task, [failed.outcome])
-        if worker.lifecycle.stopping != failed.ticket:
-            task.end(results)
+        if worker.lifecycle.stopping == failed.ticket:
+            worker.reader.discard([failed.outcome])
+        else:
+            self._delivery.deliver(worker, worker.tasks[failed.ticket], [failed.outcome])
 
     def check_downloads(self, worker: WorkerHandle) -> None:
         for task, done in worker.downloads.take_finished():
             if task is None:
-                worker.reader.discard(done)
+                worker.reader.discard(done.outcomes)
             else:
-                task.end(worker.reader.results(task, done.outcomes))
+                self._delivery.deliver(worker, task, done.outcomes)
 
     # Cancelling.
 
@@ -248,6 +268,7 @@ class Dispatcher:
                 self.take_back(worker)
         self._cancel_waiting(chosen, retries_too=grace is not None or self.terminated)
         if grace is not None:
+            self._delivery.hurry(chosen)
             for worker in self._workers.values():
                 # Only the last task claimed can still be running. The results of the others are on their way.
                 ticket = worker.last_ticket()

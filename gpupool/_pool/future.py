@@ -13,7 +13,7 @@ from gpupool._internals import of_python
 from gpupool._os import forks, interruptible, platform
 from gpupool._pool import error_messages
 from gpupool._pool.supervisor import Supervisor
-from gpupool._pool.task import Results, Task
+from gpupool._pool.task import CANCELLED, AnyThreadReceiver, Results, Task
 
 _T = TypeVar("_T")
 
@@ -31,7 +31,7 @@ class _Waiters(list[Any]):
         super().append(waiter)
 
 
-class TaskFuture(interruptible.Future[_T]):
+class TaskFuture(interruptible.Future[_T], AnyThreadReceiver):
     """A future that can be cancelled until its task really starts, however far ahead that was sent.
 
     It is its task's `ResultReceiver`.
@@ -58,11 +58,13 @@ class TaskFuture(interruptible.Future[_T]):
             return self._state == of_python.RUNNING
 
     def cancel(self) -> bool:
-        if self.task is not None and not self.running():
+        if (task := self.task) is not None and not self.running():
             self._cancelled_by_caller = True
             try:
                 self._supervisor.mailbox.ask(self._withdraw)
             finally:
+                if task.stage is CANCELLED:
+                    self._mark_cancelled()  # the supervisor may have found the lock taken
                 self._cancelled_by_caller = False
                 if self.cancelled():
                     self._invoke_callbacks()  # here and now, as the standard library does
@@ -79,12 +81,17 @@ class TaskFuture(interruptible.Future[_T]):
 
     def _when_free(self, change: Callable[..., None], *args: Any) -> None:
         """Ctrl-C inside `concurrent.futures.wait` can leave a future's lock held, and that may not stop the pool."""
+        errands = self._supervisor.errands
         stragglers = self._supervisor.stragglers
-        if self._condition.acquire(timeout=stragglers.patience()):
+        if self._condition.acquire(False) or (
+            not errands.is_on_supervisor() and self._condition.acquire(timeout=stragglers.patience())
+        ):
             try:
                 change(*args)
             finally:
                 self._condition.release()
+        elif errands.is_on_supervisor():
+            errands.run("futures' locks", functools.partial(self._when_free, change, *args))
         else:
             stragglers.add(self._condition, functools.partial(change, *args))
 
@@ -125,6 +132,8 @@ class TaskFuture(interruptible.Future[_T]):
 
     def _mark_cancelled(self) -> None:
         with self._condition:
+            if self.cancelled():
+                return
             self._state = of_python.CANCELLED
             self.set_running_or_notify_cancel()
             self._condition.notify_all()
@@ -134,9 +143,12 @@ class TaskFuture(interruptible.Future[_T]):
     def _invoke_callbacks(self) -> None:
         if not self._done_callbacks:
             return
-        if threading.current_thread() is self._supervisor.mailbox.owner:
-            self._supervisor.callbacks.put(self._invoke_callbacks)
-            return
+        if self._supervisor.errands.is_on_own_thread():
+            self._supervisor.callbacks.run(self._call_callbacks)
+        else:
+            self._call_callbacks()
+
+    def _call_callbacks(self) -> None:
         while True:  # with no lock, which may be held for good
             try:
                 callback = self._done_callbacks.pop(0)

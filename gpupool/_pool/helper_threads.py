@@ -1,5 +1,6 @@
-"""Threads that do for the supervisor what might block: the user's callbacks, and waiting for a future's lock."""
+"""The thread that runs a pool's done-callbacks, and the one that waits for futures whose locks are stuck."""
 
+import contextlib
 import logging
 import queue
 import threading
@@ -24,6 +25,12 @@ class Callbacks:
         self.at_end: Callable[[], object] = lambda: None
         self.thread = threading.Thread(target=self._serve, name="gpupool-callbacks", daemon=True)
 
+    def run(self, callback: Callable[[], Any]) -> None:
+        """`put`, for an errand, which may outlast this thread."""
+        self.put(callback)
+        if self._ended:
+            self._run_what_is_left()
+
     def wait_for_earlier(self, timeout: float) -> None:
         """Until all that has been put so far has run. Our own threads may not wait for that."""
         if threading.current_thread() in (self.thread, self.producer) or self._ended:
@@ -37,15 +44,25 @@ class Callbacks:
 
     def _serve(self) -> None:
         while callback := self._queue.get():
-            try:
-                callback()
-            except BaseException:
-                logging.getLogger("concurrent.futures").exception("exception calling a callback")
+            _call(callback)
             del callback  # or its future's result would live until the next one
         self._ended = True
+        self._run_what_is_left()
         for waiter in self._waiters.copy():
             waiter.set()
         self.at_end()
+
+    def _run_what_is_left(self) -> None:
+        with contextlib.suppress(queue.Empty):
+            while callback := self._queue.get_nowait():
+                _call(callback)
+
+
+def _call(callback: Callable[[], Any]) -> None:
+    try:
+        callback()
+    except BaseException:
+        logging.getLogger("concurrent.futures").exception("exception calling a callback")
 
 
 class Stragglers:

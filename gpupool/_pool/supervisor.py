@@ -4,13 +4,16 @@ caller's threads --mailbox--> supervisor --> dispatcher <--------> scheduler
        ^                        |    ^  +--> lifecycle driver <--> each rank's lifecycle
        +--futures and maps------+    +--one channel each--> workers
 
+It runs none of the user's code, and waits for nothing but its loop: all such work goes to `errands`.
 A feature that has to follow the workers, or the end of the pool, gives the supervisor its `Hooks`.
 """
 
 import collections
+import functools
 import threading
 import time
 import traceback
+from collections.abc import Callable
 from typing import NamedTuple, NoReturn
 
 from gpupool._code.caller.encoder import Call, Encoder
@@ -22,11 +25,14 @@ from gpupool._os.ipc.busy_wait import busy_wait, select_precisely
 from gpupool._pool import error_messages
 from gpupool._pool.counters import Counters, StageCounters
 from gpupool._pool.dispatcher import Dispatcher
+from gpupool._pool.errands.delivery import Delivery
+from gpupool._pool.errands.threads import Errands
 from gpupool._pool.helper_threads import Callbacks, Stragglers
 from gpupool._pool.lifecycle_driver import LifecycleDriver
 from gpupool._pool.mailbox import Mailbox
 from gpupool._pool.reporting import worker_output
 from gpupool._pool.reporting.history import HistoryLog
+from gpupool._pool.reporting.output_queue import OutputQueue
 from gpupool._pool.trace_buffer import TraceBuffer
 from gpupool._pool.worker_handle import WorkerHandle
 from gpupool._protocol.messages import (
@@ -50,12 +56,14 @@ from gpupool._scheduler.lifecycle import EXIT_GRACE, NEVER
 from gpupool._scheduler.model import OUT
 from gpupool._scheduler.scheduler import Scheduler
 from gpupool._serialize.encode import OutgoingPayload
-from gpupool._warnings import UnreadFailures, warn_without_raising
+from gpupool._warnings import UnreadFailures, leave_warnings_to, warn_without_raising
 
 # Waking us costs a worker more than a small task does, so a stream of small results is read in batches.
 _NAP_SECONDS = 0.001
 # A result that is due this soon is worth staying awake for.
 _IMMINENT = 0.0003
+# Seconds that a pool which has been aborted or terminated still waits for its errands.
+_LAST_PATIENCE = 0.5
 
 
 class WorkerSettings(NamedTuple):
@@ -112,9 +120,14 @@ class Supervisor:
         self.mailbox = Mailbox()
         self.callbacks = Callbacks()
         self.stragglers = Stragglers()
+        self.errands = Errands(self.mailbox)
+        self._delivery = Delivery(self.errands, self.mailbox.wake)
+        self.outputs = [
+            OutputQueue(self.errands, functools.partial(self._hold_output, rank)) for rank in range(len(backend.setups))
+        ]
         self.unread = UnreadFailures()
         self.scheduler = Scheduler(backend.devices, settings.max_tasks_per_child)
-        self.dispatcher = Dispatcher(self.scheduler, self.workers)
+        self.dispatcher = Dispatcher(self.scheduler, self.workers, self.errands, self._delivery)
         self.driver = LifecycleDriver(
             self.dispatcher, settings.task_timeout, HistoryLog(self.callbacks), self._launch, self._on_out_of_service
         )
@@ -123,6 +136,8 @@ class Supervisor:
         # The seconds that workers get to exit, and those that they were last dismissed with.
         self.exit_grace = EXIT_GRACE
         self._dismissed_with: float | None = None
+        # Once the workers have gone, and the user has lost patience: when errands are no longer waited for.
+        self._give_up_at = NEVER
         self._selector = Selector()
         # Replaced and never changed, so that a hook may remove itself.
         self._hooks: tuple[Hooks, ...] = ()
@@ -171,6 +186,7 @@ class Supervisor:
 
     def _main(self) -> None:
         try:
+            leave_warnings_to(self._delivery.warn)
             self._selector.watch(self.mailbox.wakeup, (None, None))
             for slot in self.scheduler.slots:
                 self._launch(slot.rank)
@@ -187,13 +203,15 @@ class Supervisor:
         self.mailbox.run_posted()
         busy = dispatcher.dispatch()
         if (dispatcher.closing or dispatcher.broken) and dispatcher.is_idle():
-            if not self.workers:
+            if self.workers:
+                self._dismiss_all()
+            elif self._may_end():
                 return False
-            self._dismiss_all()
         if self.scheduler.has_clients or dispatcher.closing:
             self._watch_unscheduled_work()
         self.mailbox.asleep = True  # from here on, whoever leaves work for us also wakes us
-        deadline = self._backend.tidy() or NEVER
+        self.errands.hand_over()
+        deadline = min(self._backend.tidy() or NEVER, dispatcher.deadline, self._delivery.deadline, self._give_up_at)
         downloading = []
         for worker in self.workers.values():
             self._flush(worker)
@@ -220,6 +238,7 @@ class Supervisor:
         if (now := time.perf_counter()) >= deadline:
             for worker in self.workers.values():
                 self.driver.on_deadline(worker, now)
+            self._delivery.on_deadline(now)
         return True
 
     def _watch_unscheduled_work(self) -> None:
@@ -256,6 +275,14 @@ class Supervisor:
             for worker in self.workers.values():
                 self.driver.report(worker, ev.Dismiss(self.exit_grace))
 
+    def _may_end(self) -> bool:
+        """The workers have gone, but results and output may still be on their way."""
+        self._close_hooks()
+        now = time.perf_counter()
+        if self.dispatcher.terminated or self.exit_grace < EXIT_GRACE:
+            self._give_up_at = min(self._give_up_at, now + _LAST_PATIENCE)
+        return self.errands.are_done() or now >= self._give_up_at
+
     def _close_hooks(self) -> None:
         for hooks in self._hooks:
             self.remove_hooks(hooks)
@@ -270,11 +297,15 @@ class Supervisor:
             self.mailbox.close()
             self.mailbox.run_posted()
             self._close_hooks()
+            for output in [*self.outputs, self._delivery.warnings]:
+                output.close()
             self._selector.close()
             self._settings = self._settings._replace(initializer=None)  # its arguments hold shared memory
             self._encoder.close()
             self._backend.close()
         finally:
+            self.errands.close()
+            self.callbacks.put(self.errands.join)
             self.callbacks.put(None)
             self.ended.set()
 
@@ -291,6 +322,7 @@ class Supervisor:
             self.driver.lifecycles[rank],
             self.mailbox.wakeup.wake_from_c,
             self.counters[rank],
+            self.outputs[rank],
             self._settings.trace_buffer,
         )
         self.driver.report(worker, ev.Launched())
@@ -329,13 +361,14 @@ class Supervisor:
             case Failed():
                 self.dispatcher.on_failed(worker, message)
             case Printed() | Warned() | Logged():
-                worker.variables_of(message.ticket).run(worker_output.show, message)
+                show = functools.partial(worker_output.show, message)
+                self._add_output(worker, message.ticket, show, worker_output.size_of(message))
             case Notice(ticket, key, text, if_repeated):
                 if if_repeated is not None and if_repeated not in self._noticed_once:
                     self._noticed_once.append(if_repeated)
                 elif key not in self._noticed:
                     self._noticed.add(key)
-                    worker.variables_of(ticket).run(warn_without_raising, text)
+                    self._add_output(worker, ticket, lambda: warn_without_raising(text), len(text))
             case ModelOnCPU(name):
                 worker.counters.cpu_model = name
                 if name is not None:
@@ -354,6 +387,22 @@ class Supervisor:
                 for hooks in self._hooks:
                     hooks.on_message(worker, message)
 
+    def _add_output(self, worker: WorkerHandle, ticket: int, show: Callable[[], None], nbytes: int) -> None:
+        output = worker.output
+        # A copy, since another rank's errand may be inside the same context.
+        mark = output.add(functools.partial(worker.variables_of(ticket).copy().run, show), nbytes)
+        task = worker.tasks.get(ticket)
+        if task is not None:
+            task.output = output
+            task.output_mark = mark
+            task.on_failure = self._delivery.deliver_failure
+        if task is None or task.action is not None:
+            output.features_mark = mark
+
+    def _hold_output(self, rank: int, is_on: bool) -> None:
+        if worker := self.workers.get(rank):
+            worker.hold_output(is_on)
+
     def _on_sentinel(self, worker: WorkerHandle) -> None:
         """There is news of the process. If it has ended, all that it wrote is read before anything is blamed."""
         process = worker.process
@@ -370,4 +419,5 @@ class Supervisor:
         try:
             self.driver.on_death(worker)
         finally:
+            self.errands.let_go(list(worker.open_streams))
             worker.close()

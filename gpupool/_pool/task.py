@@ -1,9 +1,11 @@
 """A task in the caller, from the copy of its arguments to its end, and the protocols of those who make and await it."""
 
 import enum
+from collections.abc import Callable
 from typing import Any, Protocol
 
 from gpupool._code.caller.encoder import Call
+from gpupool._pool.reporting.output_queue import OutputQueue
 from gpupool._protocol.status_page import StatusPage
 from gpupool._scheduler.model import Schedulable
 from gpupool._serialize.encode import OutgoingPayload
@@ -14,10 +16,11 @@ Results = list[Result]
 
 
 class Stage(enum.Enum):
-    """A task goes from QUEUED to SCHEDULED, and from either to ENDED or CANCELLED."""
+    """A task goes from QUEUED to SCHEDULED, and from either to ENDED or CANCELLED, maybe through RETURNING."""
 
     QUEUED = "posted to the supervisor, and not yet with the scheduler"
     SCHEDULED = "waiting in the scheduler, or with a worker"
+    RETURNING = "over, but its receiver has yet to be told: its output is being shown, or its result unpickled"
     ENDED = "its receiver has been told; a worker may still be stopping it"
     CANCELLED = "withdrawn before it ever started"
 
@@ -25,12 +28,16 @@ class Stage(enum.Enum):
 # These are quicker to look up than an enum's attributes, and every task passes through them.
 QUEUED = Stage.QUEUED
 SCHEDULED = Stage.SCHEDULED
+RETURNING = Stage.RETURNING
 ENDED = Stage.ENDED
 CANCELLED = Stage.CANCELLED
 
 
 class ResultReceiver(Protocol):
-    """Where a task's end is reported, once: a future, a map, a stream or a `run_all`."""
+    """Where a task's end is reported, once: a future, a map, a stream or a `run_all`.
+
+    Its methods run on the supervisor's thread, so none may block or run the user's code.
+    """
 
     # The notebook cell that made it, or that last waited for it.
     cell: int
@@ -43,6 +50,13 @@ class ResultReceiver(Protocol):
 
     def retried(self) -> None:
         """One of its tasks has failed, and will run again."""
+
+
+class AnyThreadReceiver:
+    """The base of a receiver whose `settle` any thread may call. That saves an unpickled result one hand-off."""
+
+    # Whether it has been given anything that might have a `__del__`.
+    has_objects = False
 
 
 class Task(Schedulable):
@@ -60,6 +74,9 @@ class Task(Schedulable):
         "is_over",
         "items",
         "lost_at",
+        "on_failure",
+        "output",
+        "output_mark",
         "queued_bytes",
         "receiver",
         "sent_to",
@@ -67,6 +84,11 @@ class Task(Schedulable):
     )
     # If it is quick, and the only one.
     is_worth_busy_waiting = True
+    # Whether a crash or a time-out may be reported a little later, after what the task has printed.
+    failure_may_wait = True
+    # These two are set with `output`: the mark of its last output there, and what delivers a failure behind that.
+    output_mark: int
+    on_failure: Callable[["Task", Results], None]
 
     def __init__(
         self, call: Call, items: list[OutgoingPayload], receiver: ResultReceiver, retries: int, index: int | None = None
@@ -92,6 +114,8 @@ class Task(Schedulable):
         self.lost_at = 0
         # While it is with a worker: that worker's status page, and its ticket there.
         self.sent_to: tuple[StatusPage, int] | None = None
+        # Once it has printed, warned or logged: where that waits to be shown.
+        self.output: OutputQueue | None = None
 
     def is_being_copied(self) -> bool:
         return any(item.copying is not None and not item.copying.is_done() for item in self.items)
@@ -99,7 +123,7 @@ class Task(Schedulable):
     def is_running(self) -> bool:
         """Any thread may ask."""
         sent_to = self.sent_to
-        if self.attempts:
+        if self.attempts or self.stage is RETURNING:
             return True
         if sent_to is None:
             return False
@@ -120,7 +144,20 @@ class Task(Schedulable):
             self.receiver.settle(self, results)
 
     def fail(self, error: BaseException) -> None:
-        self.end([(None, error)] * len(self.items))
+        results: Results = [(None, error)] * len(self.items)
+        if self.output is None or self.is_over or not self.failure_may_wait:
+            self.end(results)
+        else:
+            self.on_failure(self, results)
+
+    def begin_return(self) -> None:
+        """`end` in two steps. From now on nothing can fail, retry or cancel it, and `settle` must follow."""
+        self.stage = RETURNING
+        self.is_over = True
+
+    def settle(self, results: Results) -> None:
+        self.stage = ENDED
+        self.receiver.settle(self, results)
 
     def cancel(self) -> None:
         if not self.is_over:
@@ -152,8 +189,12 @@ class TaskSource(Protocol):
     @property
     def receiver(self) -> ResultReceiver: ...
 
+    @property
+    def starved_since(self) -> float | None:
+        """If the last `take` found that its items are still being pickled: since when that has been so."""
+
     def take(self) -> Task | None:
-        """None if this task's items could not be pickled, which the receiver has then been told."""
+        """None if it is starved, or if this task's items need no worker, which the receiver has then been told."""
 
     def fail(self, error: BaseException) -> None: ...
 

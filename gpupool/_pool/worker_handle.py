@@ -7,12 +7,14 @@ from collections.abc import Callable
 from typing import Any
 
 from gpupool._code.caller.encoder import Call
-from gpupool._launch.process import Process
+from gpupool._launch.process import LocalProcess, Process
 from gpupool._os.memory import Segment
 from gpupool._pool.counters import Counters
+from gpupool._pool.reporting.output_queue import OutputQueue
 from gpupool._pool.results import ResultReader
 from gpupool._pool.task import OpenStream, Task
 from gpupool._pool.trace_buffer import TraceBuffer
+from gpupool._protocol import output_hold
 from gpupool._protocol.code import ModuleFact
 from gpupool._protocol.downloads import PendingDownloads
 from gpupool._protocol.messages import (
@@ -41,11 +43,13 @@ class WorkerHandle:
         lifecycle: Lifecycle,
         wake: Callable[[object], object],
         counters: Counters,
+        output: OutputQueue,
         trace_buffer: TraceBuffer,
     ) -> None:
-        # These two are the rank's, and outlive the process.
+        # These three are the rank's, and outlive the process.
         self.lifecycle = lifecycle
         self.counters = counters
+        self.output = output
         counters.launches += 1
         self.rank = lifecycle.slot.rank
         self.device = lifecycle.slot.device
@@ -102,6 +106,15 @@ class WorkerHandle:
             self._first_variables = call.origin.context_variables
             run = self._run(0, call, [item], in_place=False)
         self.channel.put(Initialize(run))
+        if self.output.is_full:
+            self.hold_output(True)
+
+    def hold_output(self, is_on: bool) -> None:
+        """While it is on, whatever prints, warns or logs in the worker waits."""
+        if isinstance(self.process, LocalProcess):
+            output_hold.flag_of(self.process.status_page).value = is_on
+        else:
+            self.channel.put(output_hold.HoldOutput(is_on))
 
     def describe(self, call: Call) -> Run:
         """A `Run` that has only the function and globals of `call`."""

@@ -6,6 +6,7 @@ import logging
 import os
 import sys
 import threading
+import time
 import types
 import warnings
 from collections.abc import Callable
@@ -14,6 +15,7 @@ from typing import Any
 from gpupool._code.worker.task_context import TaskContext
 from gpupool._internals import of_python
 from gpupool._os import forks
+from gpupool._protocol import output_hold
 from gpupool._protocol.messages import Logged, Printed, Warned
 from gpupool._protocol.wire_format import Message
 from gpupool._serialize import encode
@@ -22,6 +24,9 @@ from gpupool._worker.basic_config import BasicConfig, file_of
 from gpupool._worker.interrupts import Interrupts
 from gpupool._worker.outbox import Outbox
 
+# While output is held, the flag is read again after this long.
+_SECONDS_HELD = 0.002
+
 
 class _Lines(io.RawIOBase):
     """Stands in for stdout or stderr, and sends whole lines.
@@ -29,13 +34,14 @@ class _Lines(io.RawIOBase):
     Its descriptor is the real one, which C code, child processes and forks write to directly.
     """
 
-    def __init__(self, fd: int, send: Callable[[str], None]) -> None:
+    def __init__(self, fd: int, send: Callable[[str], None], wait_while_held: Callable[[], None]) -> None:
         self._fd = fd
+        self._wait_while_held = wait_while_held
         self._send = send
         self._pid = forks.pid
         self.name = f"<{'stdout' if fd == 1 else 'stderr'}>"
         # By thread: the start of a line.
-        self.partial: dict[int, bytes] = {}
+        self.partial: dict[int, bytearray] = {}
 
     def fileno(self) -> int:
         return self._fd
@@ -49,12 +55,15 @@ class _Lines(io.RawIOBase):
     def write(self, data: Any) -> int:
         if forks.pid != self._pid:
             return os.write(self._fd, data)
+        self._wait_while_held()
         thread = threading.get_ident()
-        text = self.partial.pop(thread, b"") + bytes(data)
+        text = self.partial.pop(thread, None) or bytearray()
+        start = len(text)
+        text += bytes(data)
         # A progress bar begins each of its lines with a carriage return.
-        end = len(text) if text.startswith(b"\r") else text.rfind(b"\n") + 1
+        end = len(text) if text.startswith(b"\r") else text.rfind(b"\n", start) + 1
         if end < len(text):
-            self.partial[thread] = text[end:]
+            self.partial[thread] = text[end:] if end else text
         if end:
             self._send(text[:end].decode(errors="replace"))
         return len(data)
@@ -116,9 +125,10 @@ class OutputCapture:
         self._interrupts = interrupts
         self._pid = forks.pid
         self._warned = False
+        self._is_held = output_hold.flag_of(interrupts.status_page)
         self._lines = [
-            _Lines(1, lambda text: self.send(Printed(interrupts.ticket, False, text))),
-            _Lines(2, lambda text: self.send(Printed(interrupts.ticket, True, text))),
+            _Lines(1, lambda text: self.send(Printed(interrupts.ticket, False, text)), self._wait_while_held),
+            _Lines(2, lambda text: self.send(Printed(interrupts.ticket, True, text)), self._wait_while_held),
         ]
         sys.stdout, sys.stderr = (
             io.TextIOWrapper(lines, "utf-8", "backslashreplace", "\n", write_through=True) for lines in self._lines
@@ -146,6 +156,16 @@ class OutputCapture:
             self._outbox.put(message)
             self._outbox.flush()
 
+    def _wait_while_held(self) -> None:
+        """As a write to a full pipe would: it is running time, and an interrupt ends it.
+
+        A task that has been interrupted may print its way out.
+        """
+        while self._is_held.value:
+            if self._interrupts.wanted and threading.current_thread() is threading.main_thread():
+                return
+            time.sleep(_SECONDS_HELD)
+
     def end_task(self) -> None:
         """Send any unfinished line, and undo what the task has done to the output."""
         for lines in self._lines:
@@ -169,6 +189,7 @@ class OutputCapture:
         if forks.pid != self._pid:
             self._show_here(message, category, filename, lineno, *rest, **more)
             return
+        self._wait_while_held()
         self._warned = True
         kind = b""
         with contextlib.suppress(Exception):
@@ -177,6 +198,7 @@ class OutputCapture:
 
     def _log(self, record: dict[str, Any], handled: list[tuple[str, str, str]]) -> None:
         if forks.pid == self._pid:
+            self._wait_while_held()
             self.send(Logged(self._interrupts.ticket, record, handled))
         elif not handled:
             print(record["msg"], file=sys.stderr)

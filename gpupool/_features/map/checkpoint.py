@@ -25,6 +25,7 @@ class Checkpoint:
 
     def __init__(self, path: str | os.PathLike[str], pool: Pool, function: Any, constants: dict[int, object]) -> None:
         self._writer = pool.supervisor.callbacks
+        self._errands = pool.supervisor.errands
         self._pid = forks.pid
         # A done-callback that reads a map would wait for ever for writes that are queued behind it.
         self._is_made_by_writer = threading.current_thread() is self._writer.thread
@@ -48,10 +49,14 @@ class Checkpoint:
         entries = self._entries.pop(index, None)
         if entries is None:
             then(results)
-        elif threading.current_thread() is self._writer.producer and not self._is_made_by_writer:
-            self._writer.put(functools.partial(self._write, entries, results, then))
+            return
+        write = functools.partial(self._write, entries, results, then)
+        if not self._errands.is_on_own_thread():
+            write()
+        elif self._is_made_by_writer:
+            self._errands.run(id(self), write)
         else:
-            self._write(entries, results, then)
+            self._writer.run(write)
 
     def _write(
         self, entries: dict[int, Entry], results: Results, then: Callable[[Results | BaseException], None]

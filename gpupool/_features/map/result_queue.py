@@ -3,6 +3,7 @@
 import functools
 import queue
 import threading
+from collections.abc import Callable
 from concurrent.futures import CancelledError
 
 from gpupool import _ipython as ipython
@@ -10,14 +11,14 @@ from gpupool._features.map.checkpoint import Checkpoint
 from gpupool._pool import error_messages
 from gpupool._pool.pool import Pool
 from gpupool._pool.reporting.progress import ProgressBar
-from gpupool._pool.task import Result, Results, Task
+from gpupool._pool.task import AnyThreadReceiver, Result, Results, Task
 
 # The fields of a `Result`, which is a plain tuple for speed.
 VALUE = 0
 ERROR = 1
 
 
-class ResultQueue:
+class ResultQueue(AnyThreadReceiver):
     """Carries a map's results to the thread that iterates, by way of its checkpoint and progress bar.
 
     It is the `ResultReceiver` of all the map's tasks. Each entry of `reports` is a task's index, with its results or
@@ -32,6 +33,7 @@ class ResultQueue:
         self.bar: ProgressBar | None = None
         self.checkpoint: Checkpoint | None = None
         self._name = name
+        self._errands = pool.supervisor.errands
         self._unread = pool.supervisor.unread
         # By task: its key in the pool's record of failures that nobody has read.
         self._unread_keys: dict[int, object] = {}
@@ -47,6 +49,8 @@ class ResultQueue:
 
     def settle(self, task: Task, results: Results) -> None:
         assert task.index is not None
+        if self.has_objects:
+            self._errands.let_go(self)  # if it has no reader, its last task is the last to refer to it
         if self._is_simple and len(results) == 1 and results[0][ERROR] is None and not self.known:
             self.reports.put((task.index, results))  # the common case, in which `report` would do no more
         else:
@@ -62,6 +66,10 @@ class ResultQueue:
         else:
             self.checkpoint.store(index, results, then=functools.partial(self._publish, index))
 
+    def _draw(self, draw: Callable[[], None]) -> None:
+        """As an errand of its own, so that a blocked stream holds up no result."""
+        self._errands.run(id(self.bar), draw)
+
     def _publish(self, index: int, results: Results | BaseException) -> None:
         if self._closed:
             return
@@ -70,10 +78,14 @@ class ResultQueue:
         else:
             errors = [error for _, error in results if error is not None]
         if errors and not error_messages.was_asked_for(errors[0]):
+            if self._errands.is_on_supervisor():  # an error's text may be the user's to make
+                self.has_objects = True
+                self._errands.run(id(self), functools.partial(self._publish, index, results))
+                return
             key = self._unread_keys.setdefault(index, object())
             self._unread.add(key, self._name, errors[0])
-        if self.bar is not None and not isinstance(results, BaseException):
-            self.bar.advance(len(results), len(errors))
+        if self.bar is not None and not isinstance(results, BaseException) and self.bar.note(len(results), len(errors)):
+            self._draw(self.bar.draw_noted)
         self.reports.put((index, results))
         self._count_report()
 
@@ -81,19 +93,22 @@ class ResultQueue:
         """Call once all the tasks have been made."""
         self._task_count = tasks
         if self.bar is not None:
-            self.bar.set_total(items)
+            self._draw(functools.partial(self.bar.set_total, items))
         self._count_report(0)
 
     def _count_report(self, count: int = 1) -> None:
         if self.checkpoint is not None:
             with self._lock:
                 self._report_count += count
-                if self._report_count == self._task_count:
-                    self.checkpoint.all_written()
+                is_last = self._report_count == self._task_count
+            if is_last and self._errands.is_on_supervisor():
+                self._errands.run(id(self), self.checkpoint.all_written)
+            elif is_last:
+                self.checkpoint.all_written()
 
     def retried(self) -> None:
-        if self.bar is not None:
-            self.bar.count_retry()
+        if self.bar is not None and self.bar.note(retried=1):
+            self._draw(self.bar.draw_noted)
 
     def withdrawn(self, task: Task) -> None:
         assert task.index is not None
@@ -103,8 +118,10 @@ class ResultQueue:
         """Have the reader raise `error` when it gets to this task."""
         self.reports.put((index, error))
         self._count_report()
+        if self.has_objects:
+            self._errands.let_go(self)
         if self.bar is not None:
-            self.bar.close()
+            self._draw(self.bar.close)
 
     def mark_read(self, index: int) -> None:
         if self._unread_keys:

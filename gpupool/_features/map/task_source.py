@@ -1,9 +1,13 @@
 """Making a map's tasks, in order: reading its items, serializing them, and grouping them in chunks."""
 
+import collections
 import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
 
 from gpupool._code.caller.encoder import MapEncoder
 from gpupool._errors import CheckpointError
@@ -11,14 +15,110 @@ from gpupool._features.map.items import Arguments, Items
 from gpupool._features.map.result_queue import ResultQueue
 from gpupool._pool.pool import Pool
 from gpupool._pool.task import Result, Task
-from gpupool._serialize.encode import OutgoingPayload
+from gpupool._protocol.payloads import make
+from gpupool._scheduler.model import CAPACITY
+from gpupool._serialize.encode import ATOMS, OutgoingPayload
+
+# How far a map's items are pickled ahead of the workers' room, as the scheduler weighs tasks.
+_WEIGHT_AHEAD = CAPACITY // 2
+
+
+class _Chunk(NamedTuple):
+    """One task's items, serialized."""
+
+    # None if no item needs a worker.
+    task: Task | None
+    # By position: the results of those that need none.
+    known: dict[int, Result]
+    size: int
+
+
+def _is_only_data(sequence: Any) -> bool:
+    """Whether reading and serializing its members runs none of the user's code, and waits for no GPU."""
+    kind = type(sequence)
+    if kind is np.ndarray:
+        return not sequence.dtype.hasobject
+    if kind is list or kind is tuple:
+        return ATOMS.issuperset(map(type, sequence)) or all(map(_is_datum, sequence))
+    return kind is range or _is_datum(sequence)
+
+
+def _is_datum(value: Any) -> bool:
+    if type(value) is torch.Tensor:
+        return value.is_cpu and not (value.__dict__ or value.requires_grad)
+    return type(value) in ATOMS
+
+
+class _ChunkMaker:
+    """Reads a map's items and serializes them. That may run the user's code. One thread at a time may use it."""
+
+    def __init__(
+        self, pool: Pool, function: Callable[..., Any], items: Items, chunksize: int, result_queue: ResultQueue
+    ) -> None:
+        self._receiver = result_queue
+        self._retries = pool.retries
+        self._trace_buffer = pool.trace_buffer
+        self._chunks: Iterator[Iterable[Arguments]] = items.chunks(chunksize)
+        self._index = 0
+        # If the function cannot be pickled, this is the error, which every item then gets.
+        self._encoder: MapEncoder | Exception
+        try:
+            self._encoder = MapEncoder(pool.encoder, function, items.constants)
+        except Exception as error:
+            self._encoder = error
+        else:
+            self._encoder.add_code_in(items.objects())
+            self._encoder.warn()
+
+    def make(self, on_copied: Callable[[], None] | None) -> _Chunk | None:
+        """None if the items have run out. Raises what the user's iterator raises.
+
+        With `on_copied`, large arguments may still be being copied.
+        """
+        began = time.perf_counter() if self._trace_buffer.is_on else None
+        chunk = next(self._chunks, None)
+        if chunk is None:
+            return None
+        payloads = []
+        known = {}
+        for position, args in enumerate(chunk):
+            item = self._prepare(position, args, on_copied)
+            if isinstance(item, OutgoingPayload):
+                payloads.append(item)
+            else:
+                known[position] = item
+        task = None
+        if payloads and isinstance(self._encoder, MapEncoder):
+            task = Task(self._encoder.call, payloads, self._receiver, self._retries, self._index)
+        self._index += 1
+        if began is not None:
+            self._trace_buffer.add_own("read and copy arguments", began)
+        return make(_Chunk, (task, known, len(payloads) + len(known)))
+
+    def _prepare(
+        self, position: int, args: Arguments, on_copied: Callable[[], None] | None
+    ) -> OutgoingPayload | Result:
+        """The item to send, or its result if that is known without a worker."""
+        encoder = self._encoder
+        checkpoint = self._receiver.checkpoint
+        try:
+            if checkpoint is not None and (stored := checkpoint.look_up(self._index, position, args)):
+                return stored, None
+            if isinstance(encoder, MapEncoder):
+                return encoder.item(args, on_copied)
+            return None, encoder
+        except CheckpointError:
+            raise
+        except Exception as error:
+            return None, error.with_traceback(None)
 
 
 class MapTasks:
     """Makes one map's tasks, one at a time.
 
     If all the items come from sequences, and there is no `buffersize`, it is a `TaskSource`: the supervisor calls
-    `take` when a worker has room. Otherwise the user's own thread calls `make_task`.
+    `take` when a worker has room. It serializes mere data itself, and an errand keeps a few tasks ahead with any
+    other items. Otherwise the user's own thread calls `make_task`.
     """
 
     def __init__(
@@ -29,76 +129,88 @@ class MapTasks:
         # How many tasks have been made, and how many there will be, if that is known yet.
         self.made = 0
         self.total = None if items.count is None else -(-items.count // chunksize)
-        self._retries = pool.retries
-        self._trace_buffer = pool.trace_buffer
+        self._errands = pool.supervisor.errands
         self._wake = pool.supervisor.mailbox.wake
-        self._chunks: Iterator[Iterable[Arguments]] = items.chunks(chunksize)
-        # If the function cannot be pickled, this is the error, which every item then gets. None once all are made.
-        self._encoder: MapEncoder | Exception | None
-        try:
-            self._encoder = MapEncoder(pool.encoder, function, items.constants)
-        except Exception as error:
-            self._encoder = error
-        else:
-            self._encoder.add_code_in(items.objects())
-            self._encoder.warn()
+        # None once all are made.
+        self._maker: _ChunkMaker | None = _ChunkMaker(pool, function, items, chunksize, result_queue)
+        self._needs_errand = result_queue.checkpoint is not None or not all(map(_is_only_data, items._sequences))
+        # What the errand has made, each with its weight. None is the end of the items, and an error ends the map.
+        self._ahead: collections.deque[tuple[_Chunk | BaseException | None, int]] = collections.deque()
+        # The errand adds to one of these and the supervisor to the other, so neither needs a lock.
+        self._weight_made = 0
+        self._weight_taken = 0
+        self._is_errand_out = False
+        self.starved_since: float | None = None
         self.is_over = False
         if self.total == 0:
             self._finish()
 
     def make_task(self, on_copied: Callable[[], None] | None = None) -> Task | None:
-        """The next task, or None if the items have run out or none of this chunk needs a worker.
+        """The next task, or None if the items have run out or none of this chunk needs a worker. See `_ChunkMaker`."""
+        return self._accept(None if self._maker is None else self._maker.make(on_copied))
 
-        Raises what the user's iterator raises. With `on_copied`, large arguments may still be being copied.
-        """
-        began = time.perf_counter() if self._trace_buffer.is_on else None
-        chunk = next(self._chunks, None)
+    def _accept(self, chunk: _Chunk | None) -> Task | None:
         if chunk is None:
             self._finish()
             return None
-        encoder = self._encoder  # `_finish` lets go of it
+        task, known, size = chunk
         index = self.made
-        payloads = []
-        for position, args in enumerate(chunk):
-            self._items_read += 1
-            item = self._prepare(index, position, args, on_copied)
-            if isinstance(item, OutgoingPayload):
-                payloads.append(item)
-            else:
-                self.receiver.known.setdefault(index, {})[position] = item
+        if known:
+            self.receiver.known[index] = known
+        self._items_read += size
         self.made += 1
         if self.made == self.total:
             self._finish()
-        if began is not None:
-            self._trace_buffer.add_own("read and copy arguments", began)
-        if isinstance(encoder, MapEncoder) and payloads:
-            return Task(encoder.call, payloads, self.receiver, self._retries, index)
-        self.receiver.report(index, [])
-        return None
-
-    def _prepare(
-        self, index: int, position: int, args: Arguments, on_copied: Callable[[], None] | None
-    ) -> OutgoingPayload | Result:
-        """The item to send, or its result if that is known without a worker."""
-        encoder = self._encoder
-        checkpoint = self.receiver.checkpoint
-        try:
-            if checkpoint is not None and (stored := checkpoint.look_up(index, position, args)):
-                return stored, None
-            if isinstance(encoder, MapEncoder):
-                return encoder.item(args, on_copied)
-            return None, encoder
-        except CheckpointError:
-            raise
-        except Exception as error:
-            return None, error.with_traceback(None)
+        if task is None:
+            self.receiver.report(index, [])
+        return task
 
     def take(self) -> Task | None:
         try:
-            return self.make_task(self._wake)
+            return self._take_from_errand() if self._needs_errand else self.make_task(self._wake)
         except BaseException as error:
             self.fail(error)
             return None
+
+    def _take_from_errand(self) -> Task | None:
+        if not self._is_errand_out and self._weight_made - self._weight_taken <= _WEIGHT_AHEAD // 2:
+            self._is_errand_out = True
+            self._errands.run(id(self), self._make_ahead)
+        if not self._ahead:
+            self.starved_since = self.starved_since or time.perf_counter()
+            if not self._ahead:  # the errand may have added one just before it could see that
+                return None
+        self.starved_since = None
+        chunk, weight = self._ahead.popleft()
+        self._weight_taken += weight
+        if isinstance(chunk, BaseException):
+            self.receiver.has_objects = True
+            self.fail(chunk)
+            return None
+        return self._accept(chunk)
+
+    def _make_ahead(self) -> None:
+        """The errand. After the last chunk it stays out, so that no other is sent."""
+        while (maker := self._maker) is not None and self._weight_made - self._weight_taken < _WEIGHT_AHEAD:
+            chunk: _Chunk | BaseException | None
+            try:
+                chunk = maker.make(self._wake)
+            except BaseException as error:
+                chunk = error
+            weight = chunk.task.weight() if isinstance(chunk, _Chunk) and chunk.task is not None else 1
+            self._weight_made += weight
+            self._ahead.append((chunk, weight))
+            if len(self._ahead) == 1 and self.starved_since is not None:
+                self._errands.come_back(_nothing)
+            if not isinstance(chunk, _Chunk):
+                return
+        if self.is_over:
+            self._ahead.clear()
+        else:
+            self._errands.come_back(self._on_errand_back)
+
+    def _on_errand_back(self) -> None:
+        self._is_errand_out = False
 
     def fail(self, error: BaseException) -> None:
         """Make no more tasks. The reader gets `error` after the results of those that were made."""
@@ -114,6 +226,11 @@ class MapTasks:
         """Let go of the items, and of the function, which workers free once its last task has ended."""
         self.total = self.made
         self.is_over = True
-        self._chunks = iter(())
-        self._encoder = None
+        self._errands.let_go((self._maker, self._ahead))
+        self._maker = None
+        self._ahead = collections.deque()
         self.receiver.set_totals(self.made, self._items_read)
+
+
+def _nothing() -> None:
+    """Posting this has the supervisor go round its loop once more."""

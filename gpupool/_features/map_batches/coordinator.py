@@ -1,21 +1,23 @@
-"""Taking one call's pieces through its lanes until every item has a result or an error, on the supervisor's thread."""
+"""Taking one call's pieces through its lanes until every item has a result or an error, on the supervisor's thread.
+
+Each step that pickles, unpickles or describes a value of the user's is an errand.
+"""
 
 import heapq
 import pickle
 import queue
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 from gpupool import _ipython as ipython
-from gpupool._code.caller.encoder import MapEncoder
 from gpupool._errors import BrokenPoolError, TaskInterruptedError, TransferError, summarise_with_origin
 from gpupool._features import map_batches as actions
 from gpupool._features.map_batches import outputs
-from gpupool._features.map_batches.lane import Lane
-from gpupool._features.map_batches.messages import Failure, Finished, Lost, Prepared, Report
+from gpupool._features.map_batches.lane import Lane, Then
+from gpupool._features.map_batches.messages import BatchHeader, Failure, Finished, Lost, Prepared, Report
 from gpupool._features.map_batches.pieces import Calls, Piece
-from gpupool._features.map_batches.retries import Retries
+from gpupool._features.map_batches.retries import BatchesFail, Retries
 from gpupool._features.map_batches.stages import FN, POSTPROCESS, PREPROCESS, CPUStages
 from gpupool._features.map_batches.window import Window
 from gpupool._ids import new_id
@@ -26,6 +28,7 @@ from gpupool._pool.worker_handle import WorkerHandle
 from gpupool._protocol.messages import News
 from gpupool._protocol.wire_format import Message
 from gpupool._scheduler.model import OUT
+from gpupool._serialize.encode import OutgoingPayload
 
 _BATCHES_SENT_AHEAD = 3
 # Lanes that may be lost in a row with no item to blame, and no batch run, before the call gives up.
@@ -47,21 +50,18 @@ def shut_down_error() -> RuntimeError:
     )
 
 
-def _traceback_in(error: BaseException) -> str:
-    return str(error.__cause__ or "")
-
-
 class Coordinator(Hooks):
     """The reader posts `add` and `end`, and reads `reports`. An exception there ends the call."""
 
     def __init__(self, pool: Pool, calls: Calls, stages: CPUStages, window: Window, cpu_workers: int | None) -> None:
         self.cell = ipython.cell
-        # None only wakes the reader, since the window has grown. A string is a warning.
-        self.reports: queue.SimpleQueue[Settled | str | BaseException | None] = queue.SimpleQueue()
+        # None only wakes the reader, since the window has grown.
+        self.reports: queue.SimpleQueue[Settled | BatchesFail | BaseException | None] = queue.SimpleQueue()
         self.retried = 0
         self._pool = pool
         self._supervisor = pool.supervisor
         self._dispatcher = pool.supervisor.dispatcher
+        self._errands = pool.supervisor.errands
         self._calls = calls
         self._stages = stages
         self._window = window
@@ -85,9 +85,10 @@ class Coordinator(Hooks):
 
     def add(self, piece: Piece) -> None:
         if self._is_over:
+            self.let_go((self, piece))
             return
         self._unsettled += len(piece)
-        heapq.heappush(self._waiting, piece)
+        self._again([piece])
         if not self._is_started:  # only now, since a checkpoint may have every result
             self._is_started = True
             self._supervisor.stages = self._counters
@@ -97,6 +98,7 @@ class Coordinator(Hooks):
         self.after_event()
 
     def end(self, reason: BaseException | None = None) -> None:
+        self.let_go((self, self._waiting))
         if not self._is_over:
             self._is_over = True
             self._waiting = []
@@ -105,6 +107,35 @@ class Coordinator(Hooks):
                 lane.close()
             self._lanes = {}
             self.reports.put(reason)
+
+    # Errands.
+
+    def let_go(self, value: object) -> None:
+        self._errands.let_go(value)
+
+    def _send_errand(self, rank: int | None, work: Callable[[], Any], then: Then) -> None:
+        """`then` gets the value or the error of `work`. With a `rank`, it waits for what that worker has printed."""
+
+        def errand() -> None:
+            try:
+                value = work()
+            except BaseException as error:
+                self._errands.come_back(self._on_errand_back, work, then, None, error.with_traceback(None))
+            else:
+                self._errands.come_back(self._on_errand_back, work, then, value, None)
+
+        start = partial(self._errands.run, (id(self), rank), errand)
+        if rank is None:
+            start()
+        else:
+            output = self._supervisor.outputs[rank]
+            output.when_shown(output.features_mark, start)
+
+    def _on_errand_back(self, work: object, then: Then, value: Any, error: BaseException | None) -> None:
+        """It is given `work` only so that the supervisor lets go of what that holds."""
+        if not self._is_over:
+            then(value, error)
+            self.after_event()
 
     # Lanes.
 
@@ -195,10 +226,9 @@ class Coordinator(Hooks):
             if lane is None or lane.load >= (2 * lane.preparers + 2) * self._window.piece_size:
                 return
             piece = heapq.heappop(self._waiting)
-            try:
-                payload = piece.payload or self._calls.pack(piece.items)
-            except Exception as error:
-                self._failed(piece, PREPROCESS, error, "")
+            payload = piece.payload
+            if payload is None:
+                self._send_errand(None, partial(self._calls.pack, piece.items), partial(self._on_packed, piece))
                 continue
             piece.payload = None
             id = new_id()
@@ -212,8 +242,17 @@ class Coordinator(Hooks):
                 action = actions.PREPARE_HERE, id, batch_size
                 lane.send(self._calls.cpu.call, action, partial(self._on_fed, lane, id), payload)
 
+    def _on_packed(self, piece: Piece, payload: OutgoingPayload | None, error: BaseException | None) -> None:
+        if error is None:
+            piece.payload = payload
+            self._again([piece])
+        else:
+            self._failed(None, piece, PREPROCESS, error, "")
+
     def _again(self, pieces: list[Piece]) -> None:
-        if not self._is_over:
+        if self._is_over:
+            self.let_go(pieces)
+        else:
             for piece in pieces:
                 heapq.heappush(self._waiting, piece)
 
@@ -237,7 +276,7 @@ class Coordinator(Hooks):
         if prepared is not None:
             self._on_report(lane, prepared)
         elif error is not None and id in lane.pieces and not (lane.is_over and self._stages.need_workers):
-            self._failed(lane.take_piece(id), PREPROCESS, error, _traceback_in(error))
+            self._failed(lane.rank, lane.take_piece(id), PREPROCESS, error, None)
 
     def _on_report(self, lane: Lane, report: Report) -> None:
         if lane.is_over:
@@ -246,7 +285,9 @@ class Coordinator(Hooks):
             case Prepared() if report.piece in lane.pieces:
                 self._on_prepared(lane, lane.take_piece(report.piece), report)
             case Finished() if report.batch in lane.batches:
-                self._on_finished(lane.take_batch(report.batch), report)
+                self._counters.add(POSTPROCESS, len(lane.batches[report.batch]), report.seconds)
+                then = partial(self._on_finished, lane.rank, lane.take_batch(report.batch), report)
+                self._send_errand(lane.rank, partial(_opening, "a result", report.results.open), then)
             case Lost(stage, id, error, traceback, position) if id in (
                 lane.pieces if stage == PREPROCESS else lane.batches
             ):
@@ -254,7 +295,7 @@ class Coordinator(Hooks):
                 if position is not None and position < len(piece) > 1:
                     self._again([piece.part(other for other in range(len(piece)) if other != position)])
                     piece = piece.part([position])
-                self._failed(piece, stage, error, traceback)
+                self._failed(lane.rank, piece, stage, error, traceback)
 
     def _on_prepared(self, lane: Lane, piece: Piece, report: Prepared) -> None:
         window = self._window
@@ -265,23 +306,30 @@ class Coordinator(Hooks):
         if report.done < len(piece):
             self._again(piece.part(range(report.done, len(piece))).split(window.piece_size))
         for failure in report.failures:
-            self._on_failure(piece, failure)
+            self._on_failure(lane.rank, piece, failure)
         for header in report.batches:
-            batch = piece.part(header.positions)
-            missing = header.classes - self._classes_on_gpu
-            if not missing or self._add_classes(self._calls.gpu, missing, batch):
-                self._classes_on_gpu |= missing
-                lane.batches[header.id] = batch
-                lane.load += len(batch)
+            batch = lane.batches[header.id] = piece.part(header.positions)
+            lane.load += len(batch)
+            if missing := header.classes - self._classes_on_gpu:
+                add = partial(self._calls.add_classes, self._calls.gpu, missing)
+                self._send_errand(None, add, partial(self._on_classes_for_gpu, lane, header))
+            else:
                 heapq.heappush(lane.ready, (min(batch.indices), header.id))
 
-    def _add_classes(self, encoder: MapEncoder, tokens: frozenset[str], batch: Piece) -> bool:
-        try:
-            self._calls.add_classes(encoder, tokens)
-        except Exception as error:
-            self._fail_for_good(batch, FN, error, "")
-            return False
-        return True
+    def _on_classes_for_gpu(self, lane: Lane, header: BatchHeader, _: None, error: BaseException | None) -> None:
+        if lane.is_over or header.id not in lane.batches:
+            return
+        if error is None:
+            self._classes_on_gpu |= header.classes
+            heapq.heappush(lane.ready, (min(lane.batches[header.id].indices), header.id))
+        else:
+            self._fail_for_good(None, lane.take_batch(header.id), FN, error, "")
+
+    def _on_classes_for_cpu(self, batch: Piece, _: None, error: BaseException | None) -> None:
+        if error is None:
+            self._again([batch])
+        else:
+            self._fail_for_good(None, batch, FN, error, "")
 
     def _on_ran(self, lane: Lane, id: int, count: int, ran: Any, error: BaseException | None) -> None:
         lane.running -= 1
@@ -294,36 +342,34 @@ class Coordinator(Hooks):
             return
         if error is not None:
             self._fruitless_losses = 0
-            self._failed(lane.take_batch(id), FN, error, _traceback_in(error), is_batch=True)
+            self._failed(lane.rank, lane.take_batch(id), FN, error, None, is_batch=True)
         elif ran.out_of_memory is not None:
             batch = lane.take_batch(id)
             if batch.batch_size is None:
                 self._window.ran_out_of_memory(len(batch))
-            self._on_failure(batch, ran.out_of_memory)
+            self._on_failure(lane.rank, batch, ran.out_of_memory)
         elif ran.missing_classes:
-            batch = lane.take_batch(id)
-            if self._add_classes(self._calls.cpu, ran.missing_classes, batch):
-                self._again([batch])
+            add = partial(self._calls.add_classes, self._calls.cpu, ran.missing_classes)
+            self._send_errand(None, add, partial(self._on_classes_for_cpu, lane.take_batch(id)))
         else:
             self._window.fitted()
             if ran.output is not None:
-                self._on_output(lane.take_batch(id), ran.output)
+                batch = lane.take_batch(id)
+                self._window.result_bytes.add(outputs.nbytes_of(ran.output), len(batch))
+                split = partial(_opening, "a result", outputs.rows_of, ran.output, len(batch))
+                self._send_errand(lane.rank, split, partial(self._on_rows, lane.rank, batch))
 
-    def _on_output(self, batch: Piece, output: outputs.Output) -> None:
-        try:
-            values = outputs.rows_of(output, len(batch))
-        except BaseException as error:
-            self._failed(batch, FN, _cannot_open("a result", error), "", is_batch=True)
-        else:
-            self._window.result_bytes.add(outputs.nbytes_of(output), len(batch))
+    def _on_rows(self, rank: int, batch: Piece, values: list[Any], error: BaseException | None) -> None:
+        if error is None:
             self._settle(batch.indices, values, {})
+        else:
+            self._failed(rank, batch, FN, error, "", is_batch=True)
 
-    def _on_finished(self, batch: Piece, report: Finished) -> None:
-        self._counters.add(POSTPROCESS, len(batch), report.seconds)
-        try:
-            values = report.results.open()
-        except BaseException as error:
-            self._failed(batch, POSTPROCESS, _cannot_open("a result", error), "", is_batch=True)
+    def _on_finished(
+        self, rank: int, batch: Piece, report: Finished, values: list[Any], error: BaseException | None
+    ) -> None:
+        if error is not None:
+            self._failed(rank, batch, POSTPROCESS, error, "", is_batch=True)
             return
         self._window.result_bytes.add(report.results.nbytes, len(batch))
         indices = batch.indices
@@ -332,37 +378,54 @@ class Coordinator(Hooks):
             values = [value for position, value in enumerate(values) if position not in failed]
         self._settle(indices, values, {})
         for failure in report.failures:
-            self._on_failure(batch, failure)
+            self._on_failure(rank, batch, failure)
 
-    # Failures.
+    # Failures. Each comes behind the output of its `rank`, if it has one.
 
-    def _on_failure(self, piece: Piece, failure: Failure) -> None:
-        try:
-            error = failure.error.open()
-        except BaseException as reason:
-            error = _cannot_open("the exception", reason)
-        self._failed(piece.part(failure.positions), failure.stage, error, failure.traceback, is_batch=True)
+    def _on_failure(self, rank: int, piece: Piece, failure: Failure) -> None:
+        def then(error: BaseException, why_not: BaseException | None) -> None:
+            error = error if why_not is None else why_not
+            self._failed(rank, piece.part(failure.positions), failure.stage, error, failure.traceback, is_batch=True)
 
-    def _failed(self, piece: Piece, stage: str, error: BaseException, traceback: str, is_batch: bool = False) -> None:
+        self._send_errand(rank, partial(_opening, "the exception", failure.error.open), then)
+
+    def _failed(
+        self,
+        rank: int | None,
+        piece: Piece,
+        stage: str,
+        error: BaseException,
+        traceback: str | None,
+        is_batch: bool = False,
+    ) -> None:
         """All of `piece` has failed together: as one batch, or else on its way to becoming batches."""
         if self._is_final(error):
+            self.let_go(piece)
             self.end(error)
         elif (again := self._retries.after(piece, stage, error, is_batch)) is None:
-            self._fail_for_good(piece, stage, error, traceback)
+            self._fail_for_good(rank, piece, stage, error, traceback)
         else:
             self.retried += len(piece)
             self._again(again)
 
-    def _fail_for_good(self, piece: Piece, stage: str, error: BaseException, traceback: str) -> None:
-        self._settle([], [], self._retries.named(piece, stage, error, traceback))
+    def _fail_for_good(
+        self, rank: int | None, piece: Piece, stage: str, error: BaseException, traceback: str | None
+    ) -> None:
+        def then(errors: dict[int, BaseException], why_not: BaseException | None) -> None:
+            self._settle([], [], errors if why_not is None else dict.fromkeys(piece.indices, error))
+
+        self._retries.forget(piece)
+        self._send_errand(rank, partial(self._retries.named, piece, stage, error, traceback), then)
 
     def _settle(self, indices: Sequence[int], values: list[Any], errors: dict[int, BaseException]) -> None:
         self._unsettled -= len(indices) + len(errors)
-        if not self._is_over:
-            if self._retries.suspects and (warning := self._retries.passed(indices)):
-                self.reports.put(warning)
-            self.reports.put(Settled(indices, values, errors))
+        if self._retries.suspects and (warning := self._retries.passed(indices)):
+            self.reports.put(warning)
+        self.reports.put(Settled(indices, values, errors))
 
 
-def _cannot_open(what: str, error: BaseException) -> TransferError:
-    return TransferError(f"cannot unpickle {what} in the caller: {summarise_with_origin(error)}")
+def _opening(what: str, open: Callable[..., Any], *args: Any) -> Any:
+    try:
+        return open(*args)
+    except BaseException as error:
+        raise TransferError(f"cannot unpickle {what} in the caller: {summarise_with_origin(error)}") from None

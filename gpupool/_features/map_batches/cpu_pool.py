@@ -15,7 +15,7 @@ from gpupool._os import machine
 from gpupool._os.memory import Segment, round_up
 from gpupool._pool.pool import INTERRUPT_GRACE, Pool
 from gpupool._pool.supervisor import Hooks
-from gpupool._pool.task import Results, Task
+from gpupool._pool.task import AnyThreadReceiver, Results, Task
 from gpupool._pool.worker_handle import WorkerHandle
 from gpupool._protocol.messages import READ_ONLY, Define, Setup
 from gpupool._protocol.payloads import Buffer, InBlock, InShared
@@ -95,7 +95,7 @@ def _pass_on(definition: Define, borrower: Borrower) -> _PassedOn:
     return _PassedOn(message.id, message, outgoing)
 
 
-class Client:
+class Client(AnyThreadReceiver):
     """One lane's use of the CPU workers. It is the `ResultReceiver` of all that lane's tasks."""
 
     cell = 0
@@ -134,7 +134,7 @@ class Client:
     def submit(
         self, action: str, args: tuple[Any, ...], then: Callable[[Any, BaseException | None, int | None], None]
     ) -> None:
-        """`then` gets a value, an error, and the position that the task was at, on the pool's supervisor thread."""
+        """`then` gets a value, an error, and the position that the task was at, on one of the pool's threads."""
         assert self._call is not None
         item = (
             encode.pack_plain(args) if encode.is_plain(args) else self._pool.backend.pack(PickledValue(args, "a batch"))

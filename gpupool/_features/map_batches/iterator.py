@@ -17,6 +17,7 @@ from gpupool._features.map_batches.coordinator import Coordinator, Settled, shut
 from gpupool._features.map_batches.items import Items
 from gpupool._features.map_batches.lane import Lane
 from gpupool._features.map_batches.pieces import Calls, Piece
+from gpupool._features.map_batches.retries import BatchesFail
 from gpupool._features.map_batches.stages import FN, POSTPROCESS, PREPROCESS, CPUStages
 from gpupool._features.map_batches.window import Window
 from gpupool._os import forks, interruptible
@@ -239,11 +240,11 @@ class BatchMap:
             while True:
                 self._receive(self._coordinator.reports.get_nowait())
 
-    def _receive(self, report: Settled | str | BaseException | None) -> None:
+    def _receive(self, report: Settled | BatchesFail | BaseException | None) -> None:
         if isinstance(report, BaseException):
             self._ending = report
-        elif isinstance(report, str):
-            warn(report)
+        elif isinstance(report, BatchesFail):
+            warn(report.text())
         elif report is not None:
             indices, values, errors = report
             if self._store is not None:

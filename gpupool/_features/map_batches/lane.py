@@ -19,6 +19,7 @@ Then = Callable[[Any, BaseException | None], None]
 class _LaneTask(Task):
     __slots__ = ()
     is_worth_busy_waiting = False  # other work is always under way
+    failure_may_wait = False  # a lost lane's work is sent again at once, but for the batch that is to blame
 
 
 class Owner(Protocol):
@@ -33,6 +34,8 @@ class Owner(Protocol):
     def on_lost(self, lane: "Lane", reason: BaseException) -> None: ...
 
     def after_event(self) -> None: ...
+
+    def let_go(self, value: object) -> None: ...
 
 
 class Lane:
@@ -100,7 +103,7 @@ class Lane:
         if not self.is_over:
             self.is_over = True
             self.withdraw_all()
-            self.take_all()
+            self.owner.let_go((self.take_all(), self._tasks))
             self._tasks = dict.fromkeys(self._tasks, lambda value, error: None)
             self._send_close()
 

@@ -6,6 +6,7 @@ import copy
 import math
 import reprlib
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from gpupool._errors import (
     RemoteTraceback,
@@ -25,6 +26,19 @@ _short = reprlib.Repr()
 _short.maxstring = _short.maxother = 200
 
 
+class BatchesFail(NamedTuple):
+    """A warning, for the reader to word and give."""
+
+    stage: str
+    error: BaseException
+
+    def text(self) -> str:
+        return (
+            f"{self.stage} fails for batches whose rows it accepts one at a time, so map_batches runs those alone, "
+            f"which is slow. Make it work on several rows. It raised {summarise(self.error)}"
+        )
+
+
 class Retries:
     """One call's policy. It remembers each item that a worker has been lost or timed out on."""
 
@@ -34,7 +48,7 @@ class Retries:
         self._strikes: collections.Counter[int] = collections.Counter()
         # For each item of a failed batch that is being tried alone: those of its batch that have yet to pass.
         self.suspects: dict[int, set[int]] = {}
-        self._latest_failure: tuple[str, BaseException] | None = None
+        self._latest_failure: BatchesFail | None = None
         self._batches_cleared = 0
 
     def after(self, piece: Piece, stage: str, error: BaseException, is_batch: bool) -> list[Piece] | None:
@@ -54,23 +68,17 @@ class Retries:
             if size == 1 and not is_out_of_memory(error):
                 batch = set(piece.indices)
                 self.suspects |= dict.fromkeys(batch, batch)
-                self._latest_failure = stage, error
+                self._latest_failure = BatchesFail(stage, error)
         return [Piece(piece.indices, piece.items, size)]
 
-    def passed(self, indices: Iterable[int]) -> str | None:
+    def passed(self, indices: Iterable[int]) -> BatchesFail | None:
         """These items have results. Returns a warning, once, if it is batches that fail and not items."""
         before = self._batches_cleared
         for index in indices:
             if others := self.suspects.pop(index, None):
                 others.remove(index)
                 self._batches_cleared += not others
-        if self._latest_failure is None or not before < _BATCHES_WORTH_A_WARNING <= self._batches_cleared:
-            return None
-        stage, error = self._latest_failure
-        return (
-            f"{stage} fails for batches whose rows it accepts one at a time, so map_batches runs those alone, which is "
-            f"slow. Make it work on several rows. It raised {summarise(error)}"
-        )
+        return self._latest_failure if before < _BATCHES_WORTH_A_WARNING <= self._batches_cleared else None
 
     def _may_try_again(self, index: int, error: BaseException) -> bool:
         if isinstance(error, WorkerCrashedError):
@@ -82,12 +90,20 @@ class Retries:
         self._strikes[index] += 1
         return self._strikes[index] <= allowed
 
-    def named(self, piece: Piece, stage: str, error: BaseException, traceback: str) -> dict[int, BaseException]:
-        """By index, each item's own error, which names it and the stage."""
-        errors = {}
-        for index, item in zip(piece.indices, piece.items, strict=True):
+    def forget(self, piece: Piece) -> None:
+        """Its items have failed for good."""
+        for index in piece.indices:
             self._strikes.pop(index, None)
             self.suspects.pop(index, None)
+
+    def named(self, piece: Piece, stage: str, error: BaseException, traceback: str | None) -> dict[int, BaseException]:
+        """By index, each item's own error, which names it and the stage. It runs the user's code, on any thread.
+
+        With no `traceback`, the error's cause has it.
+        """
+        traceback = str(error.__cause__ or "") if traceback is None else traceback
+        errors = {}
+        for index, item in zip(piece.indices, piece.items, strict=True):
             own = errors[index] = error if len(piece) == 1 else copy.copy(error)
             where = f"in {stage}, for item {index}"
             with contextlib.suppress(Exception):  # the user's own methods may do anything

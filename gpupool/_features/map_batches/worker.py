@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 
 class _Lane:
-    """One call's state in this worker. The methods that begin with `_on` run on its CPU pool's supervisor thread."""
+    """One call's state in this worker. The methods that begin with `_on` run on its CPU pool's threads."""
 
     def __init__(self, id: int, worker: Worker, client: "Client | None") -> None:
         self._id = id

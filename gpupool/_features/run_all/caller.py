@@ -15,14 +15,14 @@ from gpupool._errors import GPUPoolError, summarise
 from gpupool._features.run_all import JOIN
 from gpupool._os import interruptible
 from gpupool._pool.pool import INTERRUPT_GRACE, Pool
-from gpupool._pool.task import Results, Task
+from gpupool._pool.task import AnyThreadReceiver, Results, Task
 
 # What a rank says when another has died. That death takes longer to be reported, and is the real error.
 _ECHO = re.compile(r"Connection (closed|reset) by|gloo/transport|ncclRemoteError|NCCL communicator was aborted")
 _SECONDS_FOR_THE_CAUSE = 5.0
 
 
-class _Ranks:
+class _Ranks(AnyThreadReceiver):
     """Receives the result of each rank's task, for the thread that waits in `gather`."""
 
     def __init__(self) -> None:

@@ -10,7 +10,10 @@ from gpupool._pool.reporting import worker_output
 
 
 class ProgressBar:
-    """A tqdm bar that counts a map's items as they finish. Any thread may update it."""
+    """A tqdm bar that counts a map's items as they finish. Any thread may update it.
+
+    `note` only counts. All the other methods draw, so they may wait for a stream.
+    """
 
     def __init__(self, name: str, total: int | None, unit: str = "task") -> None:
         try:
@@ -26,7 +29,28 @@ class ProgressBar:
         self._timer: threading.Timer | None = None
         self._total_is_final = False
         self._closed = False
+        # What has been noted and not drawn: items finished, failed and retried. Its lock is never held for long.
+        self._noted: tuple[int, int, int] | None = None
+        self._noting = threading.RLock()
         worker_output.bars[self] = tqdm.external_write_mode
+
+    def note(self, finished: int = 0, failed: int = 0, retried: int = 0) -> bool:
+        """Returns whether `draw_noted` must be called, since no such call is due yet."""
+        with self._noting:
+            before = self._noted
+            finished_before, failed_before, retried_before = before or (0, 0, 0)
+            self._noted = finished_before + finished, failed_before + failed, retried_before + retried
+        return before is None
+
+    def draw_noted(self) -> None:
+        with self._lock:
+            with self._noting:
+                finished, failed, retried = self._noted or (0, 0, 0)
+                self._noted = None
+            if retried:
+                self.count_retry(retried)
+            if finished:
+                self.advance(finished, failed)
 
     def advance(self, finished: int, failed: int) -> None:
         with self._drawing() as draw:
@@ -66,6 +90,7 @@ class ProgressBar:
 
     def close(self) -> None:
         with self._drawing() as draw:
+            self.draw_noted()
             self._closed = True
             worker_output.bars.pop(self, None)
             draw(self._bar.close)

@@ -19,9 +19,8 @@ _registries: dict[str, dict[Any, Any]] = {}
 
 
 def show(message: Printed | Warned | Logged) -> None:
-    """A broken stream or handler loses its line, and nothing else."""
     hide_bars = next(iter(list(bars.values())), contextlib.nullcontext)
-    with contextlib.suppress(Exception), hide_bars():
+    with hide_bars():
         if isinstance(message, Printed):
             _print(sys.stderr if message.is_error else sys.stdout, message.text)
             if bars:
@@ -30,6 +29,13 @@ def show(message: Printed | Warned | Logged) -> None:
             _warn(message)
         else:
             _log(message)
+
+
+def size_of(message: Printed | Warned | Logged) -> int:
+    """About how many bytes of text it has."""
+    if isinstance(message, Logged):
+        return sum(len(field) for field in message.record.values() if type(field) is str)
+    return len(message.text)
 
 
 def _print(stream: Any, text: str) -> None:
