@@ -1,8 +1,10 @@
 """Private names of the standard library. They have run on CPython 3.10, 3.11, 3.12 and 3.14.
 
-`_pool/future.py` also subclasses `Future`, and so uses its `_state`, `_condition`, `_waiters` and `_done_callbacks`.
+`_os/interruptible.py` and `_pool/future.py` also subclass `Future`, and so use its `_state`, `_result`, `_exception`,
+`_condition`, `_waiters` and `_done_callbacks`.
 """
 
+import _thread
 import atexit
 import copyreg
 import gc
@@ -16,12 +18,13 @@ import sys
 import threading
 import types
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import _base
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
-PENDING, RUNNING, CANCELLED = _base.PENDING, _base.RUNNING, _base.CANCELLED
+PENDING, RUNNING, CANCELLED, FINISHED = _base.PENDING, _base.RUNNING, _base.CANCELLED, _base.FINISHED
+UNFINISHED = PENDING, RUNNING
 # The generator behind the functions of `random`, and how to import it.
 RANDOM = random._inst
 RANDOM_NAME = "random", "_inst"
@@ -48,6 +51,21 @@ def compressed_source(file: Any) -> tuple[Any, dict[str, Any]]:
 def interpreter_flags() -> list[str]:
     """The options that give a new interpreter this one's settings."""
     return subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined,no-any-return]
+
+
+def is_lock_held_here(value: Any) -> bool:
+    """Whether it is an `RLock` that this thread holds."""
+    return issubclass(type(value), _thread.RLock) and value._is_owned()
+
+
+@contextmanager
+def released(lock: Any) -> Iterator[None]:
+    """Let go of an `RLock` meanwhile, however often this thread has taken it."""
+    state = lock._release_save()
+    try:
+        yield
+    finally:
+        lock._acquire_restore(state)
 
 
 def before_threads_are_joined(hook: Callable[[], None]) -> None:

@@ -6,7 +6,7 @@ import sys
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from gpupool import _ipython as ipython
@@ -16,7 +16,7 @@ from gpupool._code.caller.encoder import Encoder
 from gpupool._internals import of_python
 from gpupool._launch.backend import Backend
 from gpupool._options import Options
-from gpupool._os import forks, machine, platform
+from gpupool._os import ctrl_c, forks, machine, platform
 from gpupool._pool.dispatcher import everything
 from gpupool._pool.future import TaskFuture
 from gpupool._pool.supervisor import Supervisor, WorkerSettings
@@ -28,6 +28,16 @@ from gpupool._warnings import warn
 # Seconds that an interrupted task gets before its worker is killed. It is less where the worker is to end anyway.
 INTERRUPT_GRACE = 2.0
 _CLOSING_GRACE = 0.5
+
+# Holds some work as its one member, until that has been taken.
+_Offer = list[Sequence[Task | TaskSource]]
+
+
+def _pop(offer: _Offer) -> Sequence[Task | TaskSource]:
+    try:
+        return offer.pop()
+    except IndexError:
+        return ()
 
 
 class Pool:
@@ -52,8 +62,6 @@ class Pool:
         self.initializer = Initializer(options.initializer, options.initargs)
         self.trace_buffer = TraceBuffer()
         settings = WorkerSettings(initializer, options.max_tasks_per_child, options.task_timeout, self.trace_buffer)
-        # Orders each `post` before or after the closing of the pool.
-        self._lock = threading.RLock()
         self.closed = False
         self._queued_bytes = 0
         self._bytes_worth_a_warning = machine.total_memory() / 4
@@ -64,6 +72,7 @@ class Pool:
         # The notebook cell that made it.
         self.cell = ipython.cell
         ipython.hook()
+        ctrl_c.survive_finalizers()
         _live.add(self)
         self.supervisor.callbacks.at_end = functools.partial(_live.discard, self)
 
@@ -101,17 +110,31 @@ class Pool:
             for item in work.items:
                 work.queued_bytes += item.nbytes
             self._count_queued(work.queued_bytes)
-        with self._lock:
-            if self.closed:
-                self.check_open()
-            if not self._mailbox.post(functools.partial(self._dispatcher.enqueue, work)):
-                work.fail(self._dispatcher.broken_error())
+        self._offer([(work,)])
 
     def post_all(self, tasks: list[Task]) -> None:
         """With no other thread's in between, so that every worker runs two threads' groups in one order."""
-        with self._lock:
-            for task in tasks:
-                self.post(task)
+        self._offer([tasks])
+
+    def _offer(self, offer: _Offer) -> None:
+        """Work that crosses with the closing of the pool is either run or refused: whoever pops it decides.
+
+        A lock would say the same, but a finalizer may get here while its thread holds any other.
+        """
+        if self.closed:
+            self.check_open()
+        is_posted = self._mailbox.post(functools.partial(self._accept, offer))
+        if (self.closed or not is_posted) and (refused := _pop(offer)):
+            if self.closed:
+                self.check_open()
+            for work in refused:
+                work.fail(self._dispatcher.broken_error())
+
+    def _accept(self, offer: _Offer) -> None:
+        """On the supervisor's thread."""
+        if not self._dispatcher.closing:
+            for work in _pop(offer):
+                self._dispatcher.enqueue(work)
 
     def _count_queued(self, nbytes: int) -> None:
         self._queued_bytes += nbytes
@@ -135,10 +158,9 @@ class Pool:
     def close(self) -> None:
         """Finish the work, then end the workers. It does not wait, and a finalizer may call it."""
         if self.supervisor.pid == forks.pid:
-            with self._lock:
-                self.closed = True
-                self.initializer.forget()
-                self._mailbox.post(self.supervisor.begin_shutdown)
+            self.closed = True
+            self.initializer.forget()
+            self._mailbox.post(self.supervisor.begin_shutdown)
 
     def abort(self) -> None:
         """Close, and stop the work."""
@@ -162,17 +184,15 @@ class Pool:
                 self._join()
         except KeyboardInterrupt:
             self.abort()
-            self.supervisor.ended.wait()
+            self.supervisor.ended.wait_if_safe()
             raise
 
     def _join(self) -> None:
+        """Where waiting could deadlock, the pool is left to end by itself."""
         supervisor = self.supervisor
-        thread = threading.current_thread()
-        if thread is not self._mailbox.owner:
-            supervisor.ended.wait()
-            if thread is not supervisor.callbacks.thread:
-                supervisor.callbacks.thread.join()
-                supervisor.unread.report()
+        if supervisor.ended.wait_if_safe() and threading.current_thread() is not supervisor.callbacks.thread:
+            supervisor.callbacks.thread.join()
+            supervisor.unread.report()
 
 
 # Pools whose threads have not ended.

@@ -2,6 +2,9 @@
 
 Callers write their own requests. One thread connects, reads the answers, and sees to whatever went wrong. A caller
 that waits, and is alone on its connection, reads its own answer instead.
+
+Ctrl-C may strike a caller at any line. So a caller names the connection that it is changing, which is then broken off,
+and adds a call to its next place before it takes it from the last. The thread sends the other callers' calls again.
 """
 
 import collections
@@ -11,16 +14,19 @@ import math
 import threading
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 from gpupool._errors import GPUPoolError, WorkerCrashedError
 from gpupool._features.batched.client_connection import Call, Finished, WorkerConnection
 from gpupool._features.batched.directory import Directory, closed_error
 from gpupool._features.batched.rows import OutgoingRow
-from gpupool._os.interruptible import Future
+from gpupool._internals import of_python
+from gpupool._os.interruptible import Event, Future
 from gpupool._os.ipc import READ, WRITE, Selector, Wakeup, watch_owner
 from gpupool._os.ipc.busy_wait import busy_wait
 from gpupool._shm.arena import Arena
+
+_T = TypeVar("_T")
 
 _RECONNECT_SECONDS = 0.05
 # How many batches' worth of our calls one worker may have in flight.
@@ -35,6 +41,8 @@ _OWNER = object()
 def _complete(finished: Finished) -> None:
     """This runs the user's callbacks, so the lock must not be held."""
     for call, value, error in finished:
+        if call.future.done():  # an interrupted caller has had it sent twice
+            continue
         if error is None:
             call.future.set_result(value)
         else:
@@ -54,13 +62,18 @@ class Client:
                 f"batched({directory.name}) cannot be called from a leftover thread of its only worker, "
                 "which would have to answer itself. Call it while the task runs."
             )
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._connections: list[WorkerConnection] = []
         # Calls that no worker has room for yet.
         self._waiting: collections.deque[Call] = collections.deque()
+        # Calls whose futures the thread is to complete.
+        self._finished: Finished = []
+        # The connection that the lock's holder is in the middle of changing.
+        self._changing: WorkerConnection | None = None
         self._arena = Arena()
         self._next_id = itertools.count(1).__next__
         self._closed = False
+        self._ended = Event()
         # Until then, it is worth waiting for the first handshakes rather than loading one worker.
         self._starting_until = time.perf_counter() + _RECONNECT_SECONDS
         self._selector = Selector()
@@ -76,58 +89,103 @@ class Client:
         row = OutgoingRow(self._arena)
         request = row.pack_request(self._next_id(), args, kwargs)
         call = Call(request, row.blocks, self._directory.retries)
-        to_read = None
-        with self._lock:
-            if self._closed:
-                raise closed_error(self._directory.name)
-            connection = self._choose() if will_wait and not self._waiting else None
-            if connection is not None and not connection.calls and not connection.is_read_by_caller:
-                connection.is_read_by_caller = not connection.is_read_by_thread
-                self._send(connection, call)
-                connection.has_single_caller = True
-                if connection.is_read_by_caller:
-                    to_read = connection
-            else:
-                self._waiting.append(call)
-                self._send_waiting()
-                if len(self._waiting) == 1:
-                    self._wake()
-        if to_read is not None:
-            self._read_own_answer(to_read, call)
+        call.future.completer = self.thread
+        if of_python.is_lock_held_here(self._lock):  # by the code that a finalizer or a signal handler has stopped
+            self._check_open()
+            self._waiting.append(call)
+            self._wake()
+            return call.future
+        try:
+            if connection := self._under_lock(self._begin, call, will_wait):
+                self._read_own_answer(connection, call)
+        except BaseException:
+            call.is_abandoned = True
+            with self._lock:
+                self._stop_reading()
+                self._wake()
+            raise
         return call.future
+
+    def _under_lock(self, change: Callable[..., _T], *args: Any) -> _T:
+        """For a caller's thread. No other thread ever finds a connection half changed."""
+        with self._lock:
+            try:
+                return change(*args)
+            except BaseException:
+                if self._changing is not None:
+                    self._changing.break_off()
+                raise
+            finally:
+                self._changing = None
 
     def _read_own_answer(self, connection: WorkerConnection, call: Call) -> None:
         """Read until `call` is answered. Anything out of the ordinary is left to the client's thread."""
-        finished: Finished = []
-        try:
-            while connection.status_page is not None and not connection.has_unsent:
-                began = time.perf_counter()
-                if not (connection.is_prompt and busy_wait(connection.stream.wait, _BUSY_WAIT_SECONDS)):
-                    connection.stream.wait(_CALLER_WAIT_SECONDS)
-                connection.is_prompt = time.perf_counter() - began < _BUSY_WAIT_SECONDS
-                with self._lock:
-                    try:
-                        connection.handle(connection.receive(), finished)
-                    except (OSError, EOFError):
-                        connection.status_page = None
-                    except BaseException:
-                        connection.break_off()
-                        raise
-                if finished or call.request.id not in connection.calls:
-                    break
-        finally:
-            with self._lock:
-                connection.is_read_by_caller = False
-                if connection.calls or connection.status_page is None or connection.has_unsent or self._waiting:
-                    self._wake()
-            _complete(finished)
+        answer = None
+        while answer is None:
+            began = time.perf_counter()
+            if not (connection.is_prompt and busy_wait(connection.stream.wait, _BUSY_WAIT_SECONDS)):
+                connection.stream.wait(_CALLER_WAIT_SECONDS)
+            connection.is_prompt = time.perf_counter() - began < _BUSY_WAIT_SECONDS
+            answer = self._under_lock(self._read_as_caller, connection, call)
+        _complete(answer)
 
     def close(self) -> None:
-        with self._lock:
-            self._closed = True
-            self._wake()
-        if threading.current_thread() is not self.thread:
+        self._closed = True
+        self._wake()
+        if threading.current_thread() is not self.thread and self._ended.wait_if_safe():
             self.thread.join()
+
+    # A caller that holds the lock.
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise closed_error(self._directory.name)
+
+    def _begin(self, call: Call, will_wait: bool) -> WorkerConnection | None:
+        """Send the call, or have it wait. Returns its connection if this caller is to read the answer."""
+        self._check_open()
+        self._stop_reading()  # which this thread is doing only if a finalizer or a signal handler has stopped it
+        connection = self._choose() if will_wait and not self._waiting else None
+        if connection is None or connection.calls or connection.reader is not None:
+            self._waiting.append(call)
+            self._send_waiting()
+            if len(self._waiting) == 1:
+                self._wake()
+            return None
+        if not connection.is_read_by_thread:
+            connection.reader = threading.get_ident()
+        self._send(connection, call)
+        connection.has_single_caller = True
+        if connection.status_page is None or connection.has_unsent:
+            self._stop_reading()
+        return None if connection.reader is None else connection
+
+    def _read_as_caller(self, connection: WorkerConnection, call: Call) -> Finished | None:
+        """None to go on reading. Otherwise the end of `call`, unless that is left to the client's thread."""
+        if connection.reader != threading.get_ident():
+            return []
+        self._changing = connection
+        try:
+            if connection.status_page is not None:
+                connection.handle(connection.receive(), self._finished)
+        except (OSError, EOFError):
+            connection.status_page = None
+        own = [one for one in self._finished if one[0] is call]
+        self._finished = [one for one in self._finished if one[0] is not call]
+        needs_thread = connection.status_page is None or connection.has_unsent or bool(self._finished)
+        if call.request.id in connection.calls and not needs_thread:
+            return None
+        connection.reader = None
+        if needs_thread or connection.calls or self._waiting:
+            self._wake()
+        return own
+
+    def _stop_reading(self) -> None:
+        """Leave to the client's thread any connection that this one reads."""
+        for connection in self._connections:
+            if connection.reader is not None and connection.reader == threading.get_ident():
+                connection.reader = None
+                self._wake()
 
     # Any thread that holds the lock.
 
@@ -155,22 +213,19 @@ class Client:
 
     def _send_waiting(self) -> None:
         while self._waiting and (connection := self._choose()):
-            self._send(connection, self._waiting.popleft())
+            self._send(connection, self._waiting[0])
+            self._waiting.popleft()
 
     def _send(self, connection: WorkerConnection, call: Call) -> None:
+        self._changing = connection
         try:
             connection.send(call)
         except OSError:  # the worker had gone before it could see the call
             connection.status_page = None
+            self._waiting.append(call)
             del connection.calls[call.request.id]
-            self._waiting.appendleft(call)
-        except BaseException:
-            connection.break_off()
-            connection.is_read_by_caller = False
-            self._wake()
-            raise
         connection.has_single_caller = False
-        has_reader = connection.is_read_by_thread or connection.is_read_by_caller
+        has_reader = connection.is_read_by_thread or connection.reader is not None
         if connection.has_unsent or connection.status_page is None or not has_reader:
             self._wake()
 
@@ -205,20 +260,24 @@ class Client:
             timeout = _RECONNECT_SECONDS
         elif tidy_at is not None:
             timeout = tidy_at - time.perf_counter()
-        finished: Finished = []
         events = self._selector.select(timeout)
-        try:
-            with self._lock:
-                if any(source is _OWNER for source, _ in events):
-                    return False
-                for source, mask in events:
-                    if source is None:
-                        self._wakeup.clear()
-                    elif mask & READ:
-                        self._read(source, finished)
-                self._send_waiting()
-        finally:
-            _complete(finished)
+        with self._lock:
+            if any(source is _OWNER for source, _ in events):
+                return False
+            for source, mask in events:
+                if source is None:
+                    self._wakeup.clear()
+                elif mask & READ and not source.is_broken_off:
+                    self._read(source)
+            for connection in self._connections.copy():
+                if connection.is_broken_off:
+                    self._drop(connection)
+                    self._to_connect.add(connection.rank)
+                    self._send_again(connection)
+            self._send_waiting()
+            self._changing = None
+            finished, self._finished = self._finished, []
+        _complete(finished)
         return True
 
     def _connect(self) -> None:
@@ -237,31 +296,36 @@ class Client:
     def _flush_and_watch(self, connection: WorkerConnection) -> None:
         """Write what is left to write, and decide whether this thread reads the connection."""
         channel = connection.channel
-        if channel is None:
+        if channel is None or connection.is_broken_off:
             return
         if channel.has_unsent:
             with contextlib.suppress(OSError):
                 channel.flush(wait=False)
         is_idle = connection.status_page is not None and not connection.calls and not channel.has_unsent
-        is_left_to_caller = connection.is_read_by_caller or (is_idle and connection.has_single_caller)
+        is_left_to_caller = connection.reader is not None or (is_idle and connection.has_single_caller)
         connection.is_read_by_thread = not is_left_to_caller
         if is_left_to_caller:
             self._selector.ignore(connection.stream)
         else:
             self._selector.watch(connection.stream, connection, READ | WRITE if channel.has_unsent else READ)
 
-    def _read(self, connection: WorkerConnection, finished: Finished) -> None:
+    def _read(self, connection: WorkerConnection) -> None:
         try:
             messages = connection.receive()
         except (OSError, EOFError) as error:
             self._drop(connection)
             if not isinstance(error, PermissionError):  # which is a failed handshake
                 self._to_connect.add(connection.rank)
-            self._retry_or_fail(connection, finished)
+            self._retry_or_fail(connection)
         else:
-            connection.handle(messages, finished)
+            connection.handle(messages, self._finished)
 
-    def _retry_or_fail(self, connection: WorkerConnection, finished: Finished) -> None:
+    def _send_again(self, connection: WorkerConnection) -> None:
+        """For the calls that were in flight when a caller broke it off. That is no fault of theirs."""
+        waiting = set(self._waiting)
+        self._waiting += [call for call in connection.calls.values() if not (call.is_abandoned or call in waiting)]
+
+    def _retry_or_fail(self, connection: WorkerConnection) -> None:
         """For the calls that were in flight on a connection that has ended."""
         name = self._directory.name
         device = self._directory.devices[connection.rank]
@@ -274,7 +338,8 @@ class Client:
             else:
                 text = f"The worker on {device} died, or was stopped, with this call of batched({name}) in flight."
                 advice = "It is being replaced. Give the pool retries= to have such calls sent again."
-                finished.append((call, None, WorkerCrashedError(f"{text} {advice}", function=name, device=device)))
+                error = WorkerCrashedError(f"{text} {advice}", function=name, device=device)
+                self._finished.append((call, None, error))
 
     def _drop(self, connection: WorkerConnection) -> None:
         self._connections.remove(connection)
@@ -292,5 +357,6 @@ class Client:
                 self._drop(connection)
             self._wakeup.close()
             self._arena = Arena()  # to let go of its memory
-        for call in calls:
-            call.future.set_exception(closed_error(self._directory.name))
+            finished, self._finished = self._finished, []
+        _complete(finished + [(call, None, closed_error(self._directory.name)) for call in calls])
+        self._ended.set()

@@ -21,12 +21,14 @@ from gpupool._shm.lending import Borrower
 class Call:
     """One call, until it has its answer. It keeps its request, which may have to be sent again."""
 
-    __slots__ = ("blocks", "future", "request", "retries")
+    __slots__ = ("blocks", "future", "is_abandoned", "request", "retries")
 
     def __init__(self, request: Request, blocks: list[Block], retries: int) -> None:
         self.request = request
         self.blocks = blocks
         self.retries = retries
+        # Its caller was interrupted, and never got the future.
+        self.is_abandoned = False
         self.future: Future[Any] = Future()
         self.future.set_running_or_notify_cancel()
 
@@ -58,10 +60,12 @@ class WorkerConnection:
         self.last_used = random.random()
         self._said_goodbye = False
         self._trying_id = 0
+        self.is_broken_off = False
 
         # Who reads it, if anyone: the client's thread, or a caller that is waiting anyway, which saves a hand-off.
         self.is_read_by_thread = True
-        self.is_read_by_caller = False
+        # That caller's thread, by its id.
+        self.reader: int | None = None
         # Whether the last request was the only one in flight, and its caller waited. The next is likely to be so too.
         self.has_single_caller = False
         # Whether the last answer came soon enough to be worth a busy wait for the next.
@@ -110,9 +114,10 @@ class WorkerConnection:
 
     def _on_answer(self, answer: Answer, finished: Finished) -> None:
         assert self.channel is not None
-        call = self.calls.pop(answer.id)
+        call = self.calls[answer.id]
         value, error = rows.load_answer(answer, self._borrower, self._where)
         finished.append((call, value, error))
+        del self.calls[answer.id]
         for block in answer.blocks:
             self.channel.put(Release(block, True))
 
@@ -124,6 +129,7 @@ class WorkerConnection:
 
     def break_off(self) -> None:
         """End it, and wake whoever is reading it. After Ctrl-C we may be in the middle of a message."""
+        self.is_broken_off = True
         self.status_page = None
         self.stream.shutdown()
 

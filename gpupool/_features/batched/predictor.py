@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from gpupool._features.batched.client import Client
 from gpupool._features.batched.directory import Directory, closed_error
-from gpupool._os import forks, platform
+from gpupool._os import ctrl_c, forks, platform
 
 
 class LocalService(NamedTuple):
@@ -24,10 +24,15 @@ served_here: dict[bytes, LocalService] = {}
 closers: dict[bytes, Callable[[], None]] = {}
 # By key. They outlive their handles, since a task gets a new copy of its handle with every call.
 _clients: dict[bytes, Client] = {}
-_lock = threading.Lock()
+_lock = threading.RLock()
 forks.renew_lock_in_forks(globals(), "_lock")
 platform.at_fork(after_in_child=_clients.clear)
 platform.at_fork(after_in_child=closers.clear)
+
+
+def _forget_client(key: bytes) -> None:
+    with _lock:
+        _clients.pop(key, None)
 
 
 class Predictor:
@@ -78,8 +83,10 @@ class Predictor:
         with _lock:
             client = _clients.get(key)
             if client is None:
-                client = _clients[key] = Client(self._directory, own_rank, lambda: _clients.pop(key, None))
-                client.thread.start()
+                ctrl_c.survive_finalizers()
+                client = Client(self._directory, own_rank, lambda: _forget_client(key))
+                client.thread.start()  # first, so that Ctrl-C cannot leave later calls a client that has no thread
+                _clients[key] = client
         return client
 
     def close(self) -> None:

@@ -4,7 +4,6 @@ So an item travels like any result, a step has the time limit of any task, and a
 """
 
 import functools
-import queue
 import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import CancelledError
@@ -13,6 +12,7 @@ from typing import Any, TypeVar
 from gpupool import _ipython as ipython
 from gpupool._code.caller.encoder import Call
 from gpupool._features.stream import ADVANCE, CLOSE, OPEN
+from gpupool._features.stream.reports import Report, Reports
 from gpupool._ids import new_id
 from gpupool._os import interruptible
 from gpupool._pool.pool import INTERRUPT_GRACE, Pool
@@ -26,17 +26,16 @@ _T = TypeVar("_T")
 class _Producer:
     """Makes a stream's tasks and receives their results: one to OPEN it, one to ADVANCE for each item, one to CLOSE.
 
-    It is the core's `OpenStream`. All but its queue and its event belong to the supervisor's thread.
+    It is the core's `OpenStream`. All but its reports and its event belong to the supervisor's thread.
     """
 
     def __init__(self, pool: Pool, call: Call, item: OutgoingPayload, buffersize: int) -> None:
         self.cell = ipython.cell
-        # An item's number with its value and None, or with None and what ends the stream.
-        self.reports: queue.SimpleQueue[tuple[int, Any, BaseException | None]] = queue.SimpleQueue()
+        self.reports = Reports()
         self.closed = interruptible.Event()
         self.closing_error: BaseException | None = None
         self._dispatcher = pool.supervisor.dispatcher
-        self._buffersize = buffersize
+        self._wanted = buffersize
         self._id = new_id()
         self._call: Call | None = call
         # Where the generator is, while there is one.
@@ -51,8 +50,10 @@ class _Producer:
         self.opening.opens_stream = True
         self._steps.add(self.opening)
 
-    def request(self) -> None:
-        if self._ending is None:
+    def request(self, count: int) -> None:
+        """See that this many items have been asked for, from the first."""
+        self._wanted = max(self._wanted, count)
+        while self._issued < self._wanted and self.opening is None and self._ending is None:
             self._send(ADVANCE, self._issued)
             self._issued += 1
 
@@ -77,7 +78,7 @@ class _Producer:
             self.closing_error = error if self._rank is not None else None
             self._finish()
         else:
-            self.reports.put((task.index, value, error))
+            self.reports.put(task.index, value, error)
             if error is not None:
                 self.stop(error)
 
@@ -97,8 +98,7 @@ class _Producer:
         elif error is not None:
             self.stop(error)
         else:
-            for _ in range(self._buffersize):
-                self.request()
+            self.request(self._wanted)
 
     def withdrawn(self, task: Task) -> None:
         self._steps.discard(task)
@@ -106,7 +106,7 @@ class _Producer:
             self.opening = None
             self.lose_worker(self._ending or CancelledError())
         elif task.index is not None:
-            self.reports.put((task.index, None, self._ending or CancelledError()))
+            self.reports.put(task.index, None, self._ending or CancelledError())
             self.stop(CancelledError())
         elif self._dispatcher.closing or self._rank is None:
             self._finish()  # a worker that ends closes what is left
@@ -120,7 +120,7 @@ class _Producer:
         """Make no more items. The reader gets `reason` after those that have been made."""
         if self._ending is None:
             self._ending = reason
-            self.reports.put((self._issued, None, reason))
+            self.reports.put(self._issued, None, reason)
             for step in list(self._steps):
                 self._dispatcher.withdraw(step)
             if self._rank is not None and not self.closed.is_set():
@@ -142,7 +142,10 @@ class _Producer:
 
 
 class Stream(Iterator[_T]):
-    """Iterates over what a worker yields. It keeps its pool open, and closes when it is collected."""
+    """Iterates over what a worker yields. It keeps its pool open, and closes when it is collected.
+
+    Threads that read it at once each get some of its items.
+    """
 
     def __init__(
         self, executor: object, pool: Pool, function: Callable[..., Any], args: tuple[Any, ...], buffersize: int
@@ -153,47 +156,54 @@ class Stream(Iterator[_T]):
         self._executor = executor
         self._pool = pool
         self._producer = producer = _Producer(pool, call, item, buffersize)
-        # Reports that came before their turn, by index.
-        self._early: dict[int, tuple[Any, BaseException | None]] = {}
-        self._index = 0
-        assert producer.opening is not None
-        pool.post(producer.opening)
+        self._buffersize = buffersize
+        # At least this many items have been asked for.
+        self._requested = buffersize
+        # First, so that no Ctrl-C can leave a generator open that nobody holds.
         self._stop = weakref.finalize(self, pool.supervisor.mailbox.post, functools.partial(_close, producer))
         self._stop.atexit = False
+        assert producer.opening is not None
+        pool.post(producer.opening)
 
     def __next__(self) -> _T:
         if not self._stop.alive:
             raise StopIteration
         try:
-            value, error = self._wait()
+            value, error = self._take()
         except KeyboardInterrupt:
-            self._stop()
+            self._release(0)
             self._interrupt()
             raise
         if error is None:
-            self._index += 1
-            self._pool.supervisor.mailbox.post(self._producer.request)
             return value  # type: ignore[no-any-return]
-        self._release()
         try:
             raise StopIteration if isinstance(error, StopIteration) else error
         finally:
             del error
 
-    def _wait(self) -> tuple[Any, BaseException | None]:
+    def _take(self) -> Report:
         self._pool.check_owner()
         self._producer.cell = ipython.cell
-        while self._index not in self._early:
-            index, value, error = interruptible.get(self._producer.reports)
-            self._early.setdefault(index, (value, error))
-        return self._early.pop(self._index)
+        reports = self._producer.reports
+        index = reports.next_index()
+        if index >= self._requested:  # more readers wait than the buffer holds
+            self._request(index + 1)
+        value, error = reports.take(index)
+        if error is None:
+            self._request(index + 1 + self._buffersize)
+        else:
+            self._release(index)
+        return value, error
 
-    def _release(self) -> None:
+    def _request(self, count: int) -> None:
+        self._pool.supervisor.mailbox.post(functools.partial(self._producer.request, count))
+        self._requested = count
+
+    def _release(self, index: int) -> None:
+        """End it at this item. Other threads may still be waiting for earlier ones."""
+        self._producer.reports.end_at(index)
         self._stop()
         self._executor = None
-        self._early.clear()
-        while not self._producer.reports.empty():
-            self._producer.reports.get()
 
     def _interrupt(self) -> None:
         producer = self._producer
@@ -205,12 +215,15 @@ class Stream(Iterator[_T]):
             return
         self._pool.check_owner()
         producer = self._producer
-        self._stop()
-        if not producer.closed.wait(EXPENDABLE_PATIENCE):
-            if producer.is_producing():
-                self._interrupt()
-            producer.closed.wait()
-        self._release()
+        try:
+            self._release(0)
+            if not producer.closed.wait(EXPENDABLE_PATIENCE):
+                if producer.is_producing():
+                    self._interrupt()
+                producer.closed.wait_if_safe()
+        except KeyboardInterrupt:
+            self._interrupt()
+            raise
         if producer.closing_error is not None:
             raise producer.closing_error
 
