@@ -127,6 +127,14 @@ class Event(threading.Event):
         return self._is_set
 
 
+class _WaitersEvent(Event):
+    """It never ends early, which `concurrent.futures.wait` would report as a time-out."""
+
+    def wait(self, timeout: float | None = None) -> bool:
+        self._sleepers.sleep(self.is_set, timeout)
+        return self._is_set
+
+
 class _Condition(_thread.RLock):  # type: ignore[misc]
     """All that a future needs of a `threading.Condition`. `with` takes and releases it in C."""
 
@@ -144,7 +152,7 @@ class Waiters(list[Any]):
 
     def append(self, waiter: Any) -> None:
         if type(waiter.event) is threading.Event:
-            waiter.event = Event()
+            waiter.event = _WaitersEvent()
         super().append(waiter)
 
 

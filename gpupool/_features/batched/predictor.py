@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from gpupool._features.batched.client import Client
 from gpupool._features.batched.directory import Directory, closed_error
-from gpupool._os import ctrl_c, forks, platform
+from gpupool._os import ctrl_c, deadlocks, forks, platform
 
 
 class LocalService(NamedTuple):
@@ -52,6 +52,7 @@ class Predictor:
         client = _clients.get(self._directory.key)
         if client is not None and client.thread is threading.current_thread():
             raise RuntimeError("a done-callback of a batched call cannot wait for another call: use .submit in it")
+        deadlocks.check_thread()
         future = self._send(args, kwargs, will_wait=True)
         try:
             if (error := future.exception()) is not None:
