@@ -49,8 +49,8 @@ _caches: dict[bytes, _Cache] = {}
 listeners: list[Callable[[bytes], None]] = []
 # A worker lists each module that it reloads.
 reloaded: list[str] = []
-# In a worker, it makes the settings that a loader changes last as its value does.
-around_load: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
+# A worker's contexts for each load: it is no running time, and its settings and processes last as its value does.
+around_load: list[Callable[[], contextlib.AbstractContextManager[object]]] = []
 
 
 def drop(key: bytes) -> None:
@@ -124,7 +124,9 @@ class Loader(Generic[_P, _T]):
                 cache.versions.add(version)
             if arguments in cache.values:
                 return cache.values[arguments]  # type: ignore[no-any-return]
-            with around_load(), _outside_inference_mode():
+            with contextlib.ExitStack() as stack:
+                for context in (*around_load, _outside_inference_mode):
+                    stack.enter_context(context())
                 value = self.__wrapped__(*args, **kwargs)
                 cache.values[arguments] = value
             if self._callers_version is None:

@@ -3,6 +3,7 @@
 They have run on cloudpickle 3.0 and 3.1, NumPy 1.24 and 2, Triton 3.6, transformers 5.17 and 5.27, and pydantic 2.14.
 """
 
+import re
 import sys
 from typing import Any
 
@@ -18,6 +19,10 @@ NUMPY_RANDOM_NAME = "numpy.random.mtrand", "_rand"
 # A Triton kernel's attributes that its first launch sets: how to make what some held before it, and the others.
 TRITON_UNTIL_LAUNCH: dict[str, type] = {"hash": type(None), "binder": type(None), "used_global_vals": dict}
 TRITON_FROM_LAUNCH = frozenset({"CompiledKernel", "compile", "ASTSource", "make_backend"})
+
+# In the command lines of processes that are started once, for all later use: by `multiprocessing` and loky, by torch
+# for shared tensors and for `torch.compile`, and by Weights & Biases.
+HELPER_COMMAND = re.compile(r"\.resource_tracker import main|torch_shm_manager|_inductor.compile_worker|wandb-core")
 
 
 def register_recordable_outputs(model_class: Any) -> None:

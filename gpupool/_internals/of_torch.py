@@ -7,6 +7,7 @@ and `_is_zerotensor`; a storage's `_cdata` and `_untyped_storage`; a module's `_
 
 import contextlib
 import functools
+import gc
 import types
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -153,3 +154,13 @@ def close_graph_pool(pool: Any) -> None:
     with contextlib.suppress(RuntimeError):  # it got as far as that
         end(0, pool)
         _torch._C._cuda_releasePool(0, pool)
+
+
+# Data loaders.
+
+
+def persistent_loader_workers() -> set[int]:
+    """The process ids of the workers that living `DataLoader`s keep for their next epoch."""
+    kind = _torch.utils.data.dataloader._MultiProcessingDataLoaderIter
+    iterators = [vars(one) for one in gc.get_referrers(kind) if type(one) is kind]
+    return {worker.pid for one in iterators if one.get("_persistent_workers") for worker in one.get("_workers", ())}

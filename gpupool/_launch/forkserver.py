@@ -17,7 +17,7 @@ from typing import TypeVar
 
 from gpupool._internals import of_python
 from gpupool._launch import interpreter
-from gpupool._os import forks, platform
+from gpupool._os import forks, platform, processes
 from gpupool._os.ipc import pipe
 from gpupool._os.memory import system
 from gpupool._protocol.worker_fds import NEW_SERVER, NEW_WORKER, ForkFds, Preload, WorkerFds
@@ -83,6 +83,7 @@ class ForkServer:
                 start_new_session=True,  # out of reach of the terminal's Ctrl-C
             )
         _processes.append(process)
+        processes.launched[process.pid] = process
         return server
 
     def fork(self, preload: Preload) -> "ForkServer":

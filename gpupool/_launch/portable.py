@@ -10,6 +10,7 @@ from gpupool._internals import of_python
 from gpupool._launch import interpreter
 from gpupool._launch.posix import PosixProcess, output_fd
 from gpupool._launch.process import Notify, posix_exit_status
+from gpupool._os import processes
 from gpupool._os.ipc import Wakeup
 from gpupool._protocol.worker_fds import WorkerFds
 
@@ -42,13 +43,22 @@ class _SpawnedProcess(PosixProcess):
             start_new_session=True,  # out of reach of the terminal's Ctrl-C
         )
         self.pid = child.pid
+        processes.launched[child.pid] = child
         # The end of a pipe would not do: a fork of the worker may keep it open.
         threading.Thread(target=self._reap, args=(child, wakeup), name="gpupool-reaper", daemon=True).start()
 
     def _reap(self, child: "subprocess.Popen[bytes]", wakeup: Wakeup) -> None:
         self.exit_status = posix_exit_status(child.wait())
+        processes.kill_all(lambda: processes.family(child.pid))  # before a retry can start beside them
         self._is_reaped = True
         wakeup.wake()
+
+    def kill(self) -> None:
+        if self.pid is not None and not self._is_reaped:
+            # Once the worker is dead, nothing leads to those that have a session of their own.
+            for process in processes.family(self.pid):
+                processes.kill(process)
+        super().kill()
 
     def has_ended(self) -> bool:
         return self._is_reaped

@@ -11,7 +11,7 @@ from collections.abc import Mapping
 from gpupool._internals import of_python
 from gpupool._launch import interpreter
 from gpupool._launch.process import FAULT_ADVICE, MEMORY_ADVICE, ExitStatus, LocalProcess, Notify
-from gpupool._os import win32
+from gpupool._os import processes, win32
 from gpupool._os.ipc.windows import HandleSource
 from gpupool._os.win32 import Handle, kernel
 from gpupool._protocol.worker_fds import WorkerFds
@@ -111,6 +111,7 @@ class _SpawnedProcess(LocalProcess):
         )
         self._ours.callback(self._reap)
         self.pid = child.pid
+        processes.launched[child.pid] = child
         process = int(child._handle)  # type: ignore[attr-defined,unused-ignore]
         assert child.stdin is not None
         theirs.enter_context(child.stdin)

@@ -44,6 +44,7 @@ _SIGNATURES: dict[str, tuple[Any, ...]] = {
     "OpenEventW": (HANDLE, DWORD, BOOL, LPCWSTR),
     "OpenProcess": (HANDLE, DWORD, BOOL, DWORD),
     "PeekNamedPipe": (BOOL, HANDLE, c_void_p, DWORD, c_void_p, c_void_p, c_void_p),
+    "QueryInformationJobObject": (BOOL, HANDLE, ctypes.c_int, c_void_p, DWORD, c_void_p),
     "ReadFile": (BOOL, HANDLE, c_void_p, DWORD, c_void_p, c_void_p),
     "RegisterWaitForSingleObject": (BOOL, c_void_p, HANDLE, c_void_p, c_void_p, DWORD, DWORD),
     "ResetEvent": (BOOL, HANDLE),

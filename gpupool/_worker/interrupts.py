@@ -11,7 +11,7 @@ import sys
 import threading
 import time
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from gpupool._os import platform
 from gpupool._protocol.status_page import StatusPage
@@ -37,6 +37,8 @@ class Interrupts:
         self.ticket = 0
         # True only while user code runs on the main thread.
         self.allowed = False
+        # Called just before `Interrupt` is raised.
+        self.on_interrupt: Callable[[], None] = lambda: None
         faulthandler.enable(dumps, all_threads=False)
         platform.dump_on_request(dumps)
         self.listen()
@@ -100,6 +102,7 @@ class Interrupts:
             again.start()
             return
         self.allowed = False  # once, so that the task's own clean-up can finish
+        self.on_interrupt()
         raise Interrupt
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from gpupool._code import per_worker
 from gpupool._code.worker.definitions import DefinitionStore, WriteDetector
 from gpupool._code.worker.module_drift import find_drift
 from gpupool._code.worker.reloads import Reloader
@@ -27,7 +28,9 @@ from gpupool._worker.completion import Completion
 from gpupool._worker.cpu_models import CPUModelWatch
 from gpupool._worker.inbox import Inbox
 from gpupool._worker.interrupts import Interrupt, Interrupts
+from gpupool._worker.loads import LoadClock
 from gpupool._worker.outbox import Outbox
+from gpupool._worker.subprocesses import TOO_SHORT_TO_START_ONE, Subprocesses
 from gpupool._worker.timing import TaskTimer
 
 Function = Callable[..., Any]
@@ -62,6 +65,9 @@ class Runner:
         self.context = TaskContext(Reloader(on_lost=definitions.unbind), is_remote)
         self.timer = TaskTimer(transfers.device, outbox)
         self.completion = Completion(transfers, inbox, outbox, self.timer, interrupts, self.context)
+        self._subprocesses = Subprocesses(self.timer)
+        interrupts.on_interrupt = self._subprocesses.terminate
+        per_worker.around_load += [LoadClock(interrupts.status_page).paused, self._subprocesses.lasting]
 
         self.cpu_models = CPUModelWatch(transfers.device.count_uses, lambda: self.current is not None, self._send_now)
 
@@ -92,6 +98,7 @@ class Runner:
             error = GPUPoolError(WRITE_TO_READ_ONLY)
         self.completion.wait_for_kernels(error)
         self.completion.take_back_process(run)
+        self._subprocesses.end_task()
         return error
 
     def run(self, run: Run) -> Done:
@@ -122,6 +129,10 @@ class Runner:
             after_task(run, outcomes)
         self.current = None
         seconds, usage = self.timer.end(run.ticket, is_last=not self._inbox.runs)
+        if seconds > TOO_SHORT_TO_START_ONE:
+            if self._interrupts.wanted:
+                self._subprocesses.kill()
+            self._subprocesses.end_task()
         if run.function in definitions.with_tensors and definitions.wrote_to_map_function(run):
             self._outbox.put(Notice(run.ticket, f"write {run.function}", _WRITE_WARNING))
         if self.cpu_models.wants_search:

@@ -17,11 +17,11 @@ import socket
 import sys
 import time
 import traceback
-from pathlib import Path
 from typing import NoReturn
 
 from gpupool._internals import of_python
 from gpupool._launch import forkserver
+from gpupool._os import processes
 from gpupool._protocol.worker_fds import NEW_SERVER, STATUS, ForkFds, WorkerFds
 from gpupool._worker_main import preload, startup
 
@@ -39,15 +39,7 @@ def _adopt_orphans() -> None:
 
 def _children() -> set[int]:
     """The ids of this process's children, adopted ones included."""
-    found = set()
-    for name in filter(str.isdigit, os.listdir("/proc")):
-        with contextlib.suppress(OSError, IndexError):
-            # After the command, which is in brackets and may hold anything, come the state and the parent's id.
-            _, _, after_command = Path("/proc", name, "stat").read_bytes().rpartition(b")")
-            parent = int(after_command.split()[1])
-            if parent == os.getpid():
-                found.add(int(name))
-    return found
+    return {process.pid for process in processes.system.list_all() if process.parent == os.getpid()}
 
 
 def _arm_lifeline(fd: int) -> None:

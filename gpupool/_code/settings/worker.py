@@ -45,7 +45,7 @@ class WorkerSettings:
         self.is_setting_up = False
         self._take_in_libraries()
         of_python.around_imports(self._importing)
-        per_worker.around_load = self.setting_up
+        per_worker.around_load.append(self.setting_up)
 
     @property
     def inference(self) -> bool:
