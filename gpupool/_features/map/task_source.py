@@ -4,7 +4,7 @@ import collections
 import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,22 +15,20 @@ from gpupool._features.map.items import Arguments, Items
 from gpupool._features.map.result_queue import ResultQueue
 from gpupool._pool.pool import Pool
 from gpupool._pool.task import Result, Task
-from gpupool._protocol.payloads import make
-from gpupool._scheduler.model import CAPACITY
 from gpupool._serialize.encode import ATOMS, OutgoingPayload
 
-# How far a map's items are pickled ahead of the workers' room, as the scheduler weighs tasks.
-_WEIGHT_AHEAD = CAPACITY // 2
+# An errand pickles this far ahead of the workers' room: so many small tasks, or two large ones.
+_WEIGHT_AHEAD = 256
+_BYTES_FOR_A_WEIGHT = 32 << 10
+
+# One task's items, serialized: the task, unless no item needs a worker, and by position the results of those that
+# need none. It is a plain tuple for speed.
+_Chunk = tuple[Task | None, dict[int, Result]]
 
 
-class _Chunk(NamedTuple):
-    """One task's items, serialized."""
-
-    # None if no item needs a worker.
-    task: Task | None
-    # By position: the results of those that need none.
-    known: dict[int, Result]
-    size: int
+def _weigh(chunk: _Chunk) -> int:
+    task, _ = chunk
+    return 1 if task is None else min(1 + task.nbytes // _BYTES_FOR_A_WEIGHT, _WEIGHT_AHEAD // 2)
 
 
 def _is_only_data(sequence: Any) -> bool:
@@ -93,7 +91,7 @@ class _ChunkMaker:
         self._index += 1
         if began is not None:
             self._trace_buffer.add_own("read and copy arguments", began)
-        return make(_Chunk, (task, known, len(payloads) + len(known)))
+        return task, known
 
     def _prepare(
         self, position: int, args: Arguments, on_copied: Callable[[], None] | None
@@ -145,19 +143,22 @@ class MapTasks:
         if self.total == 0:
             self._finish()
 
-    def make_task(self, on_copied: Callable[[], None] | None = None) -> Task | None:
-        """The next task, or None if the items have run out or none of this chunk needs a worker. See `_ChunkMaker`."""
-        return self._accept(None if self._maker is None else self._maker.make(on_copied))
+    def make_task(self) -> Task | None:
+        """The next task, or None if the items have run out or none of this chunk needs a worker.
+
+        Raises what the user's iterator raises.
+        """
+        return self._accept(None if self._maker is None else self._maker.make(None))
 
     def _accept(self, chunk: _Chunk | None) -> Task | None:
         if chunk is None:
             self._finish()
             return None
-        task, known, size = chunk
+        task, known = chunk
         index = self.made
         if known:
             self.receiver.known[index] = known
-        self._items_read += size
+        self._items_read += len(known) if task is None else len(known) + len(task.items)
         self.made += 1
         if self.made == self.total:
             self._finish()
@@ -167,7 +168,10 @@ class MapTasks:
 
     def take(self) -> Task | None:
         try:
-            return self._take_from_errand() if self._needs_errand else self.make_task(self._wake)
+            if self._needs_errand:
+                return self._take_from_errand()
+            assert self._maker is not None
+            return self._accept(self._maker.make(self._wake))
         except BaseException as error:
             self.fail(error)
             return None
@@ -197,12 +201,12 @@ class MapTasks:
                 chunk = maker.make(self._wake)
             except BaseException as error:
                 chunk = error
-            weight = chunk.task.weight() if isinstance(chunk, _Chunk) and chunk.task is not None else 1
+            weight = _weigh(chunk) if isinstance(chunk, tuple) else 1
             self._weight_made += weight
             self._ahead.append((chunk, weight))
             if len(self._ahead) == 1 and self.starved_since is not None:
                 self._errands.come_back(_nothing)
-            if not isinstance(chunk, _Chunk):
+            if not isinstance(chunk, tuple):
                 return
         if self.is_over:
             self._ahead.clear()

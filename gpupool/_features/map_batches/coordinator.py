@@ -3,12 +3,16 @@
 Each step that pickles, unpickles or describes a value of the user's is an errand.
 """
 
+import contextlib
 import heapq
+import pathlib
 import pickle
 import queue
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
+
+import torch
 
 from gpupool import _ipython as ipython
 from gpupool._errors import BrokenPoolError, TaskInterruptedError, TransferError, summarise_with_origin
@@ -28,11 +32,12 @@ from gpupool._pool.worker_handle import WorkerHandle
 from gpupool._protocol.messages import News
 from gpupool._protocol.wire_format import Message
 from gpupool._scheduler.model import OUT
-from gpupool._serialize.encode import OutgoingPayload
+from gpupool._serialize.encode import ATOMS, OutgoingPayload
 
 _BATCHES_SENT_AHEAD = 3
 # Lanes that may be lost in a row with no item to blame, and no batch run, before the call gives up.
 _MOST_FRUITLESS_LOSSES = 5
+_WITHOUT_FINALIZERS = ATOMS | {torch.Tensor, pathlib.PosixPath, pathlib.WindowsPath}
 
 
 class Settled(NamedTuple):
@@ -354,10 +359,20 @@ class Coordinator(Hooks):
         else:
             self._window.fitted()
             if ran.output is not None:
-                batch = lane.take_batch(id)
-                self._window.result_bytes.add(outputs.nbytes_of(ran.output), len(batch))
-                split = partial(_opening, "a result", outputs.rows_of, ran.output, len(batch))
-                self._send_errand(lane.rank, split, partial(self._on_rows, lane.rank, batch))
+                self._on_output(lane.rank, lane.take_batch(id), ran.output)
+
+    def _on_output(self, rank: int, batch: Piece, output: outputs.Output) -> None:
+        self._window.result_bytes.add(outputs.nbytes_of(output), len(batch))
+        printed = self._supervisor.outputs[rank]
+        if printed.features_mark <= printed.shown and outputs.is_quick_to_split(output):
+            with contextlib.suppress(Exception):  # the errand will meet it again, and report it
+                values = outputs.rows_of(output, len(batch))
+                self._settle(batch.indices, values, {})
+                if not _WITHOUT_FINALIZERS.issuperset(map(type, batch.items)):
+                    self.let_go(batch)
+                return
+        split = partial(_opening, "a result", outputs.rows_of, output, len(batch))
+        self._send_errand(rank, split, partial(self._on_rows, rank, batch))
 
     def _on_rows(self, rank: int, batch: Piece, values: list[Any], error: BaseException | None) -> None:
         if error is None:

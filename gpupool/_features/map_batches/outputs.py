@@ -7,6 +7,7 @@ import torch
 
 from gpupool._serialize import collate
 from gpupool._serialize.collate import DICT, OTHER, TUPLE, Form
+from gpupool._serialize.encode import ATOMS
 from gpupool._serialize.layout import LARGE
 from gpupool._serialize.sealed import Sealed, seal
 from gpupool._shm.lending import bytes_at
@@ -14,6 +15,7 @@ from gpupool._shm.lending import bytes_at
 # The form of one row, and a tensor, an array or a sealed list for each of its leaves.
 Output = tuple[Form, list[Any]]
 _unbind_copy: Any = torch.unbind_copy  # its stub says that it returns nothing
+_MOST_QUICK_LEAVES = 512
 
 
 def take_apart(output: object, count: int, name: str) -> Output:
@@ -40,6 +42,21 @@ def classes_in(output: Output) -> frozenset[str]:
 def nbytes_of(output: Output) -> int:
     _, columns = output
     return sum(column.nbytes for column in columns)
+
+
+def is_quick_to_split(output: Output) -> bool:
+    """Whether `rows_of` takes less time than a hand-off between threads, and runs none of the user's code."""
+    form, columns = output
+    is_small = nbytes_of(output) < LARGE and len(columns) * len(columns[0] if columns else ()) <= _MOST_QUICK_LEAVES
+    return is_small and Sealed not in map(type, columns) and _has_plain_labels(form)
+
+
+def _has_plain_labels(form: Form) -> bool:
+    kind, label, inner_forms = form
+    if kind not in (TUPLE, DICT):
+        return True
+    is_plain = label is None if kind == TUPLE else ATOMS.issuperset(map(type, label))
+    return is_plain and all(map(_has_plain_labels, inner_forms))
 
 
 def rows_of(output: Output, count: int) -> list[Any]:

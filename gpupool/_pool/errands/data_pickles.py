@@ -3,6 +3,7 @@
 import functools
 import io
 import pickle
+import sys
 from typing import Any
 
 from gpupool._serialize import decode
@@ -34,9 +35,15 @@ class _StandIn:
 
 class _Probe(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
-        if name not in _HARMLESS.get(module, ()):
-            raise pickle.UnpicklingError(name)
-        return _StandIn
+        if name in _HARMLESS.get(module, ()) or _is_own_record(module, name):
+            return _StandIn
+        raise pickle.UnpicklingError(name)
+
+
+def _is_own_record(module: str, name: str) -> bool:
+    """Whether it is one of gpupool's named tuples, in which features report."""
+    found = getattr(sys.modules.get(module), name, None) if module.startswith("gpupool.") else None
+    return isinstance(found, type) and found.__bases__ == (tuple,)
 
 
 def is_only_data(data: bytes) -> bool:

@@ -47,15 +47,16 @@ class Delivery:
         """The task is over as far as the pool goes, though its receiver may hear later."""
         if task.is_over:
             worker.reader.discard(outcomes)
-            return
-        is_quick_to_load = is_quick(outcomes)
-        if is_quick_to_load and task.output is None and self._last_warning <= self.warnings.shown:
+        elif task.output is None and self._last_warning <= self.warnings.shown and is_quick(outcomes):
             task.end(worker.reader.results(task, outcomes))
-            return
+        else:
+            self._deliver_in_steps(worker, task, outcomes)
+
+    def _deliver_in_steps(self, worker: WorkerHandle, task: Task, outcomes: list[Outcome]) -> None:
         task.begin_return()
         load = worker.reader.loader(task, outcomes)
         step: Callable[[], None]
-        if is_quick_to_load:
+        if is_quick(outcomes):
             step = functools.partial(_settle_now, task, load)
         else:
             step = functools.partial(self._send_to_load, worker.rank, task, load)
