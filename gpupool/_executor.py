@@ -293,6 +293,10 @@ class GPUPoolExecutor(Executor):
     ) -> None:
         if isinstance(error, KeyboardInterrupt):
             self._pool.abort()
+        elif isinstance(error, Exception):
+            from gpupool._features.map.iterator import warn_of_unfinished
+
+            warn_of_unfinished(self._pool, error)
         self.shutdown()
 
     def _table(self) -> Table:

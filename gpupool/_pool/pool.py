@@ -28,6 +28,9 @@ from gpupool._warnings import warn
 # Seconds that an interrupted task gets before its worker is killed. It is less where the worker is to end anyway.
 INTERRUPT_GRACE = 2.0
 _CLOSING_GRACE = 0.5
+# The bytes of Python's objects for a queued task, and for each of its items beside the data.
+TASK_BYTES = 260
+ITEM_BYTES = 180
 
 # Holds some work as its one member, until that has been taken.
 _Offer = list[Sequence[Task | TaskSource]]
@@ -107,9 +110,11 @@ class Pool:
 
     def post(self, work: Task | TaskSource) -> None:
         if isinstance(work, Task) and work.rank is None:
+            nbytes = TASK_BYTES
             for item in work.items:
-                work.queued_bytes += item.nbytes
-            self._count_queued(work.queued_bytes)
+                nbytes += ITEM_BYTES + item.nbytes
+            work.queued_bytes = nbytes
+            self._count_queued(nbytes)
         self._offer([(work,)])
 
     def post_all(self, tasks: list[Task]) -> None:
@@ -139,11 +144,16 @@ class Pool:
     def _count_queued(self, nbytes: int) -> None:
         self._queued_bytes += nbytes
         if (queued := self._queued_bytes - self._dispatcher.dequeued_bytes) > self._bytes_worth_a_warning:
-            self._bytes_worth_a_warning = float("inf")
-            warn(
+            self.warn_of_memory(
                 f"copies of queued arguments take {machine.size_in_words(queued)}, over a quarter of this "
                 "machine's memory. Give map a buffersize, or share data that many tasks use."
             )
+
+    def warn_of_memory(self, text: str) -> None:
+        """About work that piles up. A pool gives one such warning."""
+        if self._bytes_worth_a_warning != float("inf"):
+            self._bytes_worth_a_warning = float("inf")
+            warn(text)
 
     def cancel(
         self, chosen: Callable[[ResultReceiver], bool], grace: float | None, timeout: float | None = None

@@ -2,7 +2,7 @@
 
 import itertools
 import operator
-from collections.abc import Iterable, Iterator, Sequence, Sized
+from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from typing import Any, TypeGuard
 
 import numpy as np
@@ -86,11 +86,22 @@ class Items:
             elif isinstance(sequence, list | tuple) and not _ONLY_DATA.issuperset(map(type, sequence)):
                 yield from sequence
 
+    def end_at_error(self, keep: Callable[[Exception], None]) -> None:
+        """Have an iterable's error end the items, even within a chunk, and go to `keep`. Call it before `chunks`."""
+        self._rows = _until_error(self._rows, keep)
+
     def chunks(self, size: int) -> Iterator[Iterable[Arguments]]:
         """Groups of `size` items. Each reads an item only when asked, so an iterator may refill one buffer."""
         if size == 1:
             return zip(self._rows)
         return (itertools.chain([first], itertools.islice(self._rows, size - 1)) for first in self._rows)
+
+
+def _until_error(rows: Iterator[Arguments], keep: Callable[[Exception], None]) -> Iterator[Arguments]:
+    try:
+        yield from rows
+    except Exception as error:
+        keep(error)
 
 
 def _rows(sequence: Any) -> Iterator[Any]:

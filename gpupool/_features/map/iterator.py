@@ -2,25 +2,33 @@
 
 import os
 import queue
+import sys
 import time
+import weakref
 from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import TimeoutError
 from typing import Any, NamedTuple
 
 from gpupool import _ipython as ipython
 from gpupool._code.caller import importable
-from gpupool._errors import BrokenPoolError
+from gpupool._errors import BrokenPoolError, summarise
 from gpupool._features.map.checkpoint import Checkpoint
 from gpupool._features.map.items import Items
 from gpupool._features.map.result_queue import ERROR, VALUE, ResultQueue
 from gpupool._features.map.task_source import MapTasks
-from gpupool._os import forks, interruptible
-from gpupool._pool.pool import INTERRUPT_GRACE, Pool
+from gpupool._os import forks, interruptible, machine
+from gpupool._pool.pool import INTERRUPT_GRACE, ITEM_BYTES, TASK_BYTES, Pool
 from gpupool._pool.reporting.progress import ProgressBar
 from gpupool._pool.task import Results
+from gpupool._warnings import warn_without_raising
 
 # Seconds. Not for ever, since a finalizer may close a map on a thread that holds a lock which the supervisor needs.
 _CANCEL_TIMEOUT = 1.0
+# An input of no known length that has given this many items may be endless.
+_MANY_ITEMS = 1_000_000
+
+# By their ids: the maps that may yet be read.
+_open: "weakref.WeakValueDictionary[int, Map]" = weakref.WeakValueDictionary()
 
 
 class MapOptions(NamedTuple):
@@ -38,6 +46,9 @@ class MapOptions(NamedTuple):
 class Map:
     """One call of `map` or `map_unordered`. Making it starts the work, and `results` is what the user iterates over."""
 
+    # By then its pool has finished, no thread runs, and modules may have lost their globals.
+    _is_finalizing = staticmethod(sys.is_finalizing)
+
     def __init__(
         self, pool: Pool, function: Callable[..., Any], iterables: Sequence[Iterable[Any]], options: MapOptions
     ) -> None:
@@ -48,6 +59,10 @@ class Map:
         self._out_of_order: dict[int, Results | BaseException] = {}
         name = importable.describe(function)
         items = Items(iterables)
+        # What a lazy map's input raised, if anything. It comes after the results of the items before it.
+        self._input_errors: list[Exception] = []
+        if options.buffersize is not None:
+            items.end_at_error(self._input_errors.append)
         self._queue = ResultQueue(pool, name)
         try:
             if options.checkpoint is not None:
@@ -55,15 +70,47 @@ class Map:
             if options.progress:
                 self._queue.bar = ProgressBar(name, items.likely_count)
             self._tasks = tasks = MapTasks(pool, function, items, options.chunksize, self._queue)
-            if options.buffersize is None and items.count is not None:
+            if options.buffersize is not None:
+                self._post_up_to(options.buffersize)
+                if self._input_errors and not tasks.made:
+                    raise self._input_errors.pop()
+            elif items.count is not None:
                 pool.post(tasks)
             else:
-                while not tasks.is_over and (options.buffersize is None or tasks.made < options.buffersize):
-                    if task := tasks.make_task():
-                        pool.post(task)
+                if items.likely_count is None:
+                    self._post_and_warn_if_endless()
+                self._post_up_to(sys.maxsize)
         except BaseException as error:
             self._abort(error)
             raise
+        self._tasks_read = 0
+        _open[id(self)] = self
+
+    def _post_up_to(self, count: int) -> None:
+        tasks = self._tasks
+        while not tasks.is_over and tasks.made < count:
+            if task := tasks.make_task():
+                self._pool.post(task)
+
+    def _post_and_warn_if_endless(self) -> None:
+        """The pool's count of queued bytes would not see it where workers keep up, and results pile up instead."""
+        chunksize = self._options.chunksize
+        fitting = machine.total_memory() // 4 // (TASK_BYTES + chunksize * ITEM_BYTES)
+        self._post_up_to(min(fitting, _MANY_ITEMS // chunksize) + 1)
+        if not self._tasks.is_over:
+            self._pool.warn_of_memory(
+                f"map has read {self._tasks.made * chunksize:,} items, and holds them or their results in memory. "
+                "It returns only at the end of its input. For one that is long or endless, give map a buffersize."
+            )
+
+    def count_unfinished(self, pool: Pool) -> int:
+        """How many of its tasks the shutdown of `pool` would wait for."""
+        if pool is not self._pool or self._pid != forks.pid:
+            return 0
+        tasks = self._tasks
+        is_lazy = self._options.buffersize is not None
+        count = tasks.made if is_lazy or tasks.total is None else tasks.total
+        return max(0, count - self._tasks_read - len(self._out_of_order) - self._queue.reports.qsize())
 
     def results(self, executor: object) -> Generator[Any, None, None]:
         """Yield each item's result. It holds `executor` only to keep the pool open."""
@@ -81,9 +128,11 @@ class Map:
                 if buffersize is not None and not tasks.is_over:
                     self._post_next_task()
                 if tasks_read == tasks.total:
+                    if self._input_errors:
+                        raise self._input_errors.pop()
                     return
                 index, results = self._wait_for(tasks_read) if ordered else self._wait_for_any(tasks_read)
-                tasks_read += 1
+                tasks_read = self._tasks_read = tasks_read + 1
                 if checkpoint is not None:
                     checkpoint.fill_in(results)
                 if tasks_read == tasks.total:  # a reader that knows the count never comes back for the end
@@ -100,11 +149,14 @@ class Map:
                     else:
                         yield number, results.pop()[field]
         except BaseException as error:
-            if tasks_read != tasks.total:
+            if tasks_read != tasks.total and not self._is_finalizing():
                 self._abort(error)
             raise
         finally:
-            self._queue.close()
+            if not self._is_finalizing():
+                _open.pop(id(self), None)
+                self._queue.close()
+            self._input_errors.clear()
             self._out_of_order.clear()
             failure = results = None  # type: ignore[assignment]
             del executor  # the traceback of an error raised here would keep it alive
@@ -160,3 +212,15 @@ class Map:
             self._pool.cancel(lambda receiver: receiver is result_queue, grace, _CANCEL_TIMEOUT)
         finally:
             result_queue.close()
+
+
+def warn_of_unfinished(pool: Pool, error: BaseException) -> None:
+    """`error` is leaving the pool's `with` block, and will not be seen until the maps that are still held have run."""
+    maps = [reference() for reference in _open.valuerefs()]
+    if count := sum(one.count_unfinished(pool) for one in maps if one is not None):
+        tasks = "task" if count == 1 else "tasks"
+        warn_without_raising(
+            f"the with block raised {summarise(error)}\nBefore that is raised, the pool waits for {count:,} unfinished "
+            f"{tasks} of its maps. Press Ctrl-C to stop them. To cancel them on any error, call the map's close() or "
+            "ex.interrupt() in a finally clause, or loop over ex.map(...) without keeping it in a variable."
+        )
