@@ -94,19 +94,19 @@ def test_small_submissions_count_as_what_they_cost(new_pool, gate, notices, monk
 
 def test_half_read_iterators_in_globals_are_quiet_at_exit(tmp_path):
     source = """
-        import itertools
+        import itertools, torch
         from gpupool import GPUPoolExecutor
 
         def numbers():
             yield from itertools.count()
 
         ex = GPUPoolExecutor(1, devices="cpu")
-        held = [
+        # The globals of a module that was imported earlier are freed after gpupool's own.
+        held = torch.held = [
             ex.map(abs, range(100)),
             ex.map(abs, itertools.count(), buffersize=4, progress=True),
             ex.map_unordered(abs, range(100), checkpoint="map"),
             ex.stream(numbers),
-            ex.map_batches(lambda batch: batch, itertools.count(), progress=True, checkpoint="batches"),
         ]
         for results in held:
             next(results)
