@@ -153,13 +153,19 @@ class Map:
                 self._abort(error)
             raise
         finally:
-            if not self._is_finalizing():
-                _open.pop(id(self), None)
-                self._queue.close()
+            self._close()
             self._input_errors.clear()
             self._out_of_order.clear()
             failure = results = None  # type: ignore[assignment]
             del executor  # the traceback of an error raised here would keep it alive
+
+    def _close(self) -> None:
+        try:
+            _open.pop(id(self), None)
+            self._queue.close()
+        except Exception:
+            if not self._is_finalizing():
+                raise
 
     def _post_next_task(self) -> None:
         if task := self._tasks.make_task():

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import os
 import queue
+import sys
 import time
 from collections.abc import Callable, Generator
 from typing import Any, NamedTuple
@@ -60,6 +61,9 @@ def _job(pool: Pool, function: Callable[[Any], Any], stages: CPUStages) -> Job:
 
 class BatchMap:
     """One call of `map_batches`."""
+
+    # By then its pool has finished, no thread runs, and modules may have lost their globals.
+    _is_finalizing = staticmethod(sys.is_finalizing)
 
     def __init__(
         self, pool: Pool, function: Callable[[Any], Any], items: Items, stages: CPUStages, options: BatchOptions
@@ -129,7 +133,10 @@ class BatchMap:
             grace = INTERRUPT_GRACE
             raise
         finally:
-            self._close(grace)
+            if self._is_finalizing():
+                self._store_the_rest()
+            else:
+                self._close(grace)
             values.clear()
             del executor  # the traceback of an error raised here would keep it alive
 
@@ -265,6 +272,16 @@ class BatchMap:
         assert self._store is not None
         indices = [index for index in range(first, first + _STORED_AT_ONCE) if index in self._stored]
         self._values.update(zip(indices, self._store.read([self._stored.pop(index) for index in indices]), strict=True))
+
+    def _store_the_rest(self) -> None:
+        """As the interpreter ends, so far as that is still possible."""
+        self._bar = None  # drawing may start a thread, which would never run
+        try:
+            if self._store is not None and self._pool.supervisor.pid == forks.pid:
+                self._receive_all()
+                self._store.close()
+        except Exception:
+            return
 
     def _close(self, grace: float | None) -> None:
         """With a `grace`, what is running is stopped too."""

@@ -107,8 +107,11 @@ def test_half_read_iterators_in_globals_are_quiet_at_exit(tmp_path):
             ex.map(abs, itertools.count(), buffersize=4, progress=True),
             ex.map_unordered(abs, range(100), checkpoint="map"),
             ex.stream(numbers),
+            ex.map_batches(lambda batch: batch, itertools.count()),
         ]
-        for results in held:
+        first = ex.map_batches(lambda batch: batch, itertools.count(), progress=True, checkpoint="batches")
+        second = ex.map(abs, itertools.count(), buffersize=4, progress=True, checkpoint="lazy")
+        for results in [*held, first, second]:
             next(results)
     """
     lines = run_script(tmp_path, source).stderr.splitlines()
