@@ -7,9 +7,11 @@ import torch
 
 from gpupool import TaskTimeoutError
 from tests.support.faults import OnUnpickle, freeze, wait_until_gone
+from tests.support.skips import not_on_windows
+
+pytestmark = not_on_windows("under Wine, psutil does not find that a process is suspended")
 
 
-@pytest.mark.also_windows
 @pytest.mark.also_portable
 def test_an_idle_one_costs_no_task(new_pool):
     pool = new_pool(task_timeout=0.5)
