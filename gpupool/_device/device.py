@@ -3,6 +3,7 @@
 A copy is made in the foreground, on the task's own stream, or in the background, beside whatever task runs next.
 """
 
+import contextlib
 import ctypes
 import time
 from collections.abc import Callable
@@ -117,7 +118,11 @@ class Device:
         return True
 
     def unpin(self, segment: Segment) -> None:
-        """`segment` will not be used again."""
+        """`segment` will not be used again, or not before another `pin`."""
+
+    def is_pinned(self, segment: Segment) -> bool:
+        """Whether the driver holds its pages, which must then stay."""
+        return False
 
     def map_shared(self, segment: Segment, offset: int, nbytes: int) -> torch.UntypedStorage:
         """Shared memory itself, as memory of this device."""
@@ -147,5 +152,13 @@ class Device:
     def reserved_memory(self) -> int | None:
         return None
 
+    def allocated_memory(self) -> int:
+        return 0
+
     def empty_cache(self) -> None:
         pass
+
+    def release_cache(self) -> None:
+        """Empty the cache of an idle worker. What tensors and live CUDA graphs hold stays."""
+        with contextlib.suppress(RuntimeError):  # a task's thread has caused a fault, which the next task will report
+            self.empty_cache()

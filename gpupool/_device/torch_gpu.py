@@ -92,5 +92,8 @@ class TorchGPU(Device):
     def reserved_memory(self) -> int | None:
         return _allocator_figures()["reserved_bytes"]["all"]["current"]  # type: ignore[no-any-return]
 
+    def allocated_memory(self) -> int:
+        return _allocator_figures()["allocated_bytes"]["all"]["current"]  # type: ignore[no-any-return]
+
     def empty_cache(self) -> None:
         torch.cuda.empty_cache()

@@ -74,6 +74,7 @@ class Transfers:
         self._prefetched: dict[int, _Prefetch] = {}
 
         self._results = Arena(on_drop=device.unpin)
+        self._results.unpin = self._unpin
         self.lender = Lender()
         # By address: the blocks that `allocate_result` has given, while anything uses them.
         self._filled: weakref.WeakValueDictionary[int, Block] = weakref.WeakValueDictionary()
@@ -235,6 +236,14 @@ class Transfers:
         self.inputs.upload_cache.clear()
         gc.collect()
         self.device.empty_cache()
+
+    def let_caller_pin(self) -> None:
+        """The caller may pin the memory of later results, so none of a segment is given back before all of it is."""
+        self._results.unpin = None
+
+    def _unpin(self, segment: Segment) -> bool:
+        self.device.unpin(segment)
+        return not self.device.is_pinned(segment)
 
     def tidy(self) -> float | None:
         """Give back idle memory. Returns when to call again, if ever."""

@@ -1,5 +1,6 @@
 """Read-only shared tensors that were passed whole: uploaded once, and kept on the device while the caller has them."""
 
+import bisect
 from typing import NamedTuple
 
 import torch
@@ -55,6 +56,7 @@ def checksums(words: torch.Tensor) -> torch.Tensor:
 
 
 def _ranges(segment: Segment, buffers: list[InShared]) -> list[_Range]:
+    """In order."""
     ranges: list[_Range] = []
     for buffer in sorted(buffers, key=lambda buffer: buffer.offset):
         follows_last = ranges and ranges[-1].end == buffer.offset
@@ -74,17 +76,23 @@ class UploadCache:
     def fetch(self, segment: Segment, buffers: list[InShared]) -> list[torch.UntypedStorage]:
         """A storage on the device for each buffer."""
         used: dict[_Range, _Upload] = {}
-        for wanted in _ranges(segment, buffers):
-            key = next((kept for kept in self._uploads if kept.covers(wanted)), wanted)
+        ranges = _ranges(segment, buffers)
+        keys = [self._covering(wanted) for wanted in ranges]
+        for key in keys:
             if key not in used:
                 used[key] = self._take(key)
         self._uploads.update(used)
         storages = []
         for buffer in buffers:
-            key = next(key for key in used if key.start <= buffer.offset < key.end)
+            key = keys[bisect.bisect(ranges, buffer.offset, key=lambda wanted: wanted.start) - 1]
             start = buffer.offset - key.start
             storages.append(used[key].storage[start : start + buffer.nbytes])
         return storages
+
+    def _covering(self, wanted: _Range) -> _Range:
+        if wanted in self._uploads:
+            return wanted
+        return next((kept for kept in self._uploads if kept.covers(wanted)), wanted)
 
     def _take(self, key: _Range) -> _Upload:
         """Out of the cache, or else from the host."""
@@ -93,8 +101,11 @@ class UploadCache:
             return upload
         del upload
         room = self._device.free_memory() // _SHARE_KEPT - key.nbytes
-        while self._uploads and sum(kept.nbytes for kept in self._uploads) > room:
-            del self._uploads[next(iter(self._uploads))]
+        room -= sum(kept.nbytes for kept in self._uploads)
+        while self._uploads and room < 0:
+            oldest = next(iter(self._uploads))
+            room += oldest.nbytes
+            del self._uploads[oldest]
         if 2 * key.nbytes < key.segment.size:  # pinning pays only if more of the segment is to come
             self._device.pin(key.segment)
         storage = decode.own_memory(key.nbytes, self._device.torch_device)

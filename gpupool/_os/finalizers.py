@@ -47,5 +47,8 @@ class WeakTable(Generic[_K, _V]):
     def setdefault(self, key: _K, value: _V) -> _V:
         return self._entries.setdefault(id(key), self._entry(key, value))[1]
 
+    def clear(self) -> None:
+        self._entries.clear()
+
     def _entry(self, key: _K, value: _V) -> tuple[weakref.ref[_K], _V]:
         return weakref.ref(key, functools.partial(self._entries.pop, id(key))), value

@@ -8,7 +8,7 @@ import threading
 import weakref
 from typing import Any, Protocol, TypeVar
 
-from gpupool._os import finalizers, platform
+from gpupool._os import finalizers, fork_marks, platform
 
 
 class Closable(Protocol):
@@ -21,6 +21,10 @@ _C = TypeVar("_C", bound=Closable)
 lock = threading.RLock()
 # Changes at every fork: memory that was alive under an earlier number may be mapped in a child.
 generation = 0
+# The generation of the latest fork whose end cannot be seen.
+last_unmarked = -1
+# By generation, the mark of each other fork that has not been seen to end.
+_marks: dict[int, fork_marks.Mark] = {}
 # This process's id, without a system call. An object that remembers another one was inherited through a fork.
 pid = os.getpid()
 # For `on_death`: finalizers that would take memory from under a fork, and so are cancelled by one.
@@ -40,21 +44,45 @@ def renew_lock_in_forks(namespace: dict[str, Any], name: str) -> None:
     platform.at_fork(after_in_child=lambda: namespace.update({name: kind()}))
 
 
+def alive() -> list[int]:
+    """The generations of the marked forks that may still read what they inherited, in order. Any thread may ask."""
+    for fork, mark in _marks.copy().items():
+        if mark.is_gone():
+            _marks.pop(fork, None)
+    return list(_marks)
+
+
 def _before_fork() -> None:
-    global generation
+    global generation, last_unmarked
     lock.acquire()
-    generation += 1
-    until_next_fork.clear()
+    mark = None
+    try:
+        alive()  # or the list would grow where nobody asks
+        mark = fork_marks.attach()
+    finally:
+        if mark is None:
+            last_unmarked = generation + 1
+        else:
+            _marks[generation + 1] = mark
+        generation += 1
+        until_next_fork.clear()
 
 
 def _after_fork_in_parent() -> None:
     global generation
-    generation += 1
-    lock.release()
+    try:
+        if generation in _marks:  # within the lock, or another thread's fork would inherit it
+            _marks[generation].leave_to_fork()
+    finally:
+        generation += 1
+        lock.release()
 
 
 def _after_fork_in_child() -> None:
-    global lock, pid
+    global generation, last_unmarked, lock, pid
+    last_unmarked = generation  # what this process has inherited stays its parent's
+    generation += 1
+    _marks.clear()
     lock = threading.RLock()
     pid = os.getpid()
     for resource in list(_closed_in_forks):

@@ -11,6 +11,8 @@ from collections.abc import Callable
 
 # Whether this is the form for POSIX systems other than Linux. Linux can be told to take it, which is how it is tested.
 PORTABLE = sys.platform != "win32" and (sys.platform != "linux" or os.environ.get("GPUPOOL_PORTABLE") == "1")
+# Whether the end of a fork can be seen. `fork_marks` says how.
+HAS_FORK_MARKS = sys.platform == "linux" and not PORTABLE
 
 
 if sys.platform == "win32":

@@ -47,7 +47,7 @@ class Forget(NamedTuple):
 
 @message
 class Release(NamedTuple):
-    """The block is its owner's again. It is not `reusable` if a fork may still be reading it."""
+    """The block is its owner's again. It is not `reusable` if a fork, whose end cannot be seen, may be reading it."""
 
     block: BlockId
     reusable: bool
@@ -103,6 +103,8 @@ class Define(NamedTuple):
     is_function: bool
     # Whether several tasks call that one function object, as a map's do.
     is_shared_by_tasks: bool
+    # For an empty one: the global that the caller has let go of when this is forgotten.
+    lifeline_of: GlobalName | None = None
 
 
 @message

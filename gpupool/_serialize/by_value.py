@@ -23,7 +23,7 @@ from gpupool._serialize import class_tokens
 MAIN, LIBRARY = 0, -1
 
 # By class: the names that the caller last gave it.
-_members: dict[type, set[str]] = {}
+_members: "weakref.WeakKeyDictionary[type, set[str]]" = weakref.WeakKeyDictionary()
 _spaces: dict[NamespaceId, dict[str, Any]] = {}
 # The classes that the caller's `__main__` held under their own names when they were last sent.
 named_classes: "weakref.WeakSet[type]" = weakref.WeakSet()
@@ -99,14 +99,14 @@ def fill_cell(cell: types.CellType, contents: tuple[Any]) -> None:
 
 def blank_class(token: str, make: Callable[..., type], arguments: tuple[Any, ...]) -> type:
     if (known := class_tokens.lookup(token)) is not None:
-        if not issubclass(known, enum.Enum) and (bases := types.resolve_bases(arguments[2])) != known.__bases__:
+        if not issubclass(known, enum.Enum) and (given := types.resolve_bases(arguments[2])) != known.__bases__:
             with contextlib.suppress(TypeError):  # the module of a base has been reloaded
-                known.__bases__ = bases
+                known.__bases__ = given
         return known
     # What the script's own hooks did when the class was made is already in its members and the globals.
-    hooks = {
-        base: vars(base)["__init_subclass__"] for base in class_tokens.received if "__init_subclass__" in vars(base)
-    }
+    bases = [one for part in arguments if type(part) is tuple for one in types.resolve_bases(part)]
+    sent = {one for base in bases if isinstance(base, type) for one in base.__mro__ if one in class_tokens.received}
+    hooks = {base: vars(base)["__init_subclass__"] for base in sent if "__init_subclass__" in vars(base)}
     try:
         for base in hooks:
             type.__setattr__(base, "__init_subclass__", classmethod(lambda cls: None))

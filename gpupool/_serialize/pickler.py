@@ -1,5 +1,6 @@
 """Pickling any value, with its tensors and arrays left out of the pickle and listed beside it."""
 
+import contextlib
 import functools
 import importlib
 import io
@@ -14,6 +15,7 @@ import torch
 
 from gpupool._errors import TransferError, summarise
 from gpupool._internals import of_torch
+from gpupool._os.finalizers import WeakTable
 from gpupool._protocol.payloads import PICKLE
 from gpupool._serialize import class_tokens, decode
 from gpupool._serialize.layout import Leaf, holds_only_bytes
@@ -27,6 +29,8 @@ from gpupool._serialize.reducers import (
 )
 
 _CachedFunction = type(functools.cache(len))
+_LARGEST_CLASS_COPY = 64 << 10
+_copies: WeakTable[type, bytes] = WeakTable()
 
 
 class PickledValue(cloudpickle.Pickler):  # type: ignore[misc]
@@ -126,7 +130,11 @@ class PickledValue(cloudpickle.Pickler):  # type: ignore[misc]
 
     def reduce_class(self, cls: type) -> Any:
         token = class_tokens.received.get(cls)
-        return (decode.known_class, (token,)) if token else super().reducer_override(cls)
+        if not token:
+            return super().reducer_override(cls)
+        if not class_tokens.is_held_by_caller(token) and (copy := _copy_of(cls)):
+            return class_tokens.find_or_load, (token, copy)
+        return decode.known_class, (token,)
 
     def reduce_other(self, obj: Any) -> Any:
         return NotImplemented
@@ -148,6 +156,28 @@ class _Trial(PickledValue):
 
     def reduce_other(self, obj: Any) -> Any:
         return (tuple, ()) if isinstance(obj, torch.optim.Optimizer) else NotImplemented
+
+
+class _ClassCopy(PickledValue):
+    """A pickle of one of the caller's classes by value, and of the others that it names as usual."""
+
+    def __init__(self, cls: type) -> None:
+        self._cls = cls
+        super().__init__(cls, "a class")
+
+    def reduce_class(self, cls: type) -> Any:
+        return cloudpickle.Pickler.reducer_override(self, cls) if cls is self._cls else super().reduce_class(cls)
+
+
+def _copy_of(cls: type) -> bytes:
+    """It goes with a value that an earlier task has stored. Empty for a class that is large, or will not pickle."""
+    if _copies.get(cls) is None:
+        _copies.put(cls, b"")  # first, to end any cycle of classes
+        with contextlib.suppress(TransferError):
+            copy = _ClassCopy(cls)
+            if not copy.leaves and len(copy.data) <= _LARGEST_CLASS_COPY:
+                _copies.put(cls, copy.data)
+    return _copies.get(cls) or b""
 
 
 def _describe(obj: object) -> str:

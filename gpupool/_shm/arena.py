@@ -96,6 +96,9 @@ class Arena:
         is_due = self._trim_at is not None and self._trim_at <= time.perf_counter()
         if (is_due or self._ended or self._was_cut_short) and not self._change(self._trim, patience=0):
             return time.perf_counter() + _PATIENCE_SECONDS
+        if self._trim_at is None and self._leases and not is_due:
+            # One more look, since whoever is woken by the death of a block's holder may come before the block's own.
+            self._trim_at = time.perf_counter() + IDLE_SECONDS
         return self._trim_at
 
     def close(self) -> None:

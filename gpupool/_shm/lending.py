@@ -1,26 +1,30 @@
 """Lending blocks of shared memory to another process, which uses them in place.
 
 The owner's `Lender` holds a block from sending a payload that names it. The peer's `Borrower` makes arrays over it,
-and when the last of them is freed, sends a `Release`.
+and when the last of them is freed, sends a `Release`. If the peer has forked meanwhile, that waits for the fork to end.
 """
 
 import collections
 import itertools
+import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 
-from gpupool._os import forks
-from gpupool._os.finalizers import on_death
-from gpupool._os.memory import Segment, round_up, system
+from gpupool._os import chores, forks
+from gpupool._os.memory import Segment, round_up
 from gpupool._protocol.messages import Attach, Release
 from gpupool._protocol.payloads import BlockId
 from gpupool._shm import parallel_copy
 from gpupool._shm.arena import Block
+from gpupool._shm.leftovers import Leftovers
 
 Bytes = np.ndarray[Any, np.dtype[np.uint8]]
+
+# Smaller buffers travel in messages.
+_SMALLEST_BLOCK = 64 << 10
 
 
 class View:
@@ -59,6 +63,8 @@ class _Mapped:
         self.segment = segment
         # By offset.
         self.held: dict[int, int] = {}
+        # Once the peer has ended.
+        self.leftovers: Leftovers | None = None
 
 
 def segment_of(array: Any) -> Segment | None:
@@ -76,26 +82,20 @@ class _Loan(weakref.ref[View]):
 
     mapped: _Mapped
     offset: int
-    # `forks.generation` when it began.
+    # `forks.generation` when it began, and when it was seen to have ended.
     generation: int
+    ended_by: int | None = None
     # Held for its callback.
     wakeup: object
 
-    def is_reusable(self) -> bool:
-        """False if a fork was made meanwhile, which may still be reading the block."""
-        return self.generation == forks.generation
-
-
-def _free_on_death(view: View, loan: _Loan) -> None:
-    """The view keeps the segment mapped until its callbacks have run."""
-    discard = system.discarding(loan.mapped.segment.address + loan.offset, loan.mapped.held[loan.offset])
-    with forks.lock:
-        if loan.is_reusable():
-            on_death(view, discard, pending=forks.until_next_fork)
-
 
 class Borrower:
-    """The segments that this process has mapped of one peer's, and the blocks in them that it is using."""
+    """The segments that this process has mapped of one peer's, and the blocks in them that it is using.
+
+    One thread owns it, and calls `attach`, `adopt`, `forget`, `releases` and `close`. Any may call `segment`, `borrow`,
+    `copy_out`, `decline` and `has_on_loan`, for segments that have been attached, until they are forgotten or closed.
+    Arrays over the blocks may die on any thread.
+    """
 
     def __init__(self, wake: Callable[[object], object] | None = None) -> None:
         """`wake`, a C function of one argument, is called when a loan ends."""
@@ -104,6 +104,9 @@ class Borrower:
         # Why each segment that could not be mapped was not.
         self._refused: dict[int, str] = {}
         self._loans: dict[int, _Loan] = {}
+        # Loans that have ended here, by the generation of a fork that may still be reading them.
+        self._waiting: dict[int, list[_Loan]] = {}
+        self._waiting_lock = threading.RLock()
         # What `releases` has yet to report.
         self.ended: collections.deque[Any] = collections.deque()
 
@@ -152,8 +155,13 @@ class Borrower:
         """Whether at least `count` blocks are borrowed, and at least `nbytes` in all."""
         if len(self._loans) - len(self.ended) < count:
             return False
-        sizes = (size for mapped in self._mapped.values() for size in mapped.held.values())
-        return any(total >= nbytes for total in itertools.accumulate(sizes))
+        total = 0
+        for mapped in self._mapped.copy().values():
+            # One call of built-ins, which no other thread can cut into.
+            total += sum(itertools.islice(mapped.held.values(), nbytes // _SMALLEST_BLOCK))
+            if total >= nbytes:
+                return True
+        return False
 
     def copy_out(self, block: BlockId, nbytes: int, address: int, owner: object) -> None:
         """Copy a block to `address`, which `owner` keeps valid, without borrowing it."""
@@ -173,23 +181,46 @@ class Borrower:
         self.ended.append(Release(block, reusable=segment_id in self._mapped))
 
     def releases(self) -> Iterator[Release]:
-        """The messages to send for the blocks that are no longer used."""
+        """The messages to send for the blocks that are no longer used, here or in any fork."""
         while self.ended:
             if isinstance(loan := self.ended.popleft(), Release):
                 yield loan
                 continue
+            reusable = loan.generation > forks.last_unmarked
+            if reusable and loan.generation != forks.generation and self._waits_for_fork(loan):
+                continue
             del self._loans[id(loan)]
-            if reusable := loan.is_reusable():
+            if reusable:
                 del loan.mapped.held[loan.offset]
             yield Release((loan.mapped.id, loan.offset), reusable)
 
+    def _waits_for_fork(self, loan: _Loan) -> bool:
+        """Whether a fork that was made during the loan is alive. If so, the loan ends again when that has."""
+        if loan.ended_by is None:
+            loan.ended_by = forks.generation
+            self._end_loans_of_ended_forks()
+        fork = next((fork for fork in forks.alive() if loan.generation <= fork <= loan.ended_by), None)
+        if fork is None:
+            return False
+        with self._waiting_lock:
+            self._waiting.setdefault(fork, []).append(loan)
+        chores.repeat(self._end_loans_of_ended_forks)
+        return True
+
+    def _end_loans_of_ended_forks(self) -> bool:
+        """On any thread. Returns whether any loan still waits."""
+        with self._waiting_lock:
+            for fork in self._waiting.keys() - forks.alive():
+                self.ended.extend(self._waiting.pop(fork))
+                if self._wake is not None:
+                    self._wake(None)
+            return bool(self._waiting)
+
     def close(self) -> None:
         """The owner has ended. Free what is not on loan now, and each loan as it ends."""
-        for loan in self._loans.values():
-            if (view := loan()) is not None:
-                _free_on_death(view, loan)
-            elif loan.is_reusable():
-                del loan.mapped.held[loan.offset]
+        with self._waiting_lock:
+            self._waiting.clear()
+        chores.cancel(self._end_loans_of_ended_forks)
         for mapped in self._mapped.values():
             if mapped.segment.sharing:  # it lives on for as long as anyone maps it
                 continue
@@ -197,6 +228,20 @@ class Borrower:
             for offset, size in [*sorted(mapped.held.copy().items()), (mapped.segment.size, 0)]:
                 mapped.segment.discard(start, offset - start)
                 start = offset + size
+        _leave_over(self._loans.copy().values())
         self._mapped = {}
         self._loans = {}
         self.ended.clear()
+
+
+def _leave_over(loans: Iterable[_Loan]) -> None:
+    left: set[Leftovers] = set()
+    for loan in loans:
+        mapped = loan.mapped
+        mapped.leftovers = mapped.leftovers or Leftovers(mapped.segment)
+        view = loan()
+        user = (lambda: None) if view is None else weakref.ref(view)  # the loan itself would make a cycle
+        mapped.leftovers.blocks[loan.offset] = mapped.held[loan.offset], user, loan.generation
+        left.add(mapped.leftovers)
+    for leftovers in left:
+        leftovers.watch()

@@ -69,14 +69,23 @@ class CPUModelWatch:
         self._next_search = _LOOKS_UNTIL_SURE
         # Asks the worker's own thread to call `search` after its task. No other may walk the heap.
         self.wants_search = False
+        self._is_awake = threading.Event()
+
+    def set_awake(self, is_awake: bool) -> None:
+        """A worker that has long been idle lets the watch sleep."""
+        if is_awake:
+            self._is_awake.set()
+        else:
+            self._is_awake.clear()
 
     def start(self) -> None:
+        self.set_awake(True)
         if self._uses_at_start:  # otherwise there is no GPU, or its allocator keeps no count
             threading.Thread(target=self._watch, name="gpupool-watch", daemon=True).start()
 
     def _watch(self) -> None:
         main = threading.main_thread().ident or 0
-        while True:
+        while self._is_awake.wait():
             time.sleep(_SECONDS_BETWEEN_LOOKS)
             if self._is_busy():
                 self.look(lambda: sys._current_frames().get(main))

@@ -19,6 +19,7 @@ from gpupool._protocol.wire_format import Message
 from gpupool._serialize.layout import ByReference
 from gpupool._worker import tracebacks
 from gpupool._worker.completion import ContextLostError
+from gpupool._worker.garbage import Garbage
 from gpupool._worker.inbox import Inbox
 from gpupool._worker.interrupts import Interrupts
 from gpupool._worker.outbox import Outbox
@@ -70,13 +71,14 @@ class Worker:
         self.definitions = DefinitionStore(self.transfers.fetch, device.torch_device)
         self._inbox = Inbox(channel, self.transfers)
         self.runner = Runner(self.transfers, self.definitions, interrupts, self._inbox, self.outbox, is_remote)
+        self._garbage = Garbage(device)
 
         # By type, for the messages that wait until no task is running.
         self.handlers: dict[type, Callable[[Any], object]] = {
             Define: self.definitions.define,
             Forget: self._forget,
             Initialize: self._initialize,
-            Clear: lambda message: per_worker.drop(message.key),
+            Clear: self._clear,
             Trace: lambda message: self.runner.timer.trace(message.is_on),
             Stop: self._stop,
         }
@@ -137,6 +139,8 @@ class Worker:
             transfers.tidy()
         if inbox.others:
             self._handle_messages()
+        if self.runner.timer.lap_ended > self._garbage.next_look:
+            self._garbage.collect_if_grown()
 
     def _serve_then_execute(self, server: Server) -> None:
         status_page = self.interrupts.status_page
@@ -153,16 +157,25 @@ class Worker:
         device = self.transfers.device
         if device.is_copying and (self.server is not None or not self._channel.wait(_LINGER_SECONDS)):
             device.synchronize()
+        release_at = self._garbage.while_idle(began, self.runner.loads + self.interrupts.status_page.batches)
         tidy_at = self.transfers.tidy()
+        if release_at is None:
+            self.runner.cpu_models.set_awake(False)
+        elif tidy_at is None or release_at < tidy_at:
+            tidy_at = release_at
         if self.outbox.has_unsent or self.transfers.inputs.borrower.ended:
             self._send(None)
         if self.server is not None:
             should_read = self.server.serve(tidy_at)
+            if began > self._garbage.next_look:
+                self._garbage.collect_if_grown()
             self._output.end_task()
         elif self._is_worth_busy_waiting and busy_wait(self._channel.wait, _BUSY_WAIT_SECONDS):
             should_read = True
         else:
             should_read = tidy_at is None or self._channel.wait(tidy_at - time.perf_counter())
+        if release_at is None:
+            self.runner.cpu_models.set_awake(True)
         if should_read:
             self._receive()
         self._is_worth_busy_waiting = self._has_a_core and time.perf_counter() - began < _BUSY_WAIT_SECONDS
@@ -186,10 +199,17 @@ class Worker:
         while self._inbox.sort():
             message = self._inbox.others.popleft()
             self.handlers[type(message)](message)
+        if self.definitions.has_abandoned:
+            self.definitions.free_abandoned()
 
     def _forget(self, message: Forget) -> None:
         self.definitions.forget(message.id)
         self.transfers.inputs.forget(message.id)
+        self._garbage.expect_more()
+
+    def _clear(self, message: Clear) -> None:
+        per_worker.drop(message.key)
+        self._garbage.expect_more()
 
     def _initialize(self, message: Initialize) -> None:
         error = self.runner.initialize(message.run) if message.run else None

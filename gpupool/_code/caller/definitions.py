@@ -32,13 +32,16 @@ class Definition:
         class_token: str | None = None,
         is_function: bool = False,
         is_shared_by_tasks: bool = False,
+        lifeline_of: GlobalName | None = None,
     ) -> None:
         """With `of_global`, it is that global's own definition, and its id is the version. `Define` has the rest."""
         self.id = new_id()
         if of_global is not None:
             bindings = (Binding(of_global, version=self.id, must_overwrite=False, outlasts_call=True),)
         self.outgoing = packer.pack(pickled)
-        self.message = Define(self.id, self.outgoing.payload, bindings, class_token, is_function, is_shared_by_tasks)
+        self.message = Define(
+            self.id, self.outgoing.payload, bindings, class_token, is_function, is_shared_by_tasks, lifeline_of
+        )
         self._generations = _generations(pickled)
 
     def matches(self, pickled: PickledCall, packer: Packer) -> bool:

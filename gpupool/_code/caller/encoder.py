@@ -50,9 +50,10 @@ class Origin:
 
 
 class Call:
-    """What all the tasks of one `submit` or `map` have in common. It keeps their definitions alive."""
+    """What all the tasks of one `submit` or `map` have in common. It keeps their definitions and classes alive."""
 
     __slots__ = (
+        "classes",
         "definition_ids",
         "definitions",
         "deleted_globals",
@@ -68,6 +69,8 @@ class Call:
     ) -> None:
         self.id = new_id()
         self.origin = origin
+        # A result names one by its token alone.
+        self.classes: tuple[type, ...] = ()
         # The rest is what a `Run` carries under the same names.
         self.function: int | None = None
         self.definitions: tuple[Definition, ...] = ()
@@ -75,6 +78,7 @@ class Call:
         self.looks_by_name = False
         self.module_facts: tuple[ModuleFact, ...] = ()
         if dependencies is not None:
+            self.classes = tuple(dependencies.classes)
             self.definitions = tuple(dependencies.definitions)
             self.deleted_globals = tuple(dependencies.deleted_globals)
             self.looks_by_name = dependencies.looks_by_name

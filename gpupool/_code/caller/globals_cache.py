@@ -14,15 +14,17 @@ import contextlib
 import copy
 import threading
 import types
-import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from gpupool._code.caller.definitions import Definition
+from gpupool._code.caller.groups import connected_groups
+from gpupool._code.caller.kept import KeptGlobals
 from gpupool._code.caller.module_containers import Place
-from gpupool._code.caller.pickler import ClassByValue, MutableIds, PickledCall
+from gpupool._code.caller.pickler import ClassByValue, PickledCall
 from gpupool._code.caller.slow_globals import Pickle, pickle_timed
 from gpupool._errors import TransferError
+from gpupool._os.finalizers import WeakTable
 from gpupool._os.locks import unless_stuck
 from gpupool._protocol.code import Binding, GlobalName, ModuleFact
 from gpupool._serialize import class_tokens
@@ -31,27 +33,6 @@ from gpupool._serialize.encode import ATOMS, Packer
 _ABSENT = object()
 # The lock keeps two threads from each making a version of one global. Going on without it risks only that.
 _PATIENCE_SECONDS = 10.0
-
-
-class _CachedGlobal(NamedTuple):
-    """A global's own definition, and the object that it was made from."""
-
-    namespace: dict[str, Any]
-    reference: Callable[[], object]
-    definition: Definition
-
-    def is_still_bound(self, target: GlobalName) -> bool:
-        value = self.reference()
-        has_died = value is None and isinstance(self.reference, weakref.ref)
-        return not has_died and self.namespace.get(target.name, _ABSENT) is value
-
-
-def _reference(value: object) -> Callable[[], object]:
-    """Weak where it can be, so that `del model` frees the model."""
-    try:
-        return weakref.ref(value)
-    except TypeError:
-        return lambda: value
 
 
 class PickledGlobal(NamedTuple):
@@ -72,6 +53,8 @@ class Dependencies:
     def __init__(self) -> None:
         # In the order to install them.
         self.definitions: list[Definition] = []
+        # Those that travel by value.
+        self.classes: list[type] = []
         # Globals that an earlier call sent, and that the caller has deleted since.
         self.deleted_globals: list[GlobalName] = []
         # The globals and classes that have been dealt with.
@@ -109,32 +92,6 @@ class Dependencies:
             raise
 
 
-class _Group(NamedTuple):
-    """Values that are connected by the mutable objects that they share."""
-
-    indices: list[int]
-    ids: MutableIds
-    # Whether any two have a tensor's or an array's memory in common.
-    shares_storage: bool
-
-
-def _connected_groups(all_ids: list[MutableIds]) -> list[_Group]:
-    """Each value starts a group, which absorbs every earlier one that it has something in common with."""
-    groups: list[_Group] = []
-    for index, own in enumerate(all_ids):
-        merged = _Group([index], own, False)
-        unconnected = []
-        for group in groups:
-            by_storage = not group.ids.storages.isdisjoint(own.storages)
-            if by_storage or not group.ids.objects.isdisjoint(own.objects):
-                shares_storage = by_storage or merged.shares_storage or group.shares_storage
-                merged = _Group(group.indices + merged.indices, merged.ids.union(group.ids), shares_storage)
-            else:
-                unconnected.append(group)
-        groups = [*unconnected, merged]
-    return groups
-
-
 class GlobalsCache:
     """One pool's definitions of globals and classes. Any thread may use it."""
 
@@ -142,10 +99,8 @@ class GlobalsCache:
         self._packer = packer
         self._pickle = pickle
         self._lock = threading.RLock()
-        self._globals: dict[GlobalName, _CachedGlobal] = {}
-        self._groups: dict[tuple[Binding, ...], Definition] = {}
-        # Held strongly: a worker may return an instance long after the call that sent the class.
-        self._classes: dict[type, Definition] = {}
+        self._kept = KeptGlobals(packer, self._lock)
+        self._classes: WeakTable[type, Definition] = WeakTable()
         self._ever_sent: set[GlobalName] = set()
         # Every task can find these by name, so a call that may look brings them up to date.
         self._initializers_globals: dict[GlobalName, dict[str, Any]] = {}
@@ -153,14 +108,13 @@ class GlobalsCache:
         self._filled: set[Place] = set()
 
     def note_initializer(self, dependencies: Dependencies) -> None:
-        for target, cached in self._globals.copy().items():
-            if target in dependencies.seen and target not in dependencies.assigned:
-                self._initializers_globals[target] = cached.namespace
+        for target in dependencies.seen - dependencies.assigned:
+            if not isinstance(target, type) and (namespace := self._kept.namespace_of(target)) is not None:
+                self._initializers_globals[target] = namespace
 
     def close(self) -> None:
-        self._globals = {}
-        self._groups = {}
-        self._classes = {}
+        self._kept.close()
+        self._classes.clear()
 
     def extend(self, dependencies: Dependencies, root: PickledCall, may_join: bool) -> None:
         """Add to `dependencies` whatever `root` uses that is not there yet, as it is now.
@@ -181,7 +135,7 @@ class GlobalsCache:
                 all_ids.append(root.mutable_ids())
             code: list[Definition] = []
             data: list[Definition] = []
-            for group in _connected_groups(all_ids):
+            for group in connected_groups(all_ids):
                 members = [found[index] for index in group.indices if index != root_index]
                 members.sort(key=lambda one: one.target.name)
                 if root_index in group.indices:
@@ -191,7 +145,7 @@ class GlobalsCache:
                         dependencies.joined[binding] = one.value
                 elif len(members) > 1:
                     data.append(self._define_group(members, group.shares_storage))
-                elif group.ids.is_empty():
+                elif all_ids[group.indices[0]].is_empty():
                     code.append(members[0].definition)
                 else:
                     data.append(members[0].definition)
@@ -204,24 +158,36 @@ class GlobalsCache:
         found, classes = self._follow(dependencies, root)
         tried: set[GlobalName] = set()
         while len(tried) < len(dependencies.mentioned):  # what is mentioned may mention more
-            for target in [target for target in dependencies.mentioned if target not in tried]:
-                tried.add(target)
-                if target not in dependencies.seen:
-                    with contextlib.suppress(TransferError), dependencies.all_or_nothing():
-                        more_found, more_classes = self._follow_mention(dependencies, target)
-                        found += more_found
-                        classes += more_classes
+            targets = [target for target in dependencies.mentioned if target not in tried]
+            tried.update(targets)
+            # Being able to undo costs as much as all that is there already, so many are tried at once.
+            attempts = [targets]
+            while attempts:
+                targets = attempts.pop()
+                try:
+                    with dependencies.all_or_nothing():
+                        more_found, more_classes = self._follow_mentions(dependencies, targets)
+                except TransferError:
+                    if half := len(targets) // 2:
+                        attempts += targets[half:], targets[:half]
+                else:
+                    found += more_found
+                    classes += more_classes
         return found, classes
 
-    def _follow_mention(
-        self, dependencies: Dependencies, target: GlobalName
+    def _follow_mentions(
+        self, dependencies: Dependencies, targets: list[GlobalName]
     ) -> tuple[list[PickledGlobal], list[Definition]]:
-        dependencies.seen.add(target)
-        one = self._define_global(target, dependencies.mentioned[target], dependencies)
-        if one is None:
-            return [], []
-        found, classes = self._follow(dependencies, one.pickled)
-        return [one, *found], classes
+        found: list[PickledGlobal] = []
+        classes: list[Definition] = []
+        for target in targets:
+            if target not in dependencies.seen:
+                dependencies.seen.add(target)
+                if one := self._define_global(target, dependencies.mentioned[target], dependencies):
+                    more_found, more_classes = self._follow(dependencies, one.pickled)
+                    found += one, *more_found
+                    classes += more_classes
+        return found, classes
 
     def _follow(self, dependencies: Dependencies, root: PickledCall) -> tuple[list[PickledGlobal], list[Definition]]:
         """The globals and classes that `root` uses, those that they use, and so on."""
@@ -243,6 +209,7 @@ class GlobalsCache:
             for cls in pickled.classes:
                 if cls not in dependencies.seen:
                     dependencies.seen.add(cls)
+                    dependencies.classes.append(cls)
                     pickled_class = self._pickle(ClassByValue(cls), f"the class {cls.__qualname__}")
                     classes.append(self._define_class(cls, pickled_class))
                     queue.append(pickled_class)
@@ -266,21 +233,18 @@ class GlobalsCache:
             if target in self._ever_sent:
                 dependencies.deleted_globals.append(target)
             return None
-        definition = self._cached_definition(target, namespace)
+        definition = self._kept.get(target, namespace)
         if type(value) is types.ModuleType:
             dependencies.imports.add(value.__name__)
         is_constant = type(value) in ATOMS or type(value) is types.ModuleType
-        if definition is not None and is_constant:
-            dependencies.definitions.append(definition)
-            return None
-        pickled, seconds = pickle_timed(value, f"the global {target.name!r}", self._pickle_globals)
-        if definition is None or not definition.matches(pickled, self._packer):
-            # The old copy goes first, so that the new one can have its memory.
-            del definition
-            self._drop_stale(target)
-            definition = Definition(pickled, self._packer, of_global=target)
-            self._globals[target] = _CachedGlobal(namespace, _reference(value), definition)
-            self._ever_sent.add(target)
+        if definition is None or not is_constant:
+            pickled, seconds = pickle_timed(value, f"the global {target.name!r}", self._pickle_globals)
+            if definition is None or not definition.matches(pickled, self._packer):
+                del definition  # so that the new copy can have its memory
+                self._ever_sent.add(target)
+                definition = self._kept.define(target, namespace, value, pickled)
+        if value is not None and (lifeline := self._kept.lifeline(target, namespace)):
+            dependencies.definitions.append(lifeline)
         if is_constant:
             dependencies.definitions.append(definition)
             return None
@@ -293,44 +257,22 @@ class GlobalsCache:
         return pickled
 
     def _define_again(self, one: PickledGlobal, dependencies: Dependencies) -> PickledGlobal:
-        cached = self._globals.get(one.target)
-        return (cached and self._define_global(one.target, cached.namespace, dependencies)) or one
-
-    def _cached_definition(self, target: GlobalName, namespace: dict[str, Any]) -> Definition | None:
-        """The last one, unless the global has been rebound. Its content may have changed."""
-        cached = self._globals.get(target)
-        # `%run` and test runners replace `__main__`, so one name may be in several dicts.
-        if cached is not None and cached.namespace is namespace and cached.is_still_bound(target):
-            return cached.definition
-        return None
-
-    def _drop_stale(self, changed: GlobalName) -> None:
-        """Let go of `changed`, of every global that has been rebound, and of the groups that hold any of those."""
-        self._globals = {
-            target: cached
-            for target, cached in self._globals.copy().items()
-            if target != changed and cached.is_still_bound(target)
-        }
-        versions = {cached.definition.id for cached in self._globals.copy().values()}
-        self._groups = {
-            bindings: definition
-            for bindings, definition in self._groups.copy().items()
-            if all(binding.version in versions for binding in bindings)
-        }
+        namespace = self._kept.namespace_of(one.target)
+        return (namespace and self._define_global(one.target, namespace, dependencies)) or one
 
     def _define_class(self, cls: type, pickled: PickledCall) -> Definition:
         definition = self._classes.get(cls)
         if definition is None or not definition.matches(pickled, self._packer):
             definition = Definition(pickled, self._packer, class_token=class_tokens.token_of(cls))
-            self._classes[cls] = definition
+            self._classes.put(cls, definition)
         return definition
 
     def _define_group(self, members: list[PickledGlobal], shares_storage: bool) -> Definition:
         bindings = tuple(
             Binding(one.target, one.definition.id, must_overwrite=shares_storage, outlasts_call=True) for one in members
         )
-        definition = self._groups.get(bindings)
+        definition = self._kept.groups.get(bindings)
         if definition is None:
             pickled = self._pickle_globals(tuple(one.value for one in members), "the globals")
-            definition = self._groups[bindings] = Definition(pickled, self._packer, bindings)
+            definition = self._kept.groups[bindings] = Definition(pickled, self._packer, bindings)
         return definition

@@ -161,9 +161,6 @@ class MutableIds(NamedTuple):
     def is_empty(self) -> bool:
         return not (self.objects or self.storages)
 
-    def union(self, other: "MutableIds") -> "MutableIds":
-        return MutableIds(self.objects | other.objects, self.storages | other.storages)
-
 
 class PickledCall(PickledValue):
     """A call, an item, a global or a class, pickled, with lists of what a worker needs before it can use it."""

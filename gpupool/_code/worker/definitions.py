@@ -1,5 +1,6 @@
 """The definitions that this worker has been sent, and which of them its globals and classes now reflect."""
 
+import collections
 import types
 import weakref
 from collections.abc import Callable
@@ -83,8 +84,14 @@ class DefinitionStore:
         self._received: dict[int, Define] = {}
         self._installed: set[int] = set()
         self.variables = Variables(on_overwrite=self._installed.difference_update)
-        # By a class's token: the id of the definition that last filled it in.
-        self._classes: dict[str, int] = {}
+        # By a class's token: the id of the definition that last filled it in, and the class, which this keeps alive.
+        self._classes: dict[str, tuple[int, type]] = {}
+        # How many lifelines each global has, and the globals that have lost their last and are still here.
+        self._lifelines: collections.Counter[GlobalName] = collections.Counter()
+        self._abandoned: set[GlobalName] = set()
+        # Whether `free_abandoned` is worth calling.
+        self.has_abandoned = False
+        class_tokens.is_held_by_caller = self._is_wanted_class
         # By a definition's id: its function, and a watch on its tensors that are shared as read-only.
         self._functions: dict[int, _LoadedFunction] = {}
         self.read_only: dict[int, WriteDetector] = {}
@@ -104,17 +111,36 @@ class DefinitionStore:
 
     def define(self, definition: Define) -> None:
         self._received[definition.id] = definition
+        if target := definition.lifeline_of:
+            self._lifelines[target] += 1
+            self._abandoned.discard(target)
 
     def received(self, id: int) -> Define:
         return self._received[id]
 
     def forget(self, id: int) -> None:
-        """The globals that it has assigned keep their values."""
+        """The globals that it has assigned keep their values, until they lose their lifelines."""
         if definition := self._received.pop(id, None):
             for binding in definition.bindings:
                 self.variables.remove_dependent(binding.target, id)
+            if (token := definition.class_token) in self._classes and self._classes[token][0] == id:
+                del self._classes[token]
+            if target := definition.lifeline_of:
+                self._lifelines[target] -= 1
+                if not self._lifelines[target]:
+                    self._abandoned.add(target)
+                    self.has_abandoned = True
         self._unload(id)
         self._named_functions.pop(id, None)
+
+    def free_abandoned(self) -> None:
+        """Delete the large globals that the caller has let go of, unless code that tasks have left behind uses them."""
+        self.has_abandoned = False
+        self.variables.show_hidden()
+        for target in self._abandoned - self.main.used_by_stored_code(ignoring=self._abandoned):
+            self._abandoned.remove(target)
+            self.variables.delete(target)
+        self.main.reset()
 
     def unbind(self, module: object) -> None:
         """Have the globals that are bound to `module` loaded again by the next task that uses them."""
@@ -199,11 +225,12 @@ class DefinitionStore:
         self._installed.add(definition.id)
 
     def _fill_class(self, definition: Define, token: str) -> None:
+        if (known := class_tokens.lookup(token)) is not None:
+            self._refilled_classes.add(known)
         if token in self._classes:
-            self._installed.discard(self._classes.pop(token))
-            self._refilled_classes.add(class_tokens.find(token))
-        self._unpickle(definition)  # which changes the class in place, or makes it
-        self._classes[token] = definition.id
+            self._installed.discard(self._classes[token][0])
+        cls, _ = self._unpickle(definition)  # which changes the class in place, or makes it
+        self._classes[token] = definition.id, cls
 
     def _assign_globals(self, definition: Define) -> None:
         variables = self.variables
@@ -250,6 +277,9 @@ class DefinitionStore:
     def _wanted_definitions(self) -> list[Define]:
         return [self._received[id] for id in self._wanted if id in self._received]
 
+    def _is_wanted_class(self, token: str) -> bool:
+        return token in self._classes and self._classes[token][0] in self._wanted
+
     def _wanted_globals(self) -> set[GlobalName]:
         return {binding.target for definition in self._wanted_definitions() for binding in definition.bindings}
 
@@ -278,7 +308,8 @@ class DefinitionStore:
 
     def _find_class(self, token: str) -> type:
         """A pickle may refer to a class whose definition comes later in the task's list."""
-        if class_tokens.lookup(token) is None:
-            wanted = (self._received[id] for id in self._wanted)
-            self._install(next(definition for definition in wanted if definition.class_token == token))
+        if (known := class_tokens.lookup(token)) is not None:
+            return known
+        wanted = (self._received[id] for id in self._wanted)
+        self._install(next(definition for definition in wanted if definition.class_token == token))
         return class_tokens.find(token)

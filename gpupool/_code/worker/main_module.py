@@ -1,6 +1,6 @@
 """The worker's `__main__`, which stands in for the caller's.
 
-Its dict keeps every global that was ever sent, because code that an earlier call left behind (a stored model, a hook, a
+Its dict keeps the globals of earlier calls, because code that those have left behind (a stored model, a hook, a
 thread) still needs its own. To the running task, those that its call did not bring are *leftovers*: they may be out of
 date, and another worker may not have them. So nothing that looks by name is shown them.
 
@@ -126,6 +126,13 @@ class MainModule:
 
     def hide_leftovers(self) -> None:
         self._variables.hide([target for target in self._variables.sent() if self._is_leftover(target)])
+
+    def used_by_stored_code(self, ignoring: set[GlobalName]) -> set[GlobalName]:
+        """The globals used by code that tasks may have left in threads, or in other globals than `ignoring`."""
+        values = [value_of(target) for target in self._variables.sent() if target not in ignoring]
+        # A function that was sent is only run by a call that brings its globals again.
+        holders = [value for value in values if type(value) is not types.FunctionType]
+        return sent_code.reached_from([*holders, *self._variables.stored(), *threading.enumerate()]).globals
 
     def _brought(self) -> set[GlobalName]:
         if self._brought_globals is None:

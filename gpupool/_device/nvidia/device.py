@@ -171,6 +171,9 @@ class NvidiaGPU(TorchGPU):
         else:
             self._pinned.unpin(segment)
 
+    def is_pinned(self, segment: Segment) -> bool:
+        return segment in self._pinned
+
     def map_shared(self, segment: Segment, offset: int, nbytes: int) -> torch.UntypedStorage:
         view = _DeviceView(self._pinned.map_to_device(segment) + offset, nbytes)
         self._mapped.setdefault(segment, weakref.WeakSet()).add(view)
@@ -181,3 +184,9 @@ class NvidiaGPU(TorchGPU):
             self._forgotten.remove(segment)
             del self._mapped[segment]
             self.unpin(segment)
+
+    # The device's own memory.
+
+    def release_cache(self) -> None:
+        if not self._captures.unfinished:  # on a thread that a task has left running
+            super().release_cache()

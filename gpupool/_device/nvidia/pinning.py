@@ -23,6 +23,9 @@ class PinnedSegments:
         self._pinned: set[Segment] = set()
         self._refused: set[Segment] = set()
 
+    def __contains__(self, segment: Segment) -> bool:
+        return segment in self._pinned
+
     def pin(self, segment: Segment) -> bool:
         """Returns whether it is pinned."""
         if segment not in self._pinned and segment.size <= self._room and segment not in self._refused:

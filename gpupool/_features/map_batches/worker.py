@@ -197,6 +197,7 @@ def install(worker: Worker) -> None:
 
     def prepare(cpu_stages: Any) -> Callable[..., Preparation]:
         machine.keep_freed_memory()
+        worker.transfers.let_caller_pin()
         return functools.partial(stages.prepare, cpu_stages)
 
     worker.runner.actions |= {

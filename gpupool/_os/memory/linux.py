@@ -64,6 +64,16 @@ def discarding(address: int, nbytes: int) -> Callable[[], object]:
     return functools.partial(libc.madvise, address, nbytes, _MADV_REMOVE)
 
 
+def private_memory() -> int:
+    """The bytes that this process has in memory, other than files and shared memory. 0 if unknown."""
+    try:
+        with open("/proc/self/statm", "rb", buffering=0) as file:
+            _, resident, shared, *_ = file.read().split()
+    except OSError:  # a task has used up the descriptors
+        return 0
+    return (int(resident) - int(shared)) * mmap.PAGESIZE
+
+
 def is_mapped_at(path: str, address: int) -> bool:
     """Whether the file that is mapped at `address` is still the one at `path`: neither deleted nor replaced."""
     with open("/proc/self/maps", errors="surrogateescape") as maps:

@@ -47,6 +47,11 @@ def discarding(address: int, nbytes: int) -> Callable[[], object]:
     return tuple  # a built-in that does nothing
 
 
+def private_memory() -> int:
+    """Unknown."""
+    return 0
+
+
 def is_mapped_at(path: str, address: int) -> bool:
     """The file may have been replaced, and nothing would tell us."""
     return False

@@ -72,6 +72,11 @@ def discarding(address: int, nbytes: int) -> Callable[[], object]:
     return tuple  # a built-in that does nothing
 
 
+def private_memory() -> int:
+    """Unknown."""
+    return 0
+
+
 def is_mapped_at(path: str, address: int) -> bool:
     """Windows lets nobody delete or replace a file that Python has mapped."""
     return True
