@@ -63,8 +63,13 @@ class ResultReader:
         # Whether results that seem to be kept are moved out of shared memory.
         self.copies_out = True
 
-    def results(self, task: Task, outcomes: list[Outcome]) -> Results:
-        """Here and now, for outcomes that are quick."""
+    def quick_results(self, task: Task, outcomes: list[Outcome]) -> Results | None:
+        """Here and now, or None if the outcomes are not quick."""
+        payload, _ = outcomes[0]
+        if payload.encoding == PLAIN and len(outcomes) == 1 and not self._trace_buffer.is_on:  # the commonest case
+            return [(payload.data, None)]
+        if not is_quick(outcomes):
+            return None
         results: Results = []
         began = self._trace_buffer.is_on and time.perf_counter()
         for payload, traceback in outcomes:

@@ -43,18 +43,15 @@ class ResultQueue(AnyThreadReceiver):
         self._task_count: int | None = None
         self._lock = threading.RLock()
 
-    @property
-    def _is_simple(self) -> bool:
-        return self.checkpoint is None and self.bar is None and not self._closed
-
     def settle(self, task: Task, results: Results) -> None:
         assert task.index is not None
         if self.has_objects:
             self._errands.let_go(self)  # if it has no reader, its last task is the last to refer to it
-        if self._is_simple and len(results) == 1 and results[0][ERROR] is None and not self.known:
-            self.reports.put((task.index, results))  # the common case, in which `report` would do no more
-        else:
+        has_more_to_do = self.checkpoint or self.bar or self._closed or self.known
+        if has_more_to_do or len(results) != 1 or results[0][ERROR] is not None:
             self.report(task.index, results)
+        else:
+            self.reports.put((task.index, results))  # the common case, in which `report` would do no more
 
     def report(self, index: int, results: Results) -> None:
         """Add the results that were known without a worker, store the new ones, and then queue them all."""

@@ -58,6 +58,7 @@ class _ChunkMaker:
         self._trace_buffer = pool.trace_buffer
         self._chunks: Iterator[Iterable[Arguments]] = items.chunks(chunksize)
         self._index = 0
+        self.items_read = 0
         # If the function cannot be pickled, this is the error, which every item then gets.
         self._encoder: MapEncoder | Exception
         try:
@@ -80,6 +81,7 @@ class _ChunkMaker:
         payloads = []
         known = {}
         for position, args in enumerate(chunk):
+            self.items_read += 1
             item = self._prepare(position, args, on_copied)
             if isinstance(item, OutgoingPayload):
                 payloads.append(item)
@@ -123,7 +125,6 @@ class MapTasks:
         self, pool: Pool, function: Callable[..., Any], items: Items, chunksize: int, result_queue: ResultQueue
     ) -> None:
         self.receiver = result_queue
-        self._items_read = 0
         # How many tasks have been made, and how many there will be, if that is known yet.
         self.made = 0
         self.total = None if items.count is None else -(-items.count // chunksize)
@@ -155,15 +156,13 @@ class MapTasks:
             self._finish()
             return None
         task, known = chunk
-        index = self.made
         if known:
-            self.receiver.known[index] = known
-        self._items_read += len(known) if task is None else len(known) + len(task.items)
+            self.receiver.known[self.made] = known
         self.made += 1
         if self.made == self.total:
             self._finish()
         if task is None:
-            self.receiver.report(index, [])
+            self.receiver.report(self.made - 1, [])
         return task
 
     def take(self) -> Task | None:
@@ -230,10 +229,11 @@ class MapTasks:
         """Let go of the items, and of the function, which workers free once its last task has ended."""
         self.total = self.made
         self.is_over = True
+        items_read = 0 if self._maker is None else self._maker.items_read
         self._errands.let_go((self._maker, self._ahead))
         self._maker = None
         self._ahead = collections.deque()
-        self.receiver.set_totals(self.made, self._items_read)
+        self.receiver.set_totals(self.made, items_read)
 
 
 def _nothing() -> None:

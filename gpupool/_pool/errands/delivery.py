@@ -47,8 +47,10 @@ class Delivery:
         """The task is over as far as the pool goes, though its receiver may hear later."""
         if task.is_over:
             worker.reader.discard(outcomes)
-        elif task.output is None and self._last_warning <= self.warnings.shown and is_quick(outcomes):
-            task.end(worker.reader.results(task, outcomes))
+        elif task.output or self._last_warning > self.warnings.shown:
+            self._deliver_in_steps(worker, task, outcomes)
+        elif results := worker.reader.quick_results(task, outcomes):
+            task.end(results)
         else:
             self._deliver_in_steps(worker, task, outcomes)
 
