@@ -2,7 +2,6 @@
 
 import functools
 import logging
-import threading
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -10,7 +9,7 @@ from typing import Any, TypeVar
 
 from gpupool import _ipython as ipython
 from gpupool._internals import of_python
-from gpupool._os import forks, interruptible, platform
+from gpupool._os import forks, interruptible
 from gpupool._pool import error_messages
 from gpupool._pool.supervisor import Supervisor
 from gpupool._pool.task import CANCELLED, AnyThreadReceiver, Results, Task
@@ -18,16 +17,14 @@ from gpupool._pool.task import CANCELLED, AnyThreadReceiver, Results, Task
 _T = TypeVar("_T")
 
 
-class _Waiters(list[Any]):
-    """Notes the cell in which `wait` or `as_completed` is called, and lets Ctrl-C end them."""
+class _Waiters(interruptible.Waiters):
+    """Notes the cell in which `wait` or `as_completed` is called."""
 
     def __init__(self, future: "TaskFuture[Any]") -> None:
         self._future = weakref.proxy(future)
 
     def append(self, waiter: Any) -> None:
         self._future.cell = ipython.cell
-        if type(waiter.event) is threading.Event:
-            waiter.event = interruptible.Event()
         super().append(waiter)
 
 
@@ -47,7 +44,7 @@ class TaskFuture(interruptible.Future[_T], AnyThreadReceiver):
         self._unread_key: object = None
         self._cancelled_by_caller = False
         self.cell = ipython.cell
-        if ipython.is_hooked() or platform.LONGEST_SLEEP:
+        if ipython.is_hooked():
             self._waiters = _Waiters(self)
 
     def running(self) -> bool:
