@@ -64,7 +64,7 @@ def _as_paths(texts: list[str]) -> list[pathlib.Path]:
 def describe(call: Call) -> bytes:
     """For a worker to make its own call of: the name and the call, without what it has been sent already."""
     bare = copy.copy(call)
-    del bare.definitions, bare.origin
+    del bare.classes, bare.definitions, bare.origin
     return pickle.dumps((call.origin.name, bare))
 
 
