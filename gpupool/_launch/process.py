@@ -6,7 +6,7 @@ import signal
 from collections.abc import Callable, Iterable
 from typing import NamedTuple, TypeVar
 
-from gpupool._os import forks
+from gpupool._os import forks, suspended
 from gpupool._os.ipc import Source, pair, pipe
 from gpupool._os.memory import system
 from gpupool._protocol import tickets
@@ -82,6 +82,10 @@ class Process(abc.ABC):
         return True
 
     @abc.abstractmethod
+    def is_suspended(self) -> bool:
+        """Whether it is held, as by SIGSTOP. It never waits, so a remote one's answer is from the call before."""
+
+    @abc.abstractmethod
     def take_dumps(self) -> str:
         """The stacks that it has dumped since the last call."""
 
@@ -144,6 +148,9 @@ class LocalProcess(Process):
 
     def take_back(self, patience: float) -> list[int]:
         return tickets.take_back(self._ticket_reader)
+
+    def is_suspended(self) -> bool:
+        return self.pid is not None and suspended.is_suspended(self.pid)
 
     def take_dumps(self) -> str:
         # Both processes share one position in the file.

@@ -7,8 +7,6 @@ import time
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from gpupool._launch.process import LocalProcess
-from gpupool._os.suspended import is_suspended
 from gpupool._pool import error_messages
 from gpupool._pool.dispatcher import Cause, Dispatcher, everything
 from gpupool._pool.reporting.history import HistoryLog
@@ -94,9 +92,8 @@ class LifecycleDriver:
 
     def on_deadline(self, worker: WorkerHandle, now: float) -> None:
         activity = worker.activity()
-        process = worker.process
-        if now >= worker.lifecycle.freeze_check_at and isinstance(process, LocalProcess) and process.pid is not None:
-            activity = activity._replace(is_suspended=is_suspended(process.pid))
+        if now >= worker.lifecycle.freeze_check_at:
+            activity = activity._replace(is_suspended=worker.process.is_suspended())
         for event in worker.lifecycle.due(now, activity):
             self.report(worker, event)
 

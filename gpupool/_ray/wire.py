@@ -9,7 +9,7 @@ from gpupool._protocol.messages import Outcome
 from gpupool._protocol.payloads import PICKLE, BlockId, InBlock, Payload
 
 # Raise it with any change to these types or to the messages, so that another version on a node is an error.
-PROTOCOL = 4
+PROTOCOL = 5
 
 
 class ModuleRequest(NamedTuple):

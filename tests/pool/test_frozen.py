@@ -13,6 +13,7 @@ pytestmark = not_on_windows("under Wine, psutil does not find that a process is 
 
 
 @pytest.mark.also_portable
+@pytest.mark.also_ray
 def test_an_idle_one_costs_no_task(new_pool):
     pool = new_pool(task_timeout=0.5)
     freeze(pid := pool.submit(os.getpid).result())

@@ -67,6 +67,8 @@ class RemoteProcess(Process):
         self._last_ticket_sent = 0
         # Ray's reference to the answer to the last `take_back`, if that was waited for.
         self._last_take_back: Any = None
+        # And to the answer for the next `is_suspended`.
+        self._suspension: Any = None
         self._is_told_to_end = False
         self._is_killed = False
         self._kill_timer: threading.Timer | None = None
@@ -135,6 +137,15 @@ class RemoteProcess(Process):
                 return bool(self._get(answer, _SECONDS_OF_SILENCE))
         return True
 
+    def is_suspended(self) -> bool:
+        is_suspended = False
+        with contextlib.suppress(RayError, ConnectionError), self._reservation.session.in_use():
+            if self._suspension is not None:
+                is_suspended = ray.get(self._suspension, timeout=0)  # one that is late is read the next time
+            if self.pid is not None:
+                self._suspension = self._actor.is_suspended.remote(self.pid)
+        return is_suspended
+
     def take_dumps(self) -> str:
         return "".join(self._dumps.pop(0) for _ in range(len(self._dumps)))
 
@@ -162,7 +173,7 @@ class RemoteProcess(Process):
             self._kill_timer.cancel()
         self._unstarted.clear()
         self._unconfirmed.clear()
-        self._last_take_back = None
+        self._last_take_back = self._suspension = None
         self.channel.close()
         self._ended.close()
 

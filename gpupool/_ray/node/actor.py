@@ -8,7 +8,7 @@ from typing import Any
 import ray
 
 from gpupool._launch.launcher import Launcher
-from gpupool._os import machine, platform
+from gpupool._os import machine, platform, suspended
 from gpupool._protocol.messages import Setup
 from gpupool._ray import wire
 from gpupool._ray.node.module_server import ModuleServer
@@ -75,6 +75,9 @@ class DeviceActor:
         if report.exit_status:
             del self._relays[key]
         return report, arrays
+
+    def is_suspended(self, pid: int) -> bool:
+        return suspended.is_suspended(pid)
 
     def tell(self, key: int, method: str, *arguments: Any) -> Any:
         """Call one of a relay's other methods, unless its worker has ended."""
