@@ -139,8 +139,6 @@ class Jobs:
         self._shared = shared
         self._executor = shared.executor
         self.random = random.Random(seed)
-        # The globals of this thread's notebook.
-        self._notebook: dict[str, Any] = {"__name__": "__main__"}
 
     def _items(self, count: int, sizes: tuple[int, ...] = SIZES) -> list[Item]:
         return [Item(self.random.randrange(10**6), self.random.choice(sizes)) for _ in range(count)]
@@ -237,12 +235,8 @@ class Jobs:
 
     def new_code(self) -> None:
         [item] = self._items(1, SIZES[:7])
-        names = self._notebook
-        names.update(FACTOR=3, TABLE=item.tensor())
-        exec(_CELL, names)
-        try:
-            box = self._executor.submit(names["fill"]).result()
-            expect(type(box), names["Box"])
-        finally:
-            del names["TABLE"], names["Box"], names["fill"]
+        cell: dict[str, Any] = {"__name__": "__main__", "FACTOR": 3, "TABLE": item.tensor()}
+        exec(_CELL, cell)
+        box = self._executor.submit(cell["fill"]).result()
+        expect(type(box), cell["Box"])
         self._check([item], [box.value])

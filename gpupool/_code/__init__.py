@@ -18,6 +18,7 @@ definition too.
     globals_cache.py  finds a definition for each:
                       the last one, if nothing changed
     kept.py           holds those of live globals
+    namespaces.py     names the dicts that hold them
     definitions.py    one definition  ---- Define ---> definitions.py   keeps it, and unpickles it on first use
                                            (once)      variables.py     assigns a global, if its version is new
     mentions.py       adds those named only in text    main_module.py   hides what other calls brought

@@ -81,6 +81,9 @@ class Process(abc.ABC):
         """Confirm that this task has run for `seconds`, as the status page says. A remote one's page may be stale."""
         return True
 
+    def hold_output(self, is_on: bool) -> None:
+        self.status_page.holds_output = is_on
+
     @abc.abstractmethod
     def is_suspended(self) -> bool:
         """Whether it is held, as by SIGSTOP. It never waits, so a remote one's answer is from the call before."""

@@ -7,14 +7,13 @@ from collections.abc import Callable
 from typing import Any
 
 from gpupool._code.caller.encoder import Call
-from gpupool._launch.process import LocalProcess, Process
+from gpupool._launch.process import Process
 from gpupool._os.memory import Segment
 from gpupool._pool.counters import Counters
 from gpupool._pool.reporting.output_queue import OutputQueue
 from gpupool._pool.results import ResultReader
 from gpupool._pool.task import OpenStream, Task
 from gpupool._pool.trace_buffer import TraceBuffer
-from gpupool._protocol import output_hold
 from gpupool._protocol.code import ModuleFact
 from gpupool._protocol.downloads import PendingDownloads
 from gpupool._protocol.messages import (
@@ -111,10 +110,7 @@ class WorkerHandle:
 
     def hold_output(self, is_on: bool) -> None:
         """While it is on, whatever prints, warns or logs in the worker waits."""
-        if isinstance(self.process, LocalProcess):
-            output_hold.flag_of(self.process.status_page).value = is_on
-        else:
-            self.channel.put(output_hold.HoldOutput(is_on))
+        self.process.hold_output(is_on)
 
     def describe(self, call: Call) -> Run:
         """A `Run` that has only the function and globals of `call`."""

@@ -10,7 +10,7 @@ class NamespaceId(NamedTuple):
     """Stands for one dict of globals: the `__globals__` of a function that travels by value."""
 
     module: str
-    # `by_value.MAIN`, `by_value.LIBRARY`, or else the `id` of the caller's dict.
+    # `by_value.MAIN`, `by_value.LIBRARY`, or else a number that is the caller's dict's alone.
     number: int
     package: str | None
 
@@ -18,6 +18,10 @@ class NamespaceId(NamedTuple):
 class GlobalName(NamedTuple):
     namespace: NamespaceId
     name: str
+
+
+# The name of a global that stands for its whole dict, where workers are to drop that once the caller has.
+WHOLE_DICT = ""
 
 
 class Binding(NamedTuple):

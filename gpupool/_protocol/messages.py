@@ -103,8 +103,8 @@ class Define(NamedTuple):
     is_function: bool
     # Whether several tasks call that one function object, as a map's do.
     is_shared_by_tasks: bool
-    # For an empty one: the global that the caller has let go of when this is forgotten.
-    lifeline_of: GlobalName | None = None
+    # For an empty one, a *keepalive*: the global that the caller has let go of when this is forgotten.
+    keepalive_of: GlobalName | None = None
 
 
 @message

@@ -19,6 +19,7 @@ class StatusPage(ctypes.Structure):
         ("batches", ctypes.c_int64),
         ("position", ctypes.c_int64),
         ("downloads", ctypes.c_uint32),
+        ("holds_output", ctypes.c_bool),
     )
     # By the worker: the last ticket that it started, and when that task's running time began.
     started: int
@@ -33,6 +34,8 @@ class StatusPage(ctypes.Structure):
     # By the worker's GPU: how many downloads have ended, of those that were still pending when their task was
     # reported done. No thread of the worker takes part, so a later task that holds the GIL delays no result.
     downloads: int
+    # By the caller: whether its streams are blocked, so that the worker's prints are to wait.
+    holds_output: bool
     segment: Segment
 
     @classmethod

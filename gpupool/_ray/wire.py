@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, NoReturn
 from gpupool._launch.process import ExitStatus
 from gpupool._protocol.messages import Outcome
 from gpupool._protocol.payloads import PICKLE, BlockId, InBlock, Payload
+from gpupool._protocol.wire_format import message
 
 # Raise it with any change to these types or to the messages, so that another version on a node is an error.
 PROTOCOL = 5
@@ -20,6 +21,13 @@ class ModuleRequest(NamedTuple):
     name: str
     # Its package's `__path__`.
     folders: list[str] | None
+
+
+@message
+class HoldOutput(NamedTuple):
+    """To a node, among a worker's messages. See `StatusPage.holds_output`."""
+
+    is_on: bool
 
 
 class SharedData(NamedTuple):

@@ -19,7 +19,7 @@ from typing import Any, NamedTuple
 from gpupool._protocol.code import GlobalName, NamespaceId
 from gpupool._serialize import class_tokens
 
-# A space's number, where it is not the `id` of the caller's dict.
+# Two of the numbers in a `NamespaceId`.
 MAIN, LIBRARY = 0, -1
 
 # By class: the names that the caller last gave it.
@@ -46,6 +46,11 @@ def globals_of(space: NamespaceId) -> dict[str, Any]:
             if package and (spec := _spaces[space].get("__spec__")):
                 spec.name = f"{package}.__main__"  # a relative import checks that the two agree
     return _spaces[space]
+
+
+def drop_namespace(space: NamespaceId) -> None:
+    """Functions that are still here keep their dict."""
+    _spaces.pop(space, None)
 
 
 def sent_namespaces() -> list[tuple[NamespaceId, dict[str, Any]]]:

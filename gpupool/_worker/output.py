@@ -15,7 +15,6 @@ from typing import Any
 from gpupool._code.worker.task_context import TaskContext
 from gpupool._internals import of_python
 from gpupool._os import forks
-from gpupool._protocol import output_hold
 from gpupool._protocol.messages import Logged, Printed, Warned
 from gpupool._protocol.wire_format import Message
 from gpupool._serialize import encode
@@ -125,7 +124,6 @@ class OutputCapture:
         self._interrupts = interrupts
         self._pid = forks.pid
         self._warned = False
-        self._is_held = output_hold.flag_of(interrupts.status_page)
         self._lines = [
             _Lines(1, lambda text: self.send(Printed(interrupts.ticket, False, text)), self._wait_while_held),
             _Lines(2, lambda text: self.send(Printed(interrupts.ticket, True, text)), self._wait_while_held),
@@ -161,7 +159,7 @@ class OutputCapture:
 
         A task that has been interrupted may print its way out.
         """
-        while self._is_held.value:
+        while self._interrupts.status_page.holds_output:
             if self._interrupts.wanted and threading.current_thread() is threading.main_thread():
                 return
             time.sleep(_SECONDS_HELD)

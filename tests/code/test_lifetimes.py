@@ -141,3 +141,25 @@ def test_sentinels_do_not_pile_up_and_a_live_one_keeps_its_token():
         class_tokens.token_of_sentinel(object())
     assert len(class_tokens._sentinels._by_token) < 1000
     assert class_tokens.sentinel(token) is live
+
+
+def test_dicts_that_exec_has_filled(solo):
+    def run(number):
+        names = {"__name__": "__main__", "torch": torch, "NUMBER": number}
+        exec("class Executed(torch.nn.Module): pass\ndef make(): return Executed(), NUMBER", names)
+        assert solo.submit(names["make"]).result()[1] == number
+        return names["make"]
+
+    first, *_ = [run(number) for number in range(20)]
+    del _
+    # That one's, and the latest dict's.
+    eventually(lambda: classes_named("Executed") == 2, patience=20)
+    eventually(lambda: solo.submit(classes_named, "Executed").result() == 2, patience=20)
+    assert solo.submit(first).result()[1] == 0
+
+
+def test_passing_lambdas_of_one_dict_share_what_tasks_store(solo):
+    names = {"seen": []}
+    for count in (1, 2, 3):
+        assert solo.submit(eval("lambda: seen.append(0) or len(seen)", names)).result() == count
+        gc.collect()

@@ -32,7 +32,7 @@ class Definition:
         class_token: str | None = None,
         is_function: bool = False,
         is_shared_by_tasks: bool = False,
-        lifeline_of: GlobalName | None = None,
+        keepalive_of: GlobalName | None = None,
     ) -> None:
         """With `of_global`, it is that global's own definition, and its id is the version. `Define` has the rest."""
         self.id = new_id()
@@ -40,7 +40,7 @@ class Definition:
             bindings = (Binding(of_global, version=self.id, must_overwrite=False, outlasts_call=True),)
         self.outgoing = packer.pack(pickled)
         self.message = Define(
-            self.id, self.outgoing.payload, bindings, class_token, is_function, is_shared_by_tasks, lifeline_of
+            self.id, self.outgoing.payload, bindings, class_token, is_function, is_shared_by_tasks, keepalive_of
         )
         self._generations = _generations(pickled)
 

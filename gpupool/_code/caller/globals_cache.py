@@ -26,7 +26,7 @@ from gpupool._code.caller.slow_globals import Pickle, pickle_timed
 from gpupool._errors import TransferError
 from gpupool._os.finalizers import WeakTable
 from gpupool._os.locks import unless_stuck
-from gpupool._protocol.code import Binding, GlobalName, ModuleFact
+from gpupool._protocol.code import WHOLE_DICT, Binding, GlobalName, ModuleFact
 from gpupool._serialize import class_tokens
 from gpupool._serialize.encode import ATOMS, Packer
 
@@ -101,7 +101,6 @@ class GlobalsCache:
         self._lock = threading.RLock()
         self._kept = KeptGlobals(packer, self._lock)
         self._classes: WeakTable[type, Definition] = WeakTable()
-        self._ever_sent: set[GlobalName] = set()
         # Every task can find these by name, so a call that may look brings them up to date.
         self._initializers_globals: dict[GlobalName, dict[str, Any]] = {}
         # Where the containers are that any call's imported code has been seen to fill.
@@ -230,8 +229,10 @@ class GlobalsCache:
         """
         value = namespace.get(target.name, _ABSENT)
         if value is _ABSENT:
-            if target in self._ever_sent:
+            if target in self._kept.ever_sent:
                 dependencies.deleted_globals.append(target)
+            elif target.name == WHOLE_DICT and (keepalive := self._kept.keepalive(target, namespace)):
+                dependencies.definitions.append(keepalive)
             return None
         definition = self._kept.get(target, namespace)
         if type(value) is types.ModuleType:
@@ -241,10 +242,9 @@ class GlobalsCache:
             pickled, seconds = pickle_timed(value, f"the global {target.name!r}", self._pickle_globals)
             if definition is None or not definition.matches(pickled, self._packer):
                 del definition  # so that the new copy can have its memory
-                self._ever_sent.add(target)
                 definition = self._kept.define(target, namespace, value, pickled)
-        if value is not None and (lifeline := self._kept.lifeline(target, namespace)):
-            dependencies.definitions.append(lifeline)
+        if value is not None and (keepalive := self._kept.keepalive(target, namespace)):
+            dependencies.definitions.append(keepalive)
         if is_constant:
             dependencies.definitions.append(definition)
             return None

@@ -9,8 +9,6 @@ from importlib.machinery import ModuleSpec
 from typing import Any
 
 from gpupool._code import introspect
-from gpupool._protocol.code import NamespaceId
-from gpupool._serialize.by_value import LIBRARY, MAIN
 
 # The specs of modules that have been found on the import path.
 _findable: dict[str, object] = {}
@@ -65,19 +63,6 @@ def is_library(name: str) -> bool:
 def under_its_name(obj: Any) -> Any:
     """What a worker would get by importing `obj`'s module and looking up its name, or None."""
     return introspect.by_its_name(obj) if is_importable(getattr(obj, "__module__", None)) else None
-
-
-def namespace_id_of(namespace: dict[str, Any]) -> NamespaceId:
-    """Names a function's `__globals__`, so that functions that share them here share them in a worker too."""
-    name = str(namespace.get("__name__", ""))
-    package = namespace.get("__package__")
-    module = sys.modules.get(name)
-    if module is not None and getattr(module, "__dict__", None) is namespace:
-        if name == "__main__":
-            return NamespaceId(name, MAIN, package)
-        if introspect.is_library(module):
-            return NamespaceId(name, LIBRARY, None)
-    return NamespaceId(name, id(namespace), package)
 
 
 def describe(function: Any) -> str:

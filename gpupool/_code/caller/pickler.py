@@ -21,7 +21,7 @@ import numpy as np
 import torch
 
 from gpupool._code import bytecode
-from gpupool._code.caller import importable, mentions, module_containers
+from gpupool._code.caller import importable, mentions, module_containers, namespaces
 from gpupool._code.caller.module_containers import Place
 from gpupool._code.caller.module_drift import ModuleFacts
 from gpupool._code.introspect import Names, cell_contents, closure_values, is_library, names_in
@@ -29,7 +29,7 @@ from gpupool._code.per_worker import Loader
 from gpupool._ids import new_id
 from gpupool._internals import of_libraries, of_torch
 from gpupool._os.finalizers import WeakTable
-from gpupool._protocol.code import GlobalName
+from gpupool._protocol.code import WHOLE_DICT, GlobalName
 from gpupool._protocol.payloads import make
 from gpupool._serialize import by_value, class_tokens, decode
 from gpupool._serialize.encode import is_plain
@@ -236,11 +236,13 @@ class PickledCall(PickledValue):
         marshalled = _marshal(function.__code__)
         names = marshalled.names
         namespace = function.__globals__
-        namespace_id = importable.namespace_id_of(namespace)
+        namespace_id = namespaces.id_of(namespace)
         used = closure_values(function) if function.__closure__ else []
         if namespace_id.number == by_value.LIBRARY:  # its globals are those of the worker's own import
             self.filled += module_containers.filled_by_function(function)
         else:
+            if namespace_id.number != by_value.MAIN and namespaces.follow_if_loose(function):
+                self.globals[GlobalName(namespace_id, WHOLE_DICT)] = namespace
             for name in names.globals:
                 self.globals[make(GlobalName, (namespace_id, name))] = namespace
                 used.append(namespace.get(name))
@@ -262,7 +264,7 @@ class PickledCall(PickledValue):
     def _mention(self, names: Iterable[str], namespace: dict[str, Any]) -> None:
         for name in names:
             if name in namespace and name != "__builtins__":
-                self.mentioned[GlobalName(importable.namespace_id_of(namespace), name)] = namespace
+                self.mentioned[GlobalName(namespaces.id_of(namespace), name)] = namespace
 
     def _mention_for_function(self, function: types.FunctionType, lookups: bytecode.Lookups, used: list[Any]) -> None:
         """The names in its hints and its string literals. `used` are the values that its instructions name."""

@@ -12,7 +12,7 @@ from gpupool._code.worker import generators, sent_code
 from gpupool._code.worker.generators import Draw, WatchedGenerator
 from gpupool._code.worker.main_module import MainModule
 from gpupool._code.worker.variables import Variables, value_of
-from gpupool._protocol.code import GlobalName
+from gpupool._protocol.code import WHOLE_DICT, GlobalName
 from gpupool._protocol.messages import Define, Run
 from gpupool._protocol.payloads import Payload
 from gpupool._serialize import by_value, class_tokens, decode
@@ -86,8 +86,8 @@ class DefinitionStore:
         self.variables = Variables(on_overwrite=self._installed.difference_update)
         # By a class's token: the id of the definition that last filled it in, and the class, which this keeps alive.
         self._classes: dict[str, tuple[int, type]] = {}
-        # How many lifelines each global has, and the globals that have lost their last and are still here.
-        self._lifelines: collections.Counter[GlobalName] = collections.Counter()
+        # How many keepalives each global has, and the globals that have lost their last and are still here.
+        self._keepalives: collections.Counter[GlobalName] = collections.Counter()
         self._abandoned: set[GlobalName] = set()
         # Whether `free_abandoned` is worth calling.
         self.has_abandoned = False
@@ -111,32 +111,36 @@ class DefinitionStore:
 
     def define(self, definition: Define) -> None:
         self._received[definition.id] = definition
-        if target := definition.lifeline_of:
-            self._lifelines[target] += 1
+        if target := definition.keepalive_of:
+            self._keepalives[target] += 1
             self._abandoned.discard(target)
 
     def received(self, id: int) -> Define:
         return self._received[id]
 
     def forget(self, id: int) -> None:
-        """The globals that it has assigned keep their values, until they lose their lifelines."""
+        """The globals that it has assigned keep their values, until they lose their keepalives."""
         if definition := self._received.pop(id, None):
             for binding in definition.bindings:
                 self.variables.remove_dependent(binding.target, id)
             if (token := definition.class_token) in self._classes and self._classes[token][0] == id:
                 del self._classes[token]
-            if target := definition.lifeline_of:
-                self._lifelines[target] -= 1
-                if not self._lifelines[target]:
+            if target := definition.keepalive_of:
+                self._keepalives[target] -= 1
+                if not self._keepalives[target]:
+                    del self._keepalives[target]
                     self._abandoned.add(target)
                     self.has_abandoned = True
         self._unload(id)
         self._named_functions.pop(id, None)
 
     def free_abandoned(self) -> None:
-        """Delete the large globals that the caller has let go of, unless code that tasks have left behind uses them."""
+        """Free the dicts and large globals that the caller has let go of, unless stored code uses them."""
         self.has_abandoned = False
         self.variables.show_hidden()
+        if spaces := {target.namespace for target in self._abandoned if target.name == WHOLE_DICT}:
+            self._abandoned = {target for target in self._abandoned if target.namespace not in spaces}
+            self.variables.drop_namespaces(spaces)
         for target in self._abandoned - self.main.used_by_stored_code(ignoring=self._abandoned):
             self._abandoned.remove(target)
             self.variables.delete(target)

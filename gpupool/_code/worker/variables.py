@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from gpupool._code.fingerprint import digest
-from gpupool._protocol.code import Binding, GlobalName
-from gpupool._serialize.by_value import globals_of, sent_namespaces
+from gpupool._protocol.code import Binding, GlobalName, NamespaceId
+from gpupool._serialize.by_value import drop_namespace, globals_of, sent_namespaces
 
 
 def value_of(target: GlobalName) -> Any:
@@ -59,17 +59,29 @@ class Variables:
         self._bound_ids[target] = id(value)
 
     def clear(self, target: GlobalName) -> None:
+        self._disown(target)
+        globals_of(target.namespace).pop(target.name, None)
+
+    def _disown(self, target: GlobalName) -> None:
         self._versions.pop(target, None)
         self._bound_ids.pop(target, None)
         self._changed_by_tasks.discard(target)
         self._on_overwrite(self._dependents.pop(target, set()))
-        globals_of(target.namespace).pop(target.name, None)
 
     def delete(self, target: GlobalName) -> None:
         """The caller has deleted it. A value that only a task or the initializer put there stays."""
         if target in self._versions:
             self.clear(target)
             self.changed_by_caller.add(target)
+
+    def drop_namespaces(self, spaces: set[NamespaceId]) -> None:
+        """Forget these dicts without emptying them, since a stored function may still have one."""
+        for target in [target for target in self._last_versions | self._versions if target.namespace in spaces]:
+            self._disown(target)
+            self._last_versions.pop(target, None)
+            self.changed_by_caller.discard(target)
+        for space in spaces:
+            drop_namespace(space)
 
     def sent(self) -> list[GlobalName]:
         return list(self._versions)

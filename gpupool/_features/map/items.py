@@ -59,7 +59,7 @@ class Items:
             else:
                 columns.append(iterable)
         sequences = [_as_sequence(column) for column in columns]
-        self._sequences = sequences
+        self.sequences = sequences
         # The number of items, if all come from sequences, which any thread can read later.
         self.count: int | None = None
         if all(sequence is not None for sequence in sequences):
@@ -79,7 +79,7 @@ class Items:
 
     def objects(self) -> Iterator[object]:
         """The members of its sequences, unless those are only data."""
-        for sequence in self._sequences:
+        for sequence in self.sequences:
             if isinstance(sequence, np.ndarray):
                 if sequence.dtype == object:
                     yield from sequence.flat

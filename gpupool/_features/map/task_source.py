@@ -132,7 +132,7 @@ class MapTasks:
         self._wake = pool.supervisor.mailbox.wake
         # None once all are made.
         self._maker: _ChunkMaker | None = _ChunkMaker(pool, function, items, chunksize, result_queue)
-        self._needs_errand = result_queue.checkpoint is not None or not all(map(_is_only_data, items._sequences))
+        self._needs_errand = result_queue.checkpoint is not None or not all(map(_is_only_data, items.sequences))
         # What the errand has made, each with its weight. None is the end of the items, and an error ends the map.
         self._ahead: collections.deque[tuple[_Chunk | BaseException | None, int]] = collections.deque()
         # The errand adds to one of these and the supervisor to the other, so neither needs a lock.

@@ -19,7 +19,7 @@ from gpupool._ray.caller import module_source
 from gpupool._ray.caller.channel import RemoteChannel
 from gpupool._ray.caller.object_store import ObjectStore
 from gpupool._ray.caller.reservation import Reservation
-from gpupool._ray.wire import Delivery, Report
+from gpupool._ray.wire import Delivery, HoldOutput, Report
 
 # How long an actor gets to kill a worker, before we give the actor up.
 _SECONDS_TO_KILL = 10.0
@@ -136,6 +136,9 @@ class RemoteProcess(Process):
             if answer is not None:
                 return bool(self._get(answer, _SECONDS_OF_SILENCE))
         return True
+
+    def hold_output(self, is_on: bool) -> None:
+        self.channel.put(HoldOutput(is_on))
 
     def is_suspended(self) -> bool:
         is_suspended = False

@@ -11,14 +11,13 @@ from typing import NamedTuple
 from gpupool._launch.launcher import Launcher
 from gpupool._os.ipc import READ, WRITE, Selector, Wakeup
 from gpupool._os.ipc.busy_wait import select_precisely
-from gpupool._protocol import output_hold
 from gpupool._protocol.code import ModuleSource
 from gpupool._protocol.messages import Define, Done, Forget, Initialize, Release, Run, Setup, TakenBack
 from gpupool._protocol.wire_format import restore
 from gpupool._ray.node.inbound import Fetch, Inbound, LocalCopies
 from gpupool._ray.node.module_server import ModuleRequests
 from gpupool._ray.node.outbound import Outbound
-from gpupool._ray.wire import Delivery, Report
+from gpupool._ray.wire import Delivery, HoldOutput, Report
 from gpupool._shm.lending import Bytes
 
 # The status page says that a task has begun, and wakes nobody. It is checked this often while that is due.
@@ -106,8 +105,8 @@ class Relay:
                     self._channel.put(Initialize(inbound.local_run(run)))
                 case Forget(id) if id in inbound.held:
                     del inbound.held[id]
-                case output_hold.HoldOutput(is_on):
-                    output_hold.flag_of(self._process.status_page).value = is_on
+                case HoldOutput(is_on):
+                    self._process.hold_output(is_on)
                 case _:
                     self._channel.put(message)
         self._flush()
