@@ -1,6 +1,5 @@
 """Tokens for the classes and sentinels that travel by value, so that they come back as the caller's own."""
 
-import pickle
 import sys
 import threading
 import uuid
@@ -19,6 +18,8 @@ _tokens: "weakref.WeakKeyDictionary[type, str]" = weakref.WeakKeyDictionary()
 received: "weakref.WeakKeyDictionary[type, str]" = weakref.WeakKeyDictionary()
 # In a worker: whether a class is among those of the running task's call, which the caller keeps alive.
 is_held_by_caller: Callable[[str], bool] = bool
+# In a worker: whether the caller has said that it no longer needs the class here.
+is_forgotten: Callable[[str], bool] = bool
 
 
 def token_of(cls: type) -> str:
@@ -27,9 +28,14 @@ def token_of(cls: type) -> str:
     return token
 
 
-def receive(token: str, cls: type) -> None:
-    received[cls] = _tokens[cls] = token
+def assign(token: str, cls: type) -> None:
+    _tokens[cls] = token
     _by_token[token] = cls
+
+
+def receive(token: str, cls: type) -> None:
+    received[cls] = token
+    assign(token, cls)
 
 
 def lookup(token: str) -> type | None:
@@ -44,12 +50,6 @@ def find(token: str) -> type:
     if (cls := lookup(token)) is None:
         raise TransferError("the class of this value no longer exists in the caller")
     return cls
-
-
-def find_or_load(token: str, copy: bytes) -> type:
-    """`copy` is a pickle of the class, for a caller that has since let go of its own."""
-    known = lookup(token)
-    return pickle.loads(copy) if known is None else known
 
 
 class _Sentinels:

@@ -1,12 +1,11 @@
 """Pickling any value, with its tensors and arrays left out of the pickle and listed beside it."""
 
-import contextlib
 import functools
 import importlib
 import io
 import sys
 import types
-from collections.abc import Container
+from collections.abc import Callable, Container
 from typing import Any
 
 import cloudpickle
@@ -17,7 +16,7 @@ from gpupool._errors import TransferError, summarise
 from gpupool._internals import of_torch
 from gpupool._os.finalizers import WeakTable
 from gpupool._protocol.payloads import PICKLE
-from gpupool._serialize import class_tokens, decode
+from gpupool._serialize import class_copies, class_tokens, decode
 from gpupool._serialize.layout import Leaf, holds_only_bytes
 from gpupool._serialize.reducers import (
     by_base,
@@ -30,7 +29,10 @@ from gpupool._serialize.reducers import (
 
 _CachedFunction = type(functools.cache(len))
 _LARGEST_CLASS_COPY = 64 << 10
-_copies: WeakTable[type, bytes] = WeakTable()
+# A class's pickle, and the tokens of the other classes that it names.
+_Copy = tuple[bytes, list[str]]
+_NO_COPY: _Copy = b"", []
+_small_copies: WeakTable[type, _Copy] = WeakTable()
 
 
 class PickledValue(cloudpickle.Pickler):  # type: ignore[misc]
@@ -132,9 +134,21 @@ class PickledValue(cloudpickle.Pickler):  # type: ignore[misc]
         token = class_tokens.received.get(cls)
         if not token:
             return super().reducer_override(cls)
-        if not class_tokens.is_held_by_caller(token) and (copy := _copy_of(cls)):
-            return class_tokens.find_or_load, (token, copy)
-        return decode.known_class, (token,)
+        if class_tokens.is_held_by_caller(token):
+            return decode.known_class, (token,)
+        return class_copies.find_or_load, (token, self._copy_classes(token))
+
+    def _copy_classes(self, first: str) -> dict[str, bytes]:
+        """For a value that an earlier task has stored. A large class is copied only if the caller has freed it."""
+        copies: dict[str, bytes] = {}
+        tokens = [first]
+        for token in tokens:  # it grows meanwhile
+            if token not in copies and (cls := class_tokens.lookup(token)) is not None:
+                copies[token], named = (
+                    _copy(cls, self.add_leaf) if class_tokens.is_forgotten(token) else _small_copy(cls)
+                )
+                tokens += named
+        return {token: data for token, data in copies.items() if data}
 
     def reduce_other(self, obj: Any) -> Any:
         return NotImplemented
@@ -159,25 +173,56 @@ class _Trial(PickledValue):
 
 
 class _ClassCopy(PickledValue):
-    """A pickle of one of the caller's classes by value, and of the others that it names as usual."""
+    """A pickle of one of the caller's classes by value, for `class_copies`."""
 
-    def __init__(self, cls: type) -> None:
+    def __init__(self, cls: type, add_leaf: Callable[[Leaf], int]) -> None:
         self._cls = cls
+        self._add_leaf = add_leaf
+        self.named: list[str] = []
         super().__init__(cls, "a class")
 
+    def add_leaf(self, leaf: Leaf) -> int:
+        return self._add_leaf(leaf)
+
+    def persistent_id(self, obj: Any) -> str | None:
+        if obj is self._cls or not issubclass(type(obj), type) or not (token := class_tokens.received.get(obj)):
+            return None
+        self.named.append(token)
+        return token
+
     def reduce_class(self, cls: type) -> Any:
-        return cloudpickle.Pickler.reducer_override(self, cls) if cls is self._cls else super().reduce_class(cls)
+        reduction = cloudpickle.Pickler.reducer_override(self, cls)
+        if cls is not self._cls or reduction is NotImplemented:
+            return reduction
+        make, arguments, *rest = reduction
+        return class_copies.blank_class, (class_tokens.received[cls], cls.__qualname__, make, arguments), *rest
+
+    def reduce_function(self, function: types.FunctionType) -> Any:
+        if function.__globals__ is vars(sys.modules["__main__"]):
+            return class_copies.reduce_method(function)
+        return super().reduce_function(function)
 
 
-def _copy_of(cls: type) -> bytes:
-    """It goes with a value that an earlier task has stored. Empty for a class that is large, or will not pickle."""
-    if _copies.get(cls) is None:
-        _copies.put(cls, b"")  # first, to end any cycle of classes
-        with contextlib.suppress(TransferError):
-            copy = _ClassCopy(cls)
-            if not copy.leaves and len(copy.data) <= _LARGEST_CLASS_COPY:
-                _copies.put(cls, copy.data)
-    return _copies.get(cls) or b""
+def _copy(cls: type, add_leaf: Callable[[Leaf], int]) -> _Copy:
+    try:
+        copy = _ClassCopy(cls, add_leaf)
+    except TransferError:
+        return _NO_COPY
+    return copy.data, copy.named
+
+
+def _small_copy(cls: type) -> _Copy:
+    """It goes along in case the caller frees the class while the task runs."""
+    if (copy := _small_copies.get(cls)) is None:
+        copy = _copy(cls, _refuse_leaf)
+        if len(copy[0]) > _LARGEST_CLASS_COPY:
+            copy = _NO_COPY
+        _small_copies.put(cls, copy)
+    return copy
+
+
+def _refuse_leaf(leaf: Leaf) -> int:
+    raise TransferError("it holds a tensor or an array")
 
 
 def _describe(obj: object) -> str:

@@ -83,6 +83,35 @@ def test_a_stored_instance_comes_back_after_the_caller_has_freed_its_class(solo)
     assert (stored.answer(), isinstance(stored, Base)) == (42, True)
 
 
+def test_a_freed_class_comes_back_with_its_tensors_its_partner_and_the_callers_globals(solo, cell):
+    cell("""
+        import torch, weakref
+        SHELF, SCALE = {}, torch.ones(1)
+        def store(executor):
+            weights = torch.ones(1 << 16)
+            class Stored:
+                def total(self): return int(weights.sum() * SCALE), Partner().other()
+            class Partner:
+                def other(self): return Stored
+            executor.submit(lambda: SHELF.update(one=Stored())).result()
+            return weakref.ref(Stored)
+        def fetch(): return SHELF["one"]
+        def is_alike(other): return type(other) is type(SHELF["one"])
+    """)
+    reference = cell.store(solo)
+
+    def is_freed():
+        gc.collect()
+        return reference() is None
+
+    eventually(is_freed, patience=20)
+    stored = solo.submit(cell.fetch).result()
+    cell("SCALE = 2")
+    assert stored.total() == (2 << 16, type(stored))
+    assert type(solo.submit(cell.fetch).result()) is type(stored)
+    assert solo.submit(cell.is_alike, stored).result()
+
+
 @pytest.mark.parametrize("value", ["torch.ones(5 << 20)", "[torch.ones(5 << 20)]"])
 @pytest.mark.parametrize("ending", ["del BIG, SAME", "BIG = SAME = None"])
 @pytest.mark.filterwarnings("ignore:.*costs every submit")

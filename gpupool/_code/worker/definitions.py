@@ -92,6 +92,7 @@ class DefinitionStore:
         # Whether `free_abandoned` is worth calling.
         self.has_abandoned = False
         class_tokens.is_held_by_caller = self._is_wanted_class
+        class_tokens.is_forgotten = lambda token: token not in self._classes
         # By a definition's id: its function, and a watch on its tensors that are shared as read-only.
         self._functions: dict[int, _LoadedFunction] = {}
         self.read_only: dict[int, WriteDetector] = {}
