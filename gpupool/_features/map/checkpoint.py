@@ -1,5 +1,6 @@
 """Making a map resumable: finding the items that are done, and storing each new result before it is yielded."""
 
+import collections
 import functools
 import os
 import threading
@@ -27,8 +28,8 @@ class Checkpoint:
         self._writer = pool.supervisor.callbacks
         self._errands = pool.supervisor.errands
         self._pid = forks.pid
-        # A done-callback that reads a map would wait for ever for writes that are queued behind it.
-        self._is_made_by_writer = threading.current_thread() is self._writer.thread
+        self._unwritten: collections.deque[Callable[[], None]] = collections.deque()
+        self._is_read_by_writer = False
         # By task and position in it: the entry of each item that is being computed.
         self._entries: dict[int, dict[int, Entry]] = {}
         self._closing = False
@@ -53,10 +54,26 @@ class Checkpoint:
         write = functools.partial(self._write, entries, results, then)
         if not self._errands.is_on_own_thread():
             write()
-        elif self._is_made_by_writer:
-            self._errands.run(id(self), write)
+            return
+        self._unwritten.append(write)
+        if self._is_read_by_writer:
+            self._errands.run(id(self), self._write_next)
         else:
-            self._writer.run(write)
+            self._writer.run(self._write_next)
+
+    def before_waiting(self) -> None:
+        """For the reader. A done-callback would wait for ever for writes that are queued behind it."""
+        if threading.current_thread() is self._writer.thread and not self._is_read_by_writer:
+            self._is_read_by_writer = True
+            for _ in range(len(self._unwritten)):
+                self._write_next()
+
+    def _write_next(self) -> None:
+        try:
+            write = self._unwritten.popleft()
+        except IndexError:  # the reader has done it
+            return
+        write()
 
     def _write(
         self, entries: dict[int, Entry], results: Results, then: Callable[[Results | BaseException], None]

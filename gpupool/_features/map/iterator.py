@@ -179,6 +179,8 @@ class Map:
         if self._pid != forks.pid:
             self._pool.check_owner()
         self._queue.cell = ipython.cell
+        if self._queue.checkpoint is not None:
+            self._queue.checkpoint.before_waiting()
         deadline = self._options.deadline
         timeout = None if deadline is None else max(0.0, deadline - time.perf_counter())
         try:

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import warnings
+from concurrent.futures import Future
 
 import pytest
 
@@ -116,3 +117,22 @@ def test_half_read_iterators_in_globals_are_quiet_at_exit(tmp_path):
     """
     lines = run_script(tmp_path, source).stderr.splitlines()
     assert [line for line in lines if line.strip() and "failed=0" not in line] == []
+
+
+@pytest.mark.parametrize("comes_late", [False, True])
+def test_a_done_callback_reads_a_checkpointed_map_of_another_thread(solo, gate, tmp_path, comes_late):
+    read = Future()
+    trigger = solo.submit(gate.hold)
+    results = solo.map(abs, range(-5, 0), checkpoint=tmp_path / "done", timeout=20)
+
+    def read_all(_):
+        if comes_late:
+            solo.submit(int).result()  # so some writes are already queued behind this callback
+        try:
+            read.set_result(list(results))
+        except Exception as error:
+            read.set_exception(error)
+
+    trigger.add_done_callback(read_all)
+    gate.open()
+    assert read.result() == [5, 4, 3, 2, 1]
