@@ -53,6 +53,12 @@ def interpreter_flags() -> list[str]:
     return subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined,no-any-return]
 
 
+def fork_server_id() -> int | None:
+    """The process that `multiprocessing` has started for its "forkserver" method, if any."""
+    module = sys.modules.get("multiprocessing.forkserver")
+    return getattr(getattr(module, "_forkserver", None), "_forkserver_pid", None)
+
+
 def is_lock_held_here(value: Any) -> bool:
     """Whether it is an `RLock` that this thread holds."""
     return issubclass(type(value), _thread.RLock) and value._is_owned()

@@ -62,7 +62,9 @@ class Subprocesses:
     def _find(self) -> list[Listed]:
         if not system.may_have_descendants():
             return []
-        family = processes.family(self._pid)
+        # The fork server of `multiprocessing` serves every task, so its children count as the worker's own.
+        server = of_python.fork_server_id()
+        family = [process for process in processes.family(self._pid) if process.pid != server]
         members = {process.pid for process in family}
         roots = [process for process in family if process.parent not in members]
         new = [process for process in roots if self._is_new(process)]

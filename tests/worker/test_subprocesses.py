@@ -211,3 +211,21 @@ def test_a_stage_that_times_out_loses_them_and_the_other_cpu_workers_stay(new_po
     assert child.arrivals() and not any(map(is_alive, child.arrivals()))
     assert isinstance(executor.submit(gate.hold).exception(), TaskTimeoutError)
     assert is_alive(int(cpu_worker))
+
+
+def through_a_fork_server(command):
+    process = multiprocessing.get_context("forkserver").Process(target=os.execv, args=(command[0], command))
+    process.start()
+    process.join()
+    return process.exitcode
+
+
+@needs_fork
+def test_the_fork_server_of_multiprocessing_stays_and_its_children_end(new_pool, gate):
+    executor = new_pool()
+    for count in (1, 2):  # the first task starts the server, and the second finds it running
+        future = executor.submit(through_a_fork_server, arriving(gate))
+        children = gate.wait_for(count)
+        stop(executor, future)
+        assert not any(map(is_alive, children))
+    assert executor.submit(through_a_fork_server, [sys.executable, "-S", "-c", ""]).result() == 0
