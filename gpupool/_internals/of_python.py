@@ -7,6 +7,7 @@
 import _thread
 import atexit
 import copyreg
+import functools
 import gc
 import importlib
 import io
@@ -19,7 +20,7 @@ import threading
 import types
 import warnings
 from collections.abc import Callable, Iterator
-from concurrent.futures import _base
+from concurrent.futures import ProcessPoolExecutor, _base
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
@@ -57,6 +58,22 @@ def fork_server_id() -> int | None:
     """The process that `multiprocessing` has started for its "forkserver" method, if any."""
     module = sys.modules.get("multiprocessing.forkserver")
     return getattr(getattr(module, "_forkserver", None), "_forkserver_pid", None)
+
+
+def on_new_process_pool(note: Callable[[Any], object]) -> None:
+    """Call `note` with each `ProcessPoolExecutor` that is made from now on."""
+    initialize = ProcessPoolExecutor.__init__
+
+    @functools.wraps(initialize)
+    def noting(self: Any, *args: Any, **kwargs: Any) -> None:
+        initialize(self, *args, **kwargs)
+        note(self)
+
+    ProcessPoolExecutor.__init__ = noting  # type: ignore[method-assign]
+
+
+def process_pool_workers(pool: Any) -> list[int]:
+    return list(pool._processes or ())
 
 
 def is_lock_held_here(value: Any) -> bool:

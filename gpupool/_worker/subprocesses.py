@@ -6,6 +6,8 @@ younger than the task, with all that descend from them. A worker that is killed 
 
 import contextlib
 import multiprocessing
+import time
+import weakref
 from collections.abc import Iterator
 
 from gpupool._internals import of_libraries, of_python, of_torch
@@ -30,6 +32,9 @@ class Subprocesses:
         self._set_ups: list[tuple[Moment, Moment]] = []
         # The ids and births of those that have been asked to end. As orphans, some could not be found again.
         self._asked: set[tuple[int, float]] = set()
+        # When each `ProcessPoolExecutor` was made.
+        self._pools: weakref.WeakKeyDictionary[object, float] = weakref.WeakKeyDictionary()
+        of_python.on_new_process_pool(lambda pool: self._pools.setdefault(pool, time.perf_counter()))
         of_python.around_imports(lambda module: self.lasting())
 
     @contextlib.contextmanager
@@ -67,13 +72,23 @@ class Subprocesses:
         family = [process for process in processes.family(self._pid) if process.pid != server]
         members = {process.pid for process in family}
         roots = [process for process in family if process.parent not in members]
-        new = [process for process in roots if self._is_new(process)]
+        spared = self._workers_of_older_pools()
+        new = [process for process in roots if self._is_new(process) and process.pid not in spared]
         older = {process.pid for process in processes.with_descendants(set(roots) - set(new), family)}
         own = [process for process in new if process.session not in older]
         if self._asked:
             family = system.list_all()
             own += [process for process in family if (process.pid, process.birth) in self._asked]
         return processes.with_descendants(_without_helpers(own), family)
+
+    def _workers_of_older_pools(self) -> set[int]:
+        """A `ProcessPoolExecutor` starts its workers at their first use, and is broken for good if one is killed."""
+        return {
+            pid
+            for pool, made in list(self._pools.items())
+            if made < self._timer.began or any(start.time <= made <= end.time for start, end in self._set_ups)
+            for pid in of_python.process_pool_workers(pool)
+        }
 
     def _is_new(self, process: Listed) -> bool:
         began = self._timer.began

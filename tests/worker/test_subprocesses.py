@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import subprocess
 import sys
+from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 import torch
@@ -229,3 +230,26 @@ def test_the_fork_server_of_multiprocessing_stays_and_its_children_end(new_pool,
         stop(executor, future)
         assert not any(map(is_alive, children))
     assert executor.submit(through_a_fork_server, [sys.executable, "-S", "-c", ""]).result() == 0
+
+
+def make_process_pool():
+    return ProcessPoolExecutor(1, multiprocessing.get_context("fork"))
+
+
+@needs_fork
+def test_only_a_process_pool_that_the_stopped_task_has_made_loses_its_workers(new_pool, gate):
+    load = per_worker(make_process_pool)
+
+    def workers():
+        return [pool.submit(os.getpid).result() for pool in (kept()["pool"], load())]
+
+    def task():
+        own = make_process_pool()
+        kept().update(lasting=workers(), own=own.submit(os.getpid).result())
+        gate.hold()
+
+    executor = new_pool(initializer=lambda: kept().update(pool=make_process_pool()))
+    stop(executor, executor.submit(task), gate)
+    lasting, own = executor.submit(lambda: (kept()["lasting"], kept()["own"])).result()
+    assert not is_alive(own)
+    assert executor.submit(workers).result() == lasting
