@@ -79,11 +79,16 @@ def _python(environment: dict[str, str]) -> str:
     return real
 
 
-def _output_fd(fd: int) -> int:
-    """`fd`, for a worker to inherit as stdout or stderr, or the null device in a program without a console."""
+def _output_fd(fd: int, stack: contextlib.ExitStack) -> int:
+    """A copy of `fd`, for a worker to inherit as stdout or stderr, or the null device in a program without a console.
+
+    If another thread redirected `fd` itself during the launch, its old handle's number might by then be anything's.
+    """
     try:
         os.fstat(fd)
-        return fd if msvcrt.get_osfhandle(fd) > 0 else subprocess.DEVNULL
+        copy = os.dup(fd)
+        stack.callback(os.close, copy)
+        return copy if msvcrt.get_osfhandle(copy) > 0 else subprocess.DEVNULL
     except OSError:
         return subprocess.DEVNULL
 
@@ -104,8 +109,8 @@ class _SpawnedProcess(LocalProcess):
         self._child = child = subprocess.Popen(
             [_python(self._environment), *of_python.interpreter_flags(), "-c", _READ_PROGRAM],
             stdin=subprocess.PIPE,
-            stdout=_output_fd(1),
-            stderr=_output_fd(2),
+            stdout=_output_fd(1, theirs),
+            stderr=_output_fd(2, theirs),
             env=self._environment,
             creationflags=flags,
         )
