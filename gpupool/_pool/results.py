@@ -65,9 +65,12 @@ class ResultReader:
 
     def quick_results(self, task: Task, outcomes: list[Outcome]) -> Results | None:
         """Here and now, or None if the outcomes are not quick."""
-        payload, _ = outcomes[0]
-        if payload.encoding == PLAIN and len(outcomes) == 1 and not self._trace_buffer.is_on:  # the commonest case
-            return [(payload.data, None)]
+        if len(outcomes) == 1 and not self._trace_buffer.is_on:  # the commonest cases
+            ((payload, _),) = outcomes
+            if payload.encoding == PLAIN:
+                return [(payload.data, None)]
+            if inline := small_tensor.only_buffer(payload):
+                return [(small_tensor.load(payload, inline), None)]
         if not is_quick(outcomes):
             return None
         results: Results = []

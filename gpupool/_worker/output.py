@@ -166,9 +166,10 @@ class OutputCapture:
 
     def end_task(self) -> None:
         """Send any unfinished line, and undo what the task has done to the output."""
-        for lines in self._lines:
-            if lines.partial:
-                lines.end_lines()
+        out, err = self._lines
+        if out.partial or err.partial:
+            out.end_lines()
+            err.end_lines()
         sys.stdout, sys.stderr, warnings.showwarning = self._kept
         if self.basic_config.setup is not None:
             self.basic_config.undo()

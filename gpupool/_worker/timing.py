@@ -47,13 +47,12 @@ class TaskTimer:
 
         Returns the time.
         """
-        start = self.lap_ended
-        now = self.lap_ended = time.perf_counter()
-        if lane is not None:
-            if lane == COMPUTE:
-                self._computing += now - start
-            if self._device.timeline is not None:
-                self._device.timeline.append((lane, start, now))
+        now = time.perf_counter()
+        if lane == COMPUTE:
+            self._computing += now - self.lap_ended
+        if self.is_tracing and lane is not None and self._device.timeline is not None:
+            self._device.timeline.append((lane, self.lap_ended, now))
+        self.lap_ended = now
         return now
 
     def lap_computing(self, until: float) -> None:

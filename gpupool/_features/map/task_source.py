@@ -15,7 +15,7 @@ from gpupool._features.map.items import Arguments, Items
 from gpupool._features.map.result_queue import ResultQueue
 from gpupool._pool.pool import Pool
 from gpupool._pool.task import Result, Task
-from gpupool._serialize.encode import ATOMS, OutgoingPayload
+from gpupool._serialize.encode import ATOMS
 
 # An errand pickles this far ahead of the workers' room: so many small tasks, or two large ones.
 _WEIGHT_AHEAD = 256
@@ -59,12 +59,13 @@ class _ChunkMaker:
         self._chunks: Iterator[Iterable[Arguments]] = items.chunks(chunksize)
         self._index = 0
         self.items_read = 0
-        # If the function cannot be pickled, this is the error, which every item then gets.
-        self._encoder: MapEncoder | Exception
+        # If the function cannot be pickled, there is no encoder, and every item gets the error.
+        self._encoder: MapEncoder | None = None
+        self._error: Exception | None = None
         try:
             self._encoder = MapEncoder(pool.encoder, function, items.constants)
         except Exception as error:
-            self._encoder = error
+            self._error = error
         else:
             self._encoder.add_code_in(items.objects())
             self._encoder.warn()
@@ -78,39 +79,30 @@ class _ChunkMaker:
         chunk = next(self._chunks, None)
         if chunk is None:
             return None
+        encoder = self._encoder
+        checkpoint = self._receiver.checkpoint
         payloads = []
-        known = {}
+        known: dict[int, Result] = {}
         for position, args in enumerate(chunk):
             self.items_read += 1
-            item = self._prepare(position, args, on_copied)
-            if isinstance(item, OutgoingPayload):
-                payloads.append(item)
-            else:
-                known[position] = item
+            try:
+                if checkpoint is not None and (stored := checkpoint.look_up(self._index, position, args)):
+                    known[position] = stored, None
+                elif encoder is None:
+                    known[position] = None, self._error
+                else:
+                    payloads.append(encoder.item(args, on_copied))
+            except CheckpointError:
+                raise
+            except Exception as error:
+                known[position] = None, error.with_traceback(None)
         task = None
-        if payloads and isinstance(self._encoder, MapEncoder):
-            task = Task(self._encoder.call, payloads, self._receiver, self._retries, self._index)
+        if payloads and encoder is not None:
+            task = Task(encoder.call, payloads, self._receiver, self._retries, self._index)
         self._index += 1
         if began is not None:
             self._trace_buffer.add_own("read and copy arguments", began)
         return task, known
-
-    def _prepare(
-        self, position: int, args: Arguments, on_copied: Callable[[], None] | None
-    ) -> OutgoingPayload | Result:
-        """The item to send, or its result if that is known without a worker."""
-        encoder = self._encoder
-        checkpoint = self._receiver.checkpoint
-        try:
-            if checkpoint is not None and (stored := checkpoint.look_up(self._index, position, args)):
-                return stored, None
-            if isinstance(encoder, MapEncoder):
-                return encoder.item(args, on_copied)
-            return None, encoder
-        except CheckpointError:
-            raise
-        except Exception as error:
-            return None, error.with_traceback(None)
 
 
 class MapTasks:
