@@ -84,3 +84,17 @@ def test_results_sent_just_before_an_exit_arrive_whole():
     assert len(set(pids)) == 2 and not any(map(leaks.is_alive, pids))
     assert [tensor.unique().tolist() for tensor in tensors] == [[1], [2]]
     assert [text == str(i) * 5_000_000 for i, text in enumerate(texts, 1)] == [True, True]
+
+
+def test_a_worker_starts_while_stderr_is_being_redirected(new_pool, monkeypatch):
+    import msvcrt
+
+    def look_up_then_redirect(fd, look_up=msvcrt.get_osfhandle):
+        handle = look_up(fd)
+        saved = os.dup(2)
+        os.dup2(saved, 2)  # which closes the handle that it had
+        os.close(saved)
+        return handle
+
+    monkeypatch.setattr(msvcrt, "get_osfhandle", look_up_then_redirect)
+    assert new_pool().submit(abs, -1).result() == 1
