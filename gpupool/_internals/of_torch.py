@@ -164,3 +164,12 @@ def persistent_loader_workers() -> set[int]:
     kind = _torch.utils.data.dataloader._MultiProcessingDataLoaderIter
     iterators = [vars(one) for one in gc.get_referrers(kind) if type(one) is kind]
     return {worker.pid for one in iterators if one.get("_persistent_workers") for worker in one.get("_workers", ())}
+
+
+def gloo_backend() -> object:
+    """The default process group's. Whoever drops this last ends gloo's threads without holding the GIL.
+
+    Up to torch 2.7, the group's own destructor waits for them with the GIL, which they may need to free a tensor.
+    """
+    group: Any = torch.distributed.group.WORLD
+    return group._get_backend(torch.device("cpu"))

@@ -73,7 +73,7 @@ def shut_down_without_room(monkeypatch):
 
     def watched_init(process, *arguments, **options):
         init(process, *arguments, **options)
-        listeners.append(process.listener)
+        listeners.append(process.thread)
 
     def watched_kill(process):
         if not (process.channel.is_open or process.has_ended()):

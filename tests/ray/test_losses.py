@@ -44,6 +44,7 @@ def held_map(executor, gates):
     results = executor.map(task, [torch.full((LARGE,), float(i)) for i in range(COUNT)], return_exceptions=True)
     pids = middle.wait_for(2)
     eventually(lambda: finished() - before == len(starts.arrivals()) - 2, "the results so far")
+    eventually(lambda: all(worker.state == "running" for worker in executor.stats()), "each node's report")
     return results, pids, middle, starts
 
 

@@ -90,7 +90,8 @@ class ResultQueue(AnyThreadReceiver):
         """Call once all the tasks have been made."""
         self._task_count = tasks
         if self.bar is not None:
-            self._draw(functools.partial(self.bar.set_total, items))
+            self.bar.note_total(items)
+            self._draw(self.bar.draw_noted)
         self._count_report(0)
 
     def _count_report(self, count: int = 1) -> None:

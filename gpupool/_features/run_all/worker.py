@@ -15,6 +15,7 @@ import torch.distributed as dist
 
 from gpupool._errors import GPUPoolError
 from gpupool._features.run_all import JOIN
+from gpupool._internals import of_torch
 from gpupool._os import ipc
 from gpupool._protocol.messages import Failed, Outcome, Run
 from gpupool._worker.loop import Worker
@@ -47,11 +48,12 @@ def _meet(store: Any, point: str, world_size: int) -> None:
         arrived = store.add(point, 0)
 
 
-def _leave(excepthook: Callable[..., object]) -> None:
+def _leave(excepthook: Callable[..., object], held: list[object]) -> None:
     if dist.is_initialized():
         dist.destroy_process_group()
     sys.excepthook = excepthook  # torch wraps it once more for each group
     gc.collect()  # the sockets close with the last reference, and that is what releases the other ranks
+    held.clear()
 
 
 def _join(rendezvous: str | tuple[str, int], backend: str, afterwards: contextlib.ExitStack) -> None:
@@ -74,7 +76,8 @@ def _join(rendezvous: str | tuple[str, int], backend: str, afterwards: contextli
     stores: Any = dist
     store = stores.FileStore(rendezvous, -1) if isinstance(rendezvous, str) else stores.TCPStore(*rendezvous)
     _meet(store, "arrived", world_size)
-    afterwards.callback(_leave, sys.excepthook)
+    held: list[object] = []
+    afterwards.callback(_leave, sys.excepthook, held)
     try:
         dist.init_process_group(backend, store=store, rank=rank, world_size=world_size)
     except RuntimeError as error:
@@ -85,6 +88,8 @@ def _join(rendezvous: str | tuple[str, int], backend: str, afterwards: contextli
             f'("{_NO_TRANSPORT}"). That is a bug in its builds for Windows, from 2.8 to at least 2.10. '
             "Install one without it, such as 2.7.1, or leave out process_group=True."
         ) from error
+    if backend == "gloo":
+        held.append(of_torch.gloo_backend())
     _meet(store, "connected", world_size)  # or a quick rank could leave while another still dials it
 
 

@@ -12,7 +12,7 @@ from gpupool._pool.reporting import worker_output
 class ProgressBar:
     """A tqdm bar that counts a map's items as they finish. Any thread may update it.
 
-    `note` only counts. All the other methods draw, so they may wait for a stream.
+    `note` and `note_total` only count. All the other methods draw, so they may wait for a stream.
     """
 
     def __init__(self, name: str, total: int | None, unit: str = "task") -> None:
@@ -27,7 +27,7 @@ class ProgressBar:
         # A notebook finds the cell to draw in through a context variable.
         self._context = contextvars.copy_context()
         self._timer: threading.Timer | None = None
-        self._total_is_final = False
+        self._final_total: int | None = None
         self._closed = False
         # What has been noted and not drawn: items finished, failed and retried. Its lock is never held for long.
         self._noted: tuple[int, int, int] | None = None
@@ -42,8 +42,13 @@ class ProgressBar:
             self._noted = finished_before + finished, failed_before + failed, retried_before + retried
         return before is None
 
+    def note_total(self, total: int) -> None:
+        """There will be no more items than these."""
+        self._final_total = total
+
     def draw_noted(self) -> None:
-        with self._lock:
+        with self._drawing():
+            self._bar.total = self._final_total or self._bar.total
             with self._noting:
                 finished, failed, retried = self._noted or (0, 0, 0)
                 self._noted = None
@@ -51,6 +56,7 @@ class ProgressBar:
                 self.count_retry(retried)
             if finished:
                 self.advance(finished, failed)
+            self._close_if_complete()
 
     def advance(self, finished: int, failed: int) -> None:
         with self._drawing() as draw:
@@ -78,19 +84,21 @@ class ProgressBar:
             draw(self._bar.set_postfix, self._counts)
 
     def set_total(self, total: int) -> None:
-        with self._drawing():
-            if not self._closed:
-                self._bar.total = total
-                self._total_is_final = True
-                self._close_if_complete()
+        self.note_total(total)
+        self.draw_noted()
 
     def _close_if_complete(self) -> None:
-        if self._total_is_final and self._bar.n >= self._bar.total:
-            self.close()
+        if self._final_total is not None and self._bar.n >= self._final_total:
+            self._close()
 
     def close(self) -> None:
-        with self._drawing() as draw:
+        with self._lock:
             self.draw_noted()
+            self._close()
+
+    def _close(self) -> None:
+        with self._drawing() as draw:
+            self._bar.total = self._final_total or self._bar.total
             self._closed = True
             worker_output.bars.pop(self, None)
             draw(self._bar.close)
