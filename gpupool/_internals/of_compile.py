@@ -1,4 +1,4 @@
-"""Private names of `torch.compile`, which need no import of torch. They have run on torch 2.13."""
+"""Private names of `torch.compile`, which need no import of torch. They have run on torch 2.5 and 2.13."""
 
 import types
 

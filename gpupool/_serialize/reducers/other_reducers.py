@@ -64,9 +64,21 @@ def _higher_order_operator(_kind: type, name: str) -> Any:
     return getattr(torch.ops.higher_order, name)
 
 
+def _reduce_builtin(function: types.BuiltinFunctionType) -> Any:
+    """pybind11 before version 3 binds each function to a capsule, which pickle tries to copy, and cannot.
+
+    Torch 2.5 is built with it, and a compiled function holds one of torch's.
+    """
+    if type(function.__self__).__name__ != "PyCapsule":
+        return NotImplemented
+    module, name = function.__module__, function.__name__
+    has_name = getattr(sys.modules.get(module), name, None) is function
+    return (by_value.by_name, (module, name)) if has_name else NotImplemented
+
+
 def reduce_module_object(module: types.ModuleType) -> Any:
     """For one of a subclass, as `torch.backends.cudnn` and lazy modules are. cloudpickle knows only the plain class."""
-    attributes = object.__getattribute__(module, "__dict__")  # any other look would wake a lazy module
+    attributes = object.__getattribute__(module, "__dict__") or {}  # any other look would wake a lazy module
     name = str(attributes.get("__name__"))
     if sys.modules.get(name) is not None:
         return importlib.import_module, (name,)
@@ -83,6 +95,9 @@ def reduce_module_object(module: types.ModuleType) -> Any:
 
 
 def _fill_module_object(module: types.ModuleType, state: dict[str, Any]) -> None:
+    if object.__getattribute__(module, "__dict__") is None:  # before Python 3.11, `__new__` makes none
+        types.ModuleType.__init__(module, "")
+        object.__getattribute__(module, "__dict__").clear()
     object.__getattribute__(module, "__dict__").update(state)
 
 
@@ -92,6 +107,7 @@ REDUCERS: dict[type, Callable[[Any], Any]] = {
     collections.OrderedDict: hook_reducers.reduce_ordered_dict,
     RemovableHandle: hook_reducers.reduce_handle,
     object: lambda obj: (class_tokens.sentinel, (class_tokens.token_of_sentinel(obj),)),
+    types.BuiltinFunctionType: _reduce_builtin,
     functools.cached_property: lambda obj: (_cached_property, (obj.func, obj.attrname)),
     typing.ParamSpec: lambda obj: (typing.ParamSpec, (obj.__name__,)),
     typing.cast(type, typing.NewType): lambda obj: (typing.NewType, (obj.__name__, obj.__supertype__)),

@@ -25,7 +25,17 @@ class Net(nn.Module):
         self.constant = torch.full((2,), 3.0)
 
     def forward(self, x):
-        return {"y": self.layer(x).relu()[:, :2] + self.shift * self.constant + torch.arange(2, device=x.device)}
+        return {"y": self.layer(x).relu()[:, :2] + self.shift * self.constant + self.offsets(x)}
+
+    def offsets(self, x):
+        return torch.arange(2, device=x.device)
+
+
+class TraceableNet(Net):
+    """Torch 2.5 can trace a device as a method's argument, but not as `arange`'s."""
+
+    def offsets(self, x):
+        return x.new_ones(2, device=x.device).cumsum(0)
 
 
 class Branching(nn.Module):
@@ -34,7 +44,8 @@ class Branching(nn.Module):
 
 
 def export(kind=Net):
-    return torch.export.export(kind(), (X.clone(),), dynamic_shapes=({0: torch.export.Dim("rows")},))
+    rows = torch.export.Dim("rows", max=1000)  # torch 2.5 cannot slice an unbounded one
+    return torch.export.export(kind(), (X.clone(),), dynamic_shapes=({0: rows},))
 
 
 def compile_in_place():
@@ -55,7 +66,7 @@ def hooked(model):
 
 
 MODELS = {
-    "traced": lambda: hooked(fx.symbolic_trace(Net())),
+    "traced": lambda: hooked(fx.symbolic_trace(TraceableNet())),
     "program": export,
     "exported": lambda: hooked(export().module()),
     "unflattened": lambda: torch.export.unflatten(export()),

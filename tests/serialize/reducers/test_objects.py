@@ -1,4 +1,4 @@
-"""Module objects of any class, and futures."""
+"""Module objects of any class, functions of extension modules, and futures."""
 
 import concurrent.futures
 import importlib
@@ -54,6 +54,10 @@ def test_a_proxy_that_imports_on_first_use(arrive):
         return proxy
 
     assert arrive(make, lambda module: module.sqrt(4)) == 2
+
+
+def test_a_function_made_by_pybind11_is_the_other_sides_own(arrive):
+    assert arrive(lambda: torch.parse_schema, lambda one: one is torch.parse_schema)
 
 
 def test_a_future_says_to_pass_its_result(arrive):
