@@ -202,6 +202,7 @@ class Supervisor:
         dispatcher = self.dispatcher
         self.mailbox.run_posted()
         busy = dispatcher.dispatch()
+        self._delivery.settle_ready()
         if (dispatcher.closing or dispatcher.broken) and dispatcher.is_idle():
             if self.workers:
                 self._dismiss_all()
@@ -290,6 +291,7 @@ class Supervisor:
 
     def _end(self) -> None:
         try:
+            self._delivery.settle_ready()
             while self.workers:
                 _, worker = self.workers.popitem()
                 worker.process.kill()
@@ -413,6 +415,7 @@ class Supervisor:
         while worker.connected and worker.channel.wait(0):
             self._on_channel(worker)
         self.dispatcher.check_downloads(worker)
+        self._delivery.settle_ready()
         self._selector.ignore(process.messages)
         self._writing.discard(worker)
         del self.workers[worker.rank]

@@ -6,6 +6,7 @@
 A task that printed nothing and returned only data takes neither step, and never leaves the supervisor's thread.
 """
 
+import collections
 import functools
 import time
 from collections.abc import Callable
@@ -29,6 +30,7 @@ class Delivery:
     def __init__(self, errands: Errands, wake: Callable[[], None]) -> None:
         self._errands = errands
         self._wake = wake
+        self._ready: collections.deque[tuple[Task, Results]] = collections.deque()
         # The tasks that wait for output, each with its next step. Some will not wait for ever.
         self._held: dict[Task, Callable[[], None]] = {}
         self._deadlines: dict[Task, float] = {}
@@ -49,10 +51,23 @@ class Delivery:
             worker.reader.discard(outcomes)
         elif task.output or self._last_warning > self.warnings.shown:
             self._deliver_in_steps(worker, task, outcomes)
-        elif results := worker.reader.quick_results(task, outcomes):
-            task.end(results)
-        else:
+        elif not (results := worker.reader.quick_results(task, outcomes)):
             self._deliver_in_steps(worker, task, outcomes)
+        elif isinstance(task.receiver, AnyThreadReceiver) and (worker.tasks or self._ready):
+            task.begin_return()
+            self._ready.append((task, results))
+        else:
+            task.end(results)
+
+    def settle_ready(self) -> None:
+        """Give the user's threads all the results that one turn of the supervisor's loop has read.
+
+        Making a tensor gives up the GIL. A reader that was woken for each would trade it back and forth with us.
+        """
+        ready = self._ready
+        while ready:
+            task, results = ready.popleft()
+            task.settle(results)
 
     def _deliver_in_steps(self, worker: WorkerHandle, task: Task, outcomes: list[Outcome]) -> None:
         task.begin_return()
@@ -98,6 +113,7 @@ class Delivery:
 
     def hurry(self, chosen: Callable[[ResultReceiver], bool]) -> None:
         """These have been interrupted, so their results no longer wait for a blocked stream."""
+        self.settle_ready()
         deadline = time.perf_counter() + _PATIENCE
         for task in self._held:
             if chosen(task.receiver):
