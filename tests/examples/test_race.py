@@ -5,6 +5,8 @@ import pytest
 
 from tests.support.scripts import ROOT, run_python, write_script
 
+pytestmark = pytest.mark.slow
+
 RACE = ROOT / "benchmarks/race.py"
 JOBS = {
     "main": {
@@ -32,7 +34,6 @@ def race(folder, *arguments, **options):
     return done.stdout, json.loads((folder / "race.json").read_text())
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("jobs", JOBS)
 def test_every_contender_gets_every_job_right(tmp_path, jobs):
     output, figures = race(tmp_path, "--set", jobs, "--timeout", 120)

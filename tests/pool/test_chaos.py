@@ -156,6 +156,7 @@ def test_chaos_in_map_batches(new_pool, tmp_path, seed):
     eventually(lambda: leaks.shared_memory() <= memory, "the memory to be freed", patience=20)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("form", [[], ["--batches"]], ids=["map", "map_batches"])
 def test_the_long_form_passes_when_shrunk(form):
     done = run_python(ROOT / "benchmarks" / "chaos.py", "--tasks", 1500, "--kills", 10, "--workers", 2, *form)

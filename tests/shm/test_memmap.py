@@ -30,7 +30,6 @@ def path(tmp_path):
     return tmp_path / "values.npy"
 
 
-@pytest.mark.smoke
 @pytest.mark.parametrize("name", VIEWS)
 @by_file
 def test_the_worker_reads_the_same_file(solo, path, name):

@@ -92,7 +92,6 @@ def test_calls_from_different_processes_share_a_batch(solo, serve, fork):
     assert [client.result() for client in clients] == [110, 101, 11]
 
 
-@pytest.mark.smoke
 def test_large_frames_go_through_shared_memory_that_is_reused(solo, serve, fork):
     solo.submit(int).result()  # the worker has started, whichever tests ran before
     predict = serve(solo, lambda frames: frames[:, 0])
@@ -113,7 +112,6 @@ def test_dropping_a_copy_leaves_the_original_working(solo, serve):
     assert predict(3) == -3
 
 
-@pytest.mark.smoke
 def test_from_tasks_of_another_pool(pool, serve, new_pool):
     predict = serve(pool, np.negative)
     assert list(new_pool(2).map(play, [predict] * 4, range(4))) == [True] * 4

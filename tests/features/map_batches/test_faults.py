@@ -91,7 +91,6 @@ def test_a_value_that_cannot_travel_fails_alone(solo, what, make):
     assert_only_bad_failed(numbers, TransferError | ValueError)
 
 
-@pytest.mark.smoke
 def test_an_error_comes_after_the_results_before_it_with_its_traceback(solo):
     def decode(n):
         return 1 // (n - BAD)

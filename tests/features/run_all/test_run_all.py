@@ -60,7 +60,6 @@ def test_a_torch_with_no_transport_for_gloo_is_named_as_the_cause(pool, refusal)
     ]
 
 
-@pytest.mark.smoke
 def test_it_runs_once_on_every_worker_and_returns_a_list_by_rank(new_pool, gate):
     results = new_pool(3).run_all(lambda word: (gate.arrive(), word, rank(), dist.is_initialized())[1:], "hi")
     assert results == [("hi", number, False) for number in range(3)]

@@ -17,7 +17,6 @@ def fill(target, value):
     target[...] = value
 
 
-@pytest.mark.smoke
 def test_two_workers_and_the_caller_have_one_embedding(pool, gates):
     original = nn.Embedding(2, 5)
     weights, model = original.weight.tolist(), share(original, writable=True)

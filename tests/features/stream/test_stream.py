@@ -152,7 +152,6 @@ def test_a_producer_keeps_the_globals_of_its_own_call(solo, cell):
     assert [(item, solo.submit(cell.read).result()) for item in stream] == [("old", "new")] * 5
 
 
-@pytest.mark.smoke
 @pytest.mark.parametrize("how", ["close", "drop", "shutdown", "interrupt"])
 def test_ending_it_early_runs_the_generators_finally(new_pool, count, ended, how):
     executor = new_pool()
