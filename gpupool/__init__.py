@@ -24,16 +24,19 @@ from gpupool._executor import GPUPoolExecutor
 from gpupool._features.share import share
 from gpupool._features.split_on_oom import split_on_oom
 from gpupool._features.stats.stats import Stats
+from gpupool._submitter import ExecutorView
 from gpupool._worker_info import WorkerInfo, current_worker
 
 __all__ = [
     "BrokenPoolError",
     "CheckpointError",
+    "ExecutorView",
     "GPUPoolError",
     "GPUPoolExecutor",
     "Predictor",
     "Stats",
     "Stream",
+    "TaskFuture",
     "TaskInterruptedError",
     "TaskTimeoutError",
     "TransferError",
@@ -48,9 +51,14 @@ __all__ = [
 if _typing.TYPE_CHECKING:
     from gpupool._features.batched.predictor import Predictor
     from gpupool._features.stream.caller import Stream
+    from gpupool._pool.future import TaskFuture
 else:
     # Their modules import torch, so each is loaded when it is first asked for.
-    _LAZY = {"Predictor": "gpupool._features.batched.predictor", "Stream": "gpupool._features.stream.caller"}
+    _LAZY = {
+        "Predictor": "gpupool._features.batched.predictor",
+        "Stream": "gpupool._features.stream.caller",
+        "TaskFuture": "gpupool._pool.future",
+    }
 
     def __getattr__(name: str) -> object:
         if name not in _LAZY:

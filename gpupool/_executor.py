@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 import os
-import time
 import weakref
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
-from concurrent.futures import Executor, Future
+from collections.abc import Callable, Generator, Iterable, Mapping
+from concurrent.futures import Executor
 from contextlib import AbstractContextManager
 from types import TracebackType
-from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from gpupool._launch.launcher import Launcher
-from gpupool._options import LONGEST_TIMEOUT, Options, ToDevice, count, optional_count, seconds
+from gpupool._options import Options, ToDevice, count, optional_count, seconds
+from gpupool._submitter import Submitter
 from gpupool._table import Table
 
 if TYPE_CHECKING:
@@ -23,11 +23,10 @@ if TYPE_CHECKING:
     from gpupool._features.stream.caller import Stream
     from gpupool._launch.backend import Backend
 
-_P = ParamSpec("_P")
 _T = TypeVar("_T")
 
 
-class GPUPoolExecutor(Executor):
+class GPUPoolExecutor(Submitter, Executor):
     """Runs functions in worker processes, each assigned to one GPU.
 
     Args:
@@ -81,95 +80,6 @@ class GPUPoolExecutor(Executor):
 
         self._pool = Pool(options, make_backend, self)
         weakref.finalize(self, self._pool.close).atexit = False
-
-    def submit(self, fn: Callable[_P, _T], /, *args: _P.args, **kwargs: _P.kwargs) -> Future[_T]:
-        """Schedule `fn(*args, **kwargs)`. The arguments are copied before this returns."""
-        return self._pool.submit(fn, args, kwargs)
-
-    def map(
-        self,
-        fn: Callable[..., _T],
-        *iterables: Iterable[Any],
-        timeout: float | None = None,
-        chunksize: int = 1,
-        buffersize: int | None = None,
-        return_exceptions: bool = False,
-        progress: bool = False,
-        checkpoint: str | os.PathLike[str] | None = None,
-    ) -> Iterator[_T]:
-        """Like the built-in `map`, with the calls spread over the workers.
-
-        Args:
-            timeout: Seconds from this call after which waiting for a result raises `TimeoutError`.
-            chunksize: How many items make one task.
-            buffersize: Submit at most this many tasks ahead of the reader. By default every item runs.
-            return_exceptions: Yield an item's error in its place, and go on.
-            progress: Show a tqdm bar.
-            checkpoint: A file that keeps each result, so that the same call computes only what is missing.
-                Reading one runs pickles: use only files that you trust.
-        """
-        return self._map(
-            fn,
-            iterables,
-            ordered=True,
-            timeout=timeout,
-            chunksize=chunksize,
-            buffersize=buffersize,
-            return_exceptions=return_exceptions,
-            progress=progress,
-            checkpoint=checkpoint,
-        )
-
-    def map_unordered(
-        self,
-        fn: Callable[..., _T],
-        *iterables: Iterable[Any],
-        timeout: float | None = None,
-        chunksize: int = 1,
-        buffersize: int | None = None,
-        return_exceptions: bool = False,
-        progress: bool = False,
-        checkpoint: str | os.PathLike[str] | None = None,
-    ) -> Iterator[tuple[int, _T]]:
-        """As `map`, but yields `(index, result)` as tasks finish."""
-        return self._map(
-            fn,
-            iterables,
-            ordered=False,
-            timeout=timeout,
-            chunksize=chunksize,
-            buffersize=buffersize,
-            return_exceptions=return_exceptions,
-            progress=progress,
-            checkpoint=checkpoint,
-        )
-
-    def _map(
-        self,
-        fn: Callable[..., Any],
-        iterables: tuple[Iterable[Any], ...],
-        *,
-        ordered: bool,
-        timeout: float | None,
-        chunksize: int,
-        buffersize: int | None,
-        return_exceptions: bool,
-        progress: bool,
-        checkpoint: str | os.PathLike[str] | None,
-    ) -> Iterator[Any]:
-        from gpupool._features.map.iterator import Map, MapOptions
-
-        options = MapOptions(
-            ordered=ordered,
-            deadline=None if timeout is None else time.perf_counter() + min(timeout, LONGEST_TIMEOUT),
-            chunksize=count("chunksize", chunksize),
-            buffersize=optional_count("buffersize", buffersize),
-            return_exceptions=return_exceptions,
-            progress=progress,
-            checkpoint=checkpoint,
-        )
-        self._pool.check_open()
-        return Map(self._pool, fn, iterables, options).results(self)
 
     def map_batches(
         self,

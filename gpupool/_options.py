@@ -2,8 +2,9 @@
 
 import numbers
 import operator
+import os
 from collections.abc import Callable, Iterable
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 ToDevice = bool | Literal["all"]
 
@@ -36,6 +37,68 @@ class Options:
         self.task_timeout = optional_seconds("task_timeout", task_timeout)
         self.to_device: ToDevice = "all" if to_device == "all" else bool(to_device)
         self.preload = _module_names(preload)
+
+
+class _Unchanged:
+    def __repr__(self) -> str:
+        return "<unchanged>"
+
+
+# The default of each argument of `options`, where None has a meaning of its own.
+UNCHANGED: Any = _Unchanged()
+
+
+class TaskOptions(NamedTuple):
+    """What the tasks of a view carry, checked. `Submitter.options` says what each means."""
+
+    name: str | None = None
+    priority: int = 0
+    retries: int = 0
+    task_timeout: float | None = None
+    fresh: bool = False
+    # Absolute, so that it stays the same folder when the caller or a task changes its own.
+    log_dir: str | None = None
+
+    def updated(self, **arguments: Any) -> "TaskOptions":
+        checks: dict[str, Callable[[Any], Any]] = {
+            "name": _task_name,
+            "priority": _priority,
+            "retries": lambda value: count("retries", value, least=0),
+            "task_timeout": lambda value: optional_seconds("task_timeout", value),
+            "fresh": _fresh,
+            "log_dir": _log_dir,
+        }
+        return self._replace(**{key: checks[key](value) for key, value in arguments.items() if value is not UNCHANGED})
+
+
+def _task_name(name: Any) -> str | None:
+    if name is None:
+        return None
+    if not isinstance(name, str):
+        raise TypeError(f"name must be a string, not {name!r}")
+    if not name.strip():
+        raise ValueError(f"name must not be blank, as {name!r} is")
+    return str.__str__(name)  # a subclass could not be sent, and would bring the user's code to the supervisor
+
+
+def _priority(priority: Any) -> int:
+    if isinstance(priority, bool) or not hasattr(priority, "__index__"):
+        raise TypeError(f"priority must be an integer, not {priority!r}")
+    return operator.index(priority)
+
+
+def _fresh(fresh: Any) -> bool:
+    if not isinstance(fresh, bool):
+        raise TypeError(f"fresh must be True or False, not {fresh!r}")
+    return fresh
+
+
+def _log_dir(log_dir: Any) -> str | None:
+    if log_dir is None:
+        return None
+    if not isinstance(log_dir, str | os.PathLike):
+        raise TypeError(f"log_dir must be a folder's path, not {log_dir!r}")
+    return os.path.abspath(os.fsdecode(log_dir))
 
 
 def _module_names(preload: Any) -> tuple[str, ...]:

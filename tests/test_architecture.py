@@ -16,6 +16,7 @@ LAYERS = [
     "__init__",
     "_ray _worker_main",
     "_executor",
+    "_submitter",
     "_features",
     "_pool _worker",
     "_launch _device",

@@ -13,7 +13,7 @@ def public(thing):
 def test_the_public_names():
     errors = {"GPUPoolError", "BrokenPoolError", "TaskInterruptedError", "TaskTimeoutError", "WorkerCrashedError"}
     errors |= {"CheckpointError", "TransferError"}
-    returned = {"Predictor", "Stats", "Stream", "WorkerInfo"}
+    returned = {"ExecutorView", "Predictor", "Stats", "Stream", "TaskFuture", "WorkerInfo"}
     names = {"GPUPoolExecutor", "current_worker", "per_worker", "share", "split_on_oom", *errors, *returned}
     assert all(getattr(gpupool, name).__name__ == name for name in names)
     assert public(gpupool) - {"joblib", "ray"} == set(gpupool.__all__) == names
@@ -21,7 +21,7 @@ def test_the_public_names():
 
 def test_the_executors_methods_and_options():
     assert public(gpupool.GPUPoolExecutor) == {
-        "submit", "map", "stream", "run_all", "batched", "interrupt",
+        "submit", "map", "stream", "run_all", "batched", "interrupt", "options",
         "map_batches", "map_unordered", "stats", "trace", "shutdown", "terminate_workers", "kill_workers",
     }  # fmt: skip
     assert list(inspect.signature(gpupool.GPUPoolExecutor).parameters) == [

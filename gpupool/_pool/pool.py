@@ -15,12 +15,12 @@ from gpupool._code import per_worker
 from gpupool._code.caller.encoder import Encoder
 from gpupool._internals import of_python
 from gpupool._launch.backend import Backend
-from gpupool._options import Options
+from gpupool._options import Options, TaskOptions
 from gpupool._os import ctrl_c, forks, machine, platform
 from gpupool._pool.dispatcher import everything
 from gpupool._pool.future import TaskFuture
 from gpupool._pool.supervisor import Supervisor, WorkerSettings
-from gpupool._pool.task import ResultReceiver, Task, TaskSource
+from gpupool._pool.task import ResultReceiver, Task, TaskSource, TaskWithOptions
 from gpupool._pool.trace_buffer import TraceBuffer
 from gpupool._protocol.messages import Clear
 from gpupool._warnings import warn
@@ -91,7 +91,9 @@ class Pool:
             what = "interpreter shutdown" if _exiting else "shutdown"
             raise RuntimeError(f"cannot schedule new futures after {what}")
 
-    def submit(self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> TaskFuture[Any]:
+    def submit(
+        self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], options: TaskOptions | None
+    ) -> TaskFuture[Any]:
         self.check_open()
         future: TaskFuture[Any] = TaskFuture(self.supervisor)
         began = self.trace_buffer.is_on and time.perf_counter()
@@ -104,7 +106,10 @@ class Pool:
             warn()
             if began:
                 self.trace_buffer.add_own("copy arguments", began)
-            task = future.task = Task(call, [item], future, self.retries)
+            if options is None:
+                task = future.task = Task(call, [item], future, self.retries)
+            else:
+                task = future.task = TaskWithOptions(call, [item], future, options)
             self.post(task)
         return future
 

@@ -1,11 +1,13 @@
 """A task in the caller, from the copy of its arguments to its end, and the protocols of those who make and await it."""
 
 import enum
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from gpupool._code.caller.encoder import Call
+from gpupool._options import TaskOptions
 from gpupool._pool.reporting.output_queue import OutputQueue
+from gpupool._protocol.messages import Label
 from gpupool._protocol.status_page import StatusPage
 from gpupool._scheduler.model import Schedulable
 from gpupool._serialize.encode import OutgoingPayload
@@ -86,6 +88,9 @@ class Task(Schedulable):
     is_worth_busy_waiting = True
     # Whether a crash or a time-out may be reported a little later, after what the task has printed.
     failure_may_wait = True
+    # Only a `TaskWithOptions` has these.
+    options: TaskOptions | None = None
+    label: Label | None = None
     # These two are set with `output`: the mark of its last output there, and what delivers a failure behind that.
     output_mark: int
     on_failure: Callable[["Task", Results], None]
@@ -116,6 +121,12 @@ class Task(Schedulable):
         self.sent_to: tuple[StatusPage, int] | None = None
         # Once it has printed, warned or logged: where that waits to be shown.
         self.output: OutputQueue | None = None
+
+    @property
+    def name(self) -> str:
+        """What stands for it wherever the user reads of it."""
+        label = self.label
+        return label.name if label is not None and label.is_named else self.call.origin.name
 
     def is_being_copied(self) -> bool:
         return any(item.copying is not None and not item.copying.is_done() for item in self.items)
@@ -165,6 +176,30 @@ class Task(Schedulable):
             self.is_over = True
             self.items = []
             self.receiver.withdrawn(self)
+
+
+class TaskWithOptions(Task):
+    """A task that was submitted through `options`."""
+
+    def __init__(
+        self,
+        call: Call,
+        items: list[OutgoingPayload],
+        receiver: ResultReceiver,
+        options: TaskOptions,
+        index: int | None = None,
+        item_indices: Sequence[int] = (),
+    ) -> None:
+        """In a map, `item_indices` has each item's place in the input."""
+        super().__init__(call, items, receiver, options.retries, index)
+        self.options = options
+        self.priority = options.priority
+        self.is_fresh = options.fresh
+        if options.name is not None or options.log_dir is not None:
+            stem = options.name or call.origin.name
+            item_names = tuple(f"{stem}-{number}" for number in item_indices) or (stem,)
+            name = item_names[0] if len(item_names) == 1 else f"{item_names[0]}..{item_indices[-1]}"
+            self.label = Label(name, item_names, options.name is not None, options.log_dir)
 
 
 class OpenStream(ResultReceiver, Protocol):

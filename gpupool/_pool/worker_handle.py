@@ -21,6 +21,7 @@ from gpupool._protocol.messages import (
     Done,
     Forget,
     Initialize,
+    Label,
     Release,
     Run,
     Setup,
@@ -127,7 +128,7 @@ class WorkerHandle:
 
     def _put(self, ticket: int, task: Task) -> None:
         in_place = not task.retries and task.rank is None  # the ranks of a `run_all` have one copy between them
-        self.channel.put(self._run(ticket, task.call, task.items, in_place, task.action))
+        self.channel.put(self._run(ticket, task.call, task.items, in_place, task.action, task.label))
         self._unissued.append(ticket)
 
     def _run(
@@ -137,6 +138,7 @@ class WorkerHandle:
         items: list[OutgoingPayload],
         in_place: bool,
         action: tuple[Any, ...] | None = None,
+        label: Label | None = None,
     ) -> Run:
         """Send whatever the worker needs first, and return the message for the task itself."""
         channel = self.channel
@@ -165,6 +167,7 @@ class WorkerHandle:
             in_place,
             module_facts,
             action,
+            label,
             payloads,
         )
         return tuple.__new__(Run, fields)  # a third of the cost of `Run(...)`

@@ -107,6 +107,18 @@ class Define(NamedTuple):
     keepalive_of: GlobalName | None = None
 
 
+class Label(NamedTuple):
+    """What a worker is told of a task that has a `name` or a `log_dir`."""
+
+    # Its `name` option, or else its function's name. In a map, with its item's index, or its chunk's first and last.
+    name: str
+    # One such name for each of the `Run`'s items.
+    item_names: tuple[str, ...]
+    # Whether the user gave the name.
+    is_named: bool
+    log_dir: str | None
+
+
 @message
 class Run(NamedTuple):
     """A task. It may start only once the worker has claimed `ticket`."""
@@ -126,6 +138,7 @@ class Run(NamedTuple):
     module_facts: tuple[ModuleFact, ...]
     # What to do instead of only calling the function: a name in `Runner.actions`, and its details.
     action: tuple[Any, ...] | None
+    label: Label | None
     items: list[Payload]
 
     def flatten(self) -> Flat:

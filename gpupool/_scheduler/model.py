@@ -30,6 +30,11 @@ class Schedulable:
     """The scheduler's view of a task: what it weighs, and where it may run."""
 
     __slots__ = ("avoid_device", "avoid_rank", "estimate", "nbytes", "opens_stream", "order", "rank", "retries")
+    # Few tasks differ in these, so only a subclass has room for values of its own.
+    # Higher starts first.
+    priority = 0
+    # It needs a worker that has run nothing, and that ends after it.
+    is_fresh = False
 
     def __init__(self, estimate: DurationEstimate, nbytes: int, retries: int) -> None:
         self.estimate = estimate

@@ -16,6 +16,7 @@ from gpupool._features.map.checkpoint import Checkpoint
 from gpupool._features.map.items import Items
 from gpupool._features.map.result_queue import ERROR, VALUE, ResultQueue
 from gpupool._features.map.task_source import MapTasks
+from gpupool._options import TaskOptions
 from gpupool._os import forks, interruptible, machine
 from gpupool._pool.pool import INTERRUPT_GRACE, ITEM_BYTES, TASK_BYTES, Pool
 from gpupool._pool.reporting.progress import ProgressBar
@@ -41,6 +42,7 @@ class MapOptions(NamedTuple):
     return_exceptions: bool
     progress: bool
     checkpoint: str | os.PathLike[str] | None
+    task_options: TaskOptions | None
 
 
 class Map:
@@ -69,7 +71,7 @@ class Map:
                 self._queue.checkpoint = Checkpoint(options.checkpoint, pool, function, items.constants)
             if options.progress:
                 self._queue.bar = ProgressBar(name, items.likely_count)
-            self._tasks = tasks = MapTasks(pool, function, items, options.chunksize, self._queue)
+            self._tasks = tasks = MapTasks(pool, function, items, options.chunksize, options.task_options, self._queue)
             if options.buffersize is not None:
                 self._post_up_to(options.buffersize)
                 if self._input_errors and not tasks.made:

@@ -13,8 +13,9 @@ from gpupool._code.caller.encoder import MapEncoder
 from gpupool._errors import CheckpointError
 from gpupool._features.map.items import Arguments, Items
 from gpupool._features.map.result_queue import ResultQueue
+from gpupool._options import TaskOptions
 from gpupool._pool.pool import Pool
-from gpupool._pool.task import Result, Task
+from gpupool._pool.task import Result, Task, TaskWithOptions
 from gpupool._serialize.encode import ATOMS
 
 # An errand pickles this far ahead of the workers' room: so many small tasks, or two large ones.
@@ -51,10 +52,18 @@ class _ChunkMaker:
     """Reads a map's items and serializes them. That may run the user's code. One thread at a time may use it."""
 
     def __init__(
-        self, pool: Pool, function: Callable[..., Any], items: Items, chunksize: int, result_queue: ResultQueue
+        self,
+        pool: Pool,
+        function: Callable[..., Any],
+        items: Items,
+        chunksize: int,
+        options: TaskOptions | None,
+        result_queue: ResultQueue,
     ) -> None:
         self._receiver = result_queue
         self._retries = pool.retries
+        self._options = options
+        self._chunksize = chunksize
         self._trace_buffer = pool.trace_buffer
         self._chunks: Iterator[Iterable[Arguments]] = items.chunks(chunksize)
         self._index = 0
@@ -96,9 +105,14 @@ class _ChunkMaker:
                 raise
             except Exception as error:
                 known[position] = None, error.with_traceback(None)
-        task = None
-        if payloads and encoder is not None:
+        if not payloads or encoder is None:
+            task = None
+        elif self._options is None:
             task = Task(encoder.call, payloads, self._receiver, self._retries, self._index)
+        else:
+            first = self._index * self._chunksize
+            indices = [number for number in range(first, self.items_read) if number - first not in known]
+            task = TaskWithOptions(encoder.call, payloads, self._receiver, self._options, self._index, indices)
         self._index += 1
         if began is not None:
             self._trace_buffer.add_own("read and copy arguments", began)
@@ -114,7 +128,13 @@ class MapTasks:
     """
 
     def __init__(
-        self, pool: Pool, function: Callable[..., Any], items: Items, chunksize: int, result_queue: ResultQueue
+        self,
+        pool: Pool,
+        function: Callable[..., Any],
+        items: Items,
+        chunksize: int,
+        options: TaskOptions | None,
+        result_queue: ResultQueue,
     ) -> None:
         self.receiver = result_queue
         # How many tasks have been made, and how many there will be, if that is known yet.
@@ -123,7 +143,7 @@ class MapTasks:
         self._errands = pool.supervisor.errands
         self._wake = pool.supervisor.mailbox.wake
         # None once all are made.
-        self._maker: _ChunkMaker | None = _ChunkMaker(pool, function, items, chunksize, result_queue)
+        self._maker: _ChunkMaker | None = _ChunkMaker(pool, function, items, chunksize, options, result_queue)
         self._needs_errand = result_queue.checkpoint is not None or not all(map(_is_only_data, items.sequences))
         # What the errand has made, each with its weight. None is the end of the items, and an error ends the map.
         self._ahead: collections.deque[tuple[_Chunk | BaseException | None, int]] = collections.deque()
