@@ -1,10 +1,15 @@
-"""What a pool does differently under IPython: it stops an interrupted cell's work, and is not kept open by `Out`."""
+"""What a pool does differently under IPython.
+
+It shows what tasks display in their cells, stops an interrupted cell's work, and is not kept open by `Out`.
+"""
 
 import builtins
+import contextlib
 import gc
+import importlib
 import re
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 # Counts the cells that have ended.
@@ -43,6 +48,38 @@ def _after_cell(result: Any) -> None:
     was_interrupted = isinstance(getattr(result, "error_in_exec", None), KeyboardInterrupt)
     for callback in after_cell_callbacks:
         callback(ended, was_interrupted)
+
+
+def request_of(stream: object) -> dict[str, Any]:
+    """The header of the request whose cell a kernel's stream would now print in. Empty for any other stream."""
+    return getattr(stream, "parent_header", None) or {}
+
+
+def publish(**arguments: Any) -> None:
+    """Show a MIME bundle where this thread's prints go. In a worker, IPython's function passes it on to the caller."""
+    with _where_prints_go():
+        importlib.import_module("IPython.display").publish_display_data(**arguments)
+
+
+def clear_output(wait: bool) -> None:
+    with _where_prints_go():
+        importlib.import_module("IPython.display").clear_output(wait)
+
+
+@contextlib.contextmanager
+def _where_prints_go() -> Iterator[None]:
+    """Before version 7, ipykernel displays in the cell that is running, whichever it prints in."""
+    publisher: Any = getattr(shell(), "display_pub", None)
+    request = request_of(sys.stdout)
+
+    def readdress(message: dict[str, Any]) -> dict[str, Any]:
+        return message | {"parent_header": request}
+
+    with contextlib.ExitStack() as stack:
+        if request and hasattr(publisher, "register_hook"):
+            publisher.register_hook(readdress)  # for this thread alone
+            stack.callback(publisher.unregister_hook, readdress)
+        yield
 
 
 def is_only_old_output(reference: Callable[[], object]) -> bool:

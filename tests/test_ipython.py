@@ -1,5 +1,6 @@
 """gpupool in a real Jupyter kernel. The tests share one, and the last restarts it."""
 
+import base64
 import pickle
 
 import pytest
@@ -111,6 +112,106 @@ def test_output_lands_in_the_cell_that_submitted_the_task(kernel, named_gates):
     assert second.stdout == "second\nown\n"
     kernel.read_until(lambda: first.stdout.endswith("\n"))
     assert first.stdout == "first\n"
+
+
+def bundles(cell):
+    return [content["data"] for kind, content in cell.displays if kind == "display_data"]
+
+
+def test_only_a_task_that_displays_or_plots_imports_what_that_needs(kernel):
+    kernel.run("new = GPUPoolExecutor(1, devices='cpu')")
+    assert kernel.value("new.submit(lambda: {'IPython', 'matplotlib'} & set(sys.modules)).result()") == "set()"
+    assert kernel.run("with new: new.submit(lambda: display('builtin')).result()").text == "'builtin'"
+
+
+def test_a_task_displays_rich_objects_in_order_with_its_prints(kernel):
+    cell = kernel.run("""
+        import IPython.display
+
+        class Table:
+            def __repr__(self): return "table"
+            def _repr_html_(self): return f"<b>{os.getpid() != CALLER}</b>"
+
+        def show(imported):
+            print("one", end="")
+            display(Table())
+            print("two")
+            imported(IPython.display.Markdown("# three"), metadata={"own": 1})
+            IPython.display.display_html("<i>four</i>", raw=True)
+
+        CALLER = os.getpid()
+        ex.submit(show, IPython.display.display).result()
+    """)
+    assert cell.text == "one\ntabletwo\n<IPython.core.display.Markdown object>"
+    table, markdown, html = bundles(cell)
+    assert (table["text/html"], markdown["text/markdown"]) == ("<b>True</b>", "# three")
+    assert (html, cell.displays[1][1]["metadata"]) == ({"text/html": "<i>four</i>"}, {"own": 1})
+
+
+def test_a_task_updates_and_clears_in_the_cell_that_submitted_it(kernel, named_gates):
+    named_gates("held")
+    first = kernel.run("""
+        def animate():
+            from IPython.display import clear_output
+            display(held.hold(1), display_id=True).update(2)
+            clear_output(wait=True)
+        late = ex.submit(animate)
+    """)
+    assert kernel.run("held.open(); late.result()").displays == []
+    assert [kind for kind, _ in first.displays] == ["display_data", "update_display_data", "clear_output"]
+    shown, updated, cleared = (content for _, content in first.displays)
+    assert shown["transient"]["display_id"] == updated["transient"]["display_id"]
+    assert (updated["data"], cleared) == ({"text/plain": "2"}, {"wait": True})
+
+
+def test_a_cpu_stage_displays_too(kernel):
+    cell = kernel.run("rows = list(ex.map_batches(abs, [7], preprocess=lambda n: display(n) or n, cpu_workers=2))")
+    assert bundles(cell) == [{"text/plain": "7"}]
+
+
+def test_a_figure_is_shown_once_and_no_later_task_draws_on_it(kernel):
+    pytest.importorskip("matplotlib")
+    cell = kernel.run("""
+        def plot(show):
+            import matplotlib.pyplot as plt
+            plt.plot([1, 2])
+            lines = len(plt.gca().lines)
+            if show:
+                plt.show()
+                plt.show()
+            return lines
+
+        def plot_in_steps():
+            for _ in range(3):
+                yield plot(show=False)
+
+        with GPUPoolExecutor(1, devices="cpu") as one:
+            print(*one.map(plot, [False, True, True]), *one.stream(plot_in_steps), one.submit(plot, False).result())
+    """)
+    assert (cell.stdout, cell.stderr) == ("1 1 1 1 2 3 1\n", "")
+    assert [base64.b64decode(bundle["image/png"])[1:4] for bundle in bundles(cell)] == [b"PNG"] * 2
+
+
+def test_the_bars_of_a_cells_tasks_each_have_a_line(kernel, named_gates):
+    pytest.importorskip("tqdm")
+    (held,) = named_gates("held")
+    cell = kernel.start("""
+        def train(kind):
+            import importlib
+            for step in importlib.import_module(f"tqdm.{kind}").trange(2, desc=kind, mininterval=0):
+                step and held.hold()
+        done = list(ex.map(train, ["auto", "notebook"]))
+    """)
+
+    def panel():
+        return cell.displays[-1][1]["data"]["text/plain"].splitlines() if cell.displays else []
+
+    kernel.read_until(lambda: sum("1/2" in line for line in panel()) == 2)
+    assert sorted(line.partition(":")[0] for line in panel()) == ["auto", "notebook"]
+    held.open()
+    kernel.finish(cell)
+    assert (panel(), len(bundles(cell))) == ([], 1)
+    assert sorted(line.partition("|")[0] for line in cell.stderr.split("\n")) == ["", "auto: 100%", "notebook: 100%"]
 
 
 def test_a_pool_is_displayed_as_a_table(kernel):

@@ -8,6 +8,7 @@ import sys
 import tempfile
 from typing import Any
 
+from gpupool import _ipython
 from gpupool._code.introspect import script_file
 from gpupool._launch import discovery
 from gpupool._launch.devices import CPU, place_workers
@@ -83,6 +84,7 @@ class LocalBackend(Backend):
                 threads,
                 max_pinned,
                 script_file(),
+                has_ipython=_ipython.shell() is not None,
             )
             for rank, (index, entry) in enumerate(places)
         ]

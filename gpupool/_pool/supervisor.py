@@ -30,7 +30,7 @@ from gpupool._pool.errands.threads import Errands
 from gpupool._pool.helper_threads import Callbacks, Stragglers
 from gpupool._pool.lifecycle_driver import LifecycleDriver
 from gpupool._pool.mailbox import Mailbox
-from gpupool._pool.reporting import worker_output
+from gpupool._pool.reporting import displays, worker_output
 from gpupool._pool.reporting.history import HistoryLog
 from gpupool._pool.reporting.output_queue import OutputQueue
 from gpupool._pool.trace_buffer import TraceBuffer
@@ -38,6 +38,7 @@ from gpupool._pool.worker_handle import WorkerHandle
 from gpupool._protocol.messages import (
     Clear,
     ContextLost,
+    Displayed,
     Done,
     Failed,
     Logged,
@@ -46,6 +47,7 @@ from gpupool._protocol.messages import (
     Notice,
     Printed,
     Ready,
+    Redrawn,
     StartFailed,
     TakenBack,
     Warned,
@@ -365,6 +367,11 @@ class Supervisor:
             case Printed() | Warned() | Logged():
                 show = functools.partial(worker_output.show, message)
                 self._add_output(worker, message.ticket, show, worker_output.size_of(message))
+            case Redrawn(ticket=ticket, text=text):
+                self._add_output(worker, ticket, functools.partial(worker.bars.show, message), len(text))
+                worker.has_drawn = True
+            case Displayed(ticket=ticket, text=text):
+                self._add_output(worker, ticket, functools.partial(displays.show, message), len(text))
             case Notice(ticket, key, text, if_repeated):
                 if if_repeated is not None and if_repeated not in self._noticed_once:
                     self._noticed_once.append(if_repeated)
@@ -414,6 +421,8 @@ class Supervisor:
             return
         while worker.connected and worker.channel.wait(0):
             self._on_channel(worker)
+        if worker.has_drawn:
+            self._add_output(worker, process.status_page.started, worker.bars.leave_as_lines, 0)
         self.dispatcher.check_downloads(worker)
         self._delivery.settle_ready()
         self._selector.ignore(process.messages)

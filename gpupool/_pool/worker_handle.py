@@ -11,6 +11,7 @@ from gpupool._launch.process import Process
 from gpupool._os.memory import Segment
 from gpupool._pool.counters import Counters
 from gpupool._pool.reporting.output_queue import OutputQueue
+from gpupool._pool.reporting.task_bars import TaskBars
 from gpupool._pool.results import ResultReader
 from gpupool._pool.task import OpenStream, Task
 from gpupool._pool.trace_buffer import TraceBuffer
@@ -62,6 +63,9 @@ class WorkerHandle:
         # Open streams, and the names of their functions.
         self.open_streams: dict[OpenStream, str] = {}
         self.connected = True
+        # Its tasks' progress bars, and whether there has been one.
+        self.bars = TaskBars()
+        self.has_drawn = False
         # Blocks of shared memory: the worker's that hold results, and ours that hold arguments.
         self._results = Borrower(wake)
         self.reader = ResultReader(self._results, self.rank, self.device, trace_buffer)

@@ -18,6 +18,8 @@ LANES = "upload", "compute", "download"
 UPLOAD, COMPUTE, DOWNLOAD = range(3)
 # After those come its CPU workers', with a number for each of these.
 CPU_STAGES = "preprocess", "postprocess"
+# Where a progress bar cannot be drawn over, as in a file, it is written this seldom.
+SECONDS_BETWEEN_BAR_LINES = 30.0
 
 
 def cpu_lane(rank: int, stage: str) -> int:
@@ -84,6 +86,8 @@ class Setup(NamedTuple):
     # The `__file__` of the caller's `__main__`.
     script: str | None
     preload: tuple[str, ...] = ()
+    # Whether the caller runs under IPython, and so can show what a task displays.
+    has_ipython: bool = False
     # On another machine than the caller's: the address and key of the server that has the caller's modules, and the
     # rank to ask it as.
     module_server: tuple[str, bytes, int] | None = None
@@ -247,6 +251,26 @@ class Printed(NamedTuple):
 
     ticket: int
     is_error: bool
+    text: str
+
+
+@message
+class Redrawn(NamedTuple):
+    """The new text of a progress bar, or of any line that a task writes over. No text erases it."""
+
+    ticket: int
+    bar: int
+    is_error: bool
+    text: str
+
+
+@message
+class Displayed(NamedTuple):
+    """A task's call of IPython's `publish_display_data`, or of its `clear_output`."""
+
+    ticket: int
+    clears: bool
+    # The call's keyword arguments, as JSON.
     text: str
 
 

@@ -17,13 +17,14 @@ from gpupool._protocol.channel import Channel
 from gpupool._protocol.messages import Clear, Define, Forget, Initialize, Ready, Run, Setup, StartFailed, Stop, Trace
 from gpupool._protocol.wire_format import Message
 from gpupool._serialize.layout import ByReference
-from gpupool._worker import tracebacks
+from gpupool._worker import debugger, tracebacks
 from gpupool._worker.completion import ContextLostError
 from gpupool._worker.garbage import Garbage
 from gpupool._worker.inbox import Inbox
 from gpupool._worker.interrupts import Interrupts
 from gpupool._worker.outbox import Outbox
-from gpupool._worker.output import OutputCapture
+from gpupool._worker.output import displays
+from gpupool._worker.output.capture import OutputCapture
 from gpupool._worker.runner import Runner
 
 # How long an idle worker holds the device's copy of its last result, rather than stop to wait for its download.
@@ -64,9 +65,11 @@ class Worker:
         self._tickets = ticket_pipe
         self.interrupts = interrupts
         self.outbox = Outbox(channel)
-        self._output = OutputCapture(self.outbox, interrupts, lambda: self.runner.context)
-        self.basic_config = self._output.basic_config
-        per_worker.listeners.append(lambda key: self._output.send(Clear(key)))
+        self.output = OutputCapture(self.outbox, interrupts, lambda: self.runner.context)
+        if setup.has_ipython:
+            displays.install(self.output.sender, is_remote)
+        debugger.install()
+        per_worker.listeners.append(lambda key: self.output.sender.send(Clear(key)))
         self.transfers = Transfers(device, self.outbox.put, ByReference.NONE if is_remote else ByReference.OWN)
         self.definitions = DefinitionStore(self.transfers.fetch, device.torch_device)
         self._inbox = Inbox(channel, self.transfers)
@@ -169,7 +172,7 @@ class Worker:
             should_read = self.server.serve(tidy_at)
             if began > self._garbage.next_look:
                 self._garbage.collect_if_grown()
-            self._output.end_task()
+            self.output.end_task()
         elif self._is_worth_busy_waiting and busy_wait(self._channel.wait, _BUSY_WAIT_SECONDS):
             should_read = True
         else:
@@ -182,7 +185,7 @@ class Worker:
 
     def _send(self, message: Message | None) -> None:
         """With the rest of the task's output before it, and the blocks that are free again after it."""
-        self._output.end_task()
+        self.output.end_task()
         if message is not None:
             self.outbox.put(message)
         borrower = self.transfers.inputs.borrower
@@ -213,7 +216,7 @@ class Worker:
 
     def _initialize(self, message: Initialize) -> None:
         error = self.runner.initialize(message.run) if message.run else None
-        self._output.keep()
+        self.output.keep()
         if error is None:
             self._send(Ready())
         else:

@@ -25,15 +25,19 @@ class Cell:
     traceback: str = ""
     # All of the text, in the order of its arrival.
     text: str = ""
+    # The kind and content of each message that displays, updates or clears.
+    displays: list = dataclasses.field(default_factory=list)
     done: bool = False
 
     def add(self, kind, content):
+        if kind in ("display_data", "update_display_data", "clear_output"):
+            self.displays.append((kind, content))
         if kind == "stream":
             setattr(self, content["name"], getattr(self, content["name"]) + content["text"])
             self.text += content["text"]
         elif kind in ("execute_result", "display_data"):
             self.shown = content["data"]
-            self.text += self.shown["text/plain"]
+            self.text += self.shown.get("text/plain", "")
         elif kind == "error":
             self.error, self.traceback = content["ename"], "\n".join(content["traceback"])
         elif kind == "status":

@@ -63,6 +63,10 @@ class ResultQueue(AnyThreadReceiver):
         else:
             self.checkpoint.store(index, results, then=functools.partial(self._publish, index))
 
+    def _count_on_bar(self, **counts: int) -> None:
+        if self.bar is not None and self.bar.note(**counts):
+            self._draw(self.bar.draw)
+
     def _draw(self, draw: Callable[[], None]) -> None:
         """As an errand of its own, so that a blocked stream holds up no result."""
         self._errands.run(id(self.bar), draw)
@@ -81,17 +85,15 @@ class ResultQueue(AnyThreadReceiver):
                 return
             key = self._unread_keys.setdefault(index, object())
             self._unread.add(key, self._name, errors[0])
-        if self.bar is not None and not isinstance(results, BaseException) and self.bar.note(len(results), len(errors)):
-            self._draw(self.bar.draw_noted)
+        if not isinstance(results, BaseException):
+            self._count_on_bar(finished=len(results), failed=len(errors))
         self.reports.put((index, results))
         self._count_report()
 
     def set_totals(self, tasks: int, items: int) -> None:
         """Call once all the tasks have been made."""
         self._task_count = tasks
-        if self.bar is not None:
-            self.bar.note_total(items)
-            self._draw(self.bar.draw_noted)
+        self._count_on_bar(total=items)
         self._count_report(0)
 
     def _count_report(self, count: int = 1) -> None:
@@ -105,8 +107,7 @@ class ResultQueue(AnyThreadReceiver):
                 self.checkpoint.all_written()
 
     def retried(self) -> None:
-        if self.bar is not None and self.bar.note(retried=1):
-            self._draw(self.bar.draw_noted)
+        self._count_on_bar(retried=1)
 
     def withdrawn(self, task: Task) -> None:
         assert task.index is not None

@@ -198,8 +198,8 @@ class BatchMap:
                 size = window.size_of_piece_at(first)
             if time.perf_counter() > until or self._read - first >= max(16 * size, 1024):
                 break
-        if self._bar is not None and self._items.is_over:
-            self._bar.set_total(self._read)
+        if self._items.is_over:
+            self._count_on_bar(total=self._read)
         if items:
             self._send(Piece(indices, items))
 
@@ -220,8 +220,7 @@ class BatchMap:
                 items.append(item)
             else:
                 self._stored[index] = entry
-        if self._bar is not None:
-            self._bar.advance(len(taken) - (len(items) - before), 0)
+        self._count_on_bar(finished=len(taken) - (len(items) - before))
 
     def _send(self, piece: Piece) -> None:
         with contextlib.suppress(Exception):  # the coordinator tries again, and finds the item at fault
@@ -260,12 +259,14 @@ class BatchMap:
                     del self._unstored[index]
             self._values.update(zip(indices, values, strict=True))
             self._errors.update(errors)
-            if self._bar is not None:
-                retried = self._coordinator.retried
-                if retried > self._retries_shown:
-                    self._bar.count_retry(retried - self._retries_shown)
-                    self._retries_shown = retried
-                self._bar.advance(len(indices) + len(errors), len(errors))
+            retried = self._coordinator.retried - self._retries_shown
+            self._retries_shown += retried
+            self._count_on_bar(finished=len(indices) + len(errors), failed=len(errors), retried=retried)
+
+    def _count_on_bar(self, **counts: int) -> None:
+        if self._bar is not None:
+            self._bar.note(**counts)
+            self._bar.draw()
 
     def _load_stored(self, first: int) -> None:
         """A few at a time, so that resuming does not load them all."""

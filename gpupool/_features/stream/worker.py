@@ -14,16 +14,17 @@ from gpupool._features.stream import ADVANCE, CLOSE, OPEN
 from gpupool._features.stream.random_states import RandomStates
 from gpupool._internals import of_torch
 from gpupool._protocol.messages import Run
-from gpupool._worker.basic_config import BasicConfig
 from gpupool._worker.loop import Worker
+from gpupool._worker.output.capture import OutputCapture
 
 
 class _Paused:
     """What a generator had set when it yielded. Making one takes all that away from the tasks that follow."""
 
-    def __init__(self, outside: of_torch.FunctionModes, basic_config: BasicConfig) -> None:
-        self._basic_config = basic_config
-        self._log_setup = basic_config.set_aside()
+    def __init__(self, outside: of_torch.FunctionModes, capture: OutputCapture) -> None:
+        self._capture = capture
+        self._log_setup = capture.basic_config.set_aside()
+        self._bars_and_figures = capture.sender.set_aside()
         self._settings = watch.snapshot()
         self._folder = folder.current()
         self._output = sys.stdout, sys.stderr
@@ -43,7 +44,8 @@ class _Paused:
         sys.stdout, sys.stderr = self._output
         watch.restore(self._settings)
         if self._log_setup is not None:
-            self._basic_config.put_in_place(self._log_setup)
+            self._capture.basic_config.put_in_place(self._log_setup)
+        self._capture.sender.endings.update(self._bars_and_figures)
 
 
 class _Generators:
@@ -52,7 +54,7 @@ class _Generators:
     def __init__(self, worker: Worker) -> None:
         self._runner = worker.runner
         self._interrupts = worker.interrupts
-        self._basic_config = worker.basic_config
+        self._capture = worker.output
         self._open: dict[int, Iterator[Any]] = {}
         self._paused: dict[int, _Paused] = {}
         self._random_states: dict[int, RandomStates] = {}
@@ -95,7 +97,7 @@ class _Generators:
                 self._drawing = None
                 self._random_states.pop(id).end()
             else:
-                self._paused[id] = _Paused(outside, self._basic_config)
+                self._paused[id] = _Paused(outside, self._capture)
                 self._runner.before_load = self._before_load
 
     def _before_load(self, run: Run) -> None:

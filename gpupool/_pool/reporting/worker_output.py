@@ -13,14 +13,20 @@ from gpupool._protocol.payloads import PICKLE, Payload
 from gpupool._serialize import decode
 
 # The open progress bars, each with a context in which they are off the screen.
-bars: "weakref.WeakKeyDictionary[object, Callable[[], Any]]" = weakref.WeakKeyDictionary()
+bars: "weakref.WeakKeyDictionary[object, Callable[[], contextlib.AbstractContextManager[Any]]]" = (
+    weakref.WeakKeyDictionary()
+)
 # By file, as each module has one, so that the "default" filter shows a warning once for all workers.
 _registries: dict[str, dict[Any, Any]] = {}
 
 
+def bars_hidden() -> contextlib.AbstractContextManager[Any]:
+    hide = next(iter(list(bars.values())), contextlib.nullcontext)
+    return hide()
+
+
 def show(message: Printed | Warned | Logged) -> None:
-    hide_bars = next(iter(list(bars.values())), contextlib.nullcontext)
-    with hide_bars():
+    with bars_hidden():
         if isinstance(message, Printed):
             _print(sys.stderr if message.is_error else sys.stdout, message.text)
             if bars:

@@ -12,6 +12,7 @@ from typing import Any
 import ray
 import torch
 
+from gpupool import _ipython
 from gpupool._code.introspect import script_file
 from gpupool._launch.backend import Backend
 from gpupool._launch.process import Notify
@@ -66,8 +67,10 @@ class RayBackend(Backend):
             indices = [None] * count
             reservations = self._reserve_cpus(count, _count(nodes, "CPU"), machines)
         self.devices = ["cpu" if index is None else f"cuda:{index}" for index in indices]
+        has_ipython = _ipython.shell() is not None
         self.setups = [
-            Setup({}, list(sys.argv), rank, count, index, None, 0, script_file()) for rank, index in enumerate(indices)
+            Setup({}, list(sys.argv), rank, count, index, None, 0, script_file(), has_ipython=has_ipython)
+            for rank, index in enumerate(indices)
         ]
         return reservations
 

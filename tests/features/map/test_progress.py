@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+from gpupool._pool.reporting.progress import ProgressBar
 from tests.support.faults import die, fail_at_first
 from tests.support.gates import eventually
 
@@ -75,3 +76,10 @@ def test_a_workers_prints_do_not_tear_the_bar(new_pool, capfd):
     lines = screen(capfd.readouterr().err)
     assert [line for line in lines if "line" in line] == [f"line {i}" for i in range(5)]
     assert len(lines) == 6
+
+
+def test_a_total_of_nothing_replaces_the_guess(capsys):
+    bar = ProgressBar("guessed", total=9)
+    bar.note(total=0)
+    bar.close()
+    assert screen(capsys.readouterr().err)[-1].startswith("guessed: 0task")

@@ -1,0 +1,66 @@
+"""A worker's `sys.stdout` and `sys.stderr`."""
+
+import io
+import os
+import re
+import threading
+from typing import Any
+
+from gpupool._ids import new_id
+from gpupool._worker.output.sender import Sender
+
+# The part of a first line that later text has been written over.
+_OVERWRITTEN = re.compile(rb"\A[^\n]*\r(?=[^\r\n])")
+
+
+class Lines(io.RawIOBase):
+    """Stands in for stdout or stderr, and sends whole lines. An unfinished one with a carriage return is a bar.
+
+    Its descriptor is the real one, which C code, child processes and forks write to directly.
+    """
+
+    def __init__(self, fd: int, sender: Sender) -> None:
+        self._fd = fd
+        self._sender = sender
+        self.is_error = fd == 2
+        self.name = "<stderr>" if self.is_error else "<stdout>"
+        # By thread: its bar's id and text.
+        self._bars: dict[int, tuple[int, bytearray]] = {}
+
+    def fileno(self) -> int:
+        return self._fd
+
+    def writable(self) -> bool:
+        return True
+
+    def close(self) -> None:
+        """A task that closes its output does not close the next one's."""
+
+    def write(self, data: Any) -> int:
+        sender = self._sender
+        if sender.is_in_fork:
+            return os.write(self._fd, data)
+        sender.wait_while_held()
+        thread = threading.get_ident()
+        bar, text = self._bars.pop(thread, (0, None))
+        text = text or sender.partial.pop((self.is_error, thread), None) or bytearray()
+        start = 0 if bar else len(text)
+        text += bytes(data)
+        if end := text.rfind(b"\n", start) + 1:
+            lines, text, start = bytes(text[:end]), text[end:], 0
+            if bar:
+                sender.erase(bar)
+                bar, lines = 0, _OVERWRITTEN.sub(b"", lines)
+            sender.print(self.is_error, lines.decode(errors="replace"))
+        if bar or text.find(b"\r", start) >= 0:
+            self._draw(thread, bar or new_id(), _OVERWRITTEN.sub(b"", text))
+        elif text:
+            sender.partial[self.is_error, thread] = text
+        return len(data)
+
+    def _draw(self, thread: int, bar: int, text: bytes) -> None:
+        def forget() -> None:
+            self._bars.pop(thread, None)
+
+        self._bars[thread] = bar, bytearray(text)
+        self._sender.draw(bar, self.is_error, text.rstrip(b"\r").decode(errors="replace"), forget)

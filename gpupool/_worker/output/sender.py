@@ -1,0 +1,87 @@
+"""The one way by which a task's output leaves its worker."""
+
+import threading
+import time
+from collections.abc import Callable, Hashable
+
+from gpupool._os import forks
+from gpupool._protocol.messages import Printed, Redrawn
+from gpupool._protocol.wire_format import Message
+from gpupool._worker.interrupts import Interrupts
+from gpupool._worker.outbox import Outbox
+
+# While output is held, the flag is read again after this long.
+_SECONDS_HELD = 0.002
+# What is to be done when a task ends, by what it is for.
+Endings = dict[Hashable, Callable[[], None]]
+
+
+class Sender:
+    """Sends output as the running task's, and knows what that task has left unfinished. Any thread may use it."""
+
+    def __init__(self, outbox: Outbox, interrupts: Interrupts) -> None:
+        self._outbox = outbox
+        self._interrupts = interrupts
+        self._pid = forks.pid
+        # The start of a line, by whether it is for stderr, and by thread.
+        self.partial: dict[tuple[bool, int], bytearray] = {}
+        # For bars and figures, which a stream keeps from one item to the next.
+        self.endings: Endings = {}
+
+    @property
+    def ticket(self) -> int:
+        return self._interrupts.ticket
+
+    @property
+    def is_in_fork(self) -> bool:
+        """A process that the task has forked has no channel to the caller."""
+        return forks.pid != self._pid
+
+    def send(self, message: Message) -> None:
+        with self._interrupts.held_off():  # half a message would end the channel
+            self._outbox.put(message)
+            self._outbox.flush()
+
+    def wait_while_held(self) -> None:
+        """As a write to a full pipe would: it is running time, and an interrupt ends it.
+
+        A task that has been interrupted may print its way out.
+        """
+        while self._interrupts.status_page.holds_output:
+            if self._interrupts.wanted and threading.current_thread() is threading.main_thread():
+                return
+            time.sleep(_SECONDS_HELD)
+
+    def print(self, is_error: bool, lines: str) -> None:
+        self.send(Printed(self.ticket, is_error, lines))
+
+    def draw(self, bar: int, is_error: bool, text: str, on_end: Callable[[], None]) -> None:
+        """Show `text` in place of the bar's last. If the task ends first, it stays as a line, and `on_end` is told."""
+
+        def leave() -> None:
+            on_end()
+            self.erase(bar)
+            if text.strip():
+                self.print(is_error, text + "\n")
+
+        self.endings[bar] = leave
+        self.send(Redrawn(self.ticket, bar, is_error, text))
+
+    def erase(self, bar: int) -> None:
+        self.send(Redrawn(self.ticket, bar, False, ""))
+        self.endings.pop(bar, None)
+
+    def end_lines(self) -> None:
+        while self.partial:
+            (is_error, _), text = self.partial.popitem()
+            self.print(is_error, text.decode(errors="replace") + "\n")
+
+    def end_task(self) -> None:
+        self.end_lines()
+        for end in self.set_aside().values():
+            end()
+
+    def set_aside(self) -> Endings:
+        """They will not be done until they are put back in `endings`."""
+        endings, self.endings = self.endings, {}
+        return endings
