@@ -117,6 +117,7 @@ class Submitter:
                 "leave out one of the two"
             )
         self._pool.check_open()
+        self._pool.make_log_dir(self._task_options)
         return Map(self._pool, fn, iterables, options).results(self)
 
     def options(

@@ -42,6 +42,9 @@ class Backend(abc.ABC):
         """See `encode.pack_later`."""
         return self.pack(value)
 
+    def mark_folder(self, folder: str) -> None:  # noqa: B027
+        """Let workers on other machines tell whether they see this folder. Any thread may ask."""
+
     @abc.abstractmethod
     def rendezvous(self, until: contextlib.ExitStack) -> str | tuple[str, int]:
         """A fresh store for a `torch.distributed` group: a file's path, or a host and port. `until` removes it."""

@@ -311,7 +311,9 @@ class Dispatcher:
         return True
 
     def fail_or_retry(self, rank: int, task: Task, error: BaseException) -> None:
-        if not self.retry(rank, task):
+        if self.retry(rank, task):
+            task.end_log_with(error)
+        else:
             task.fail(error)
 
     def give_up(self, rank: int, cause: Cause) -> None:

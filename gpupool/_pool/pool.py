@@ -19,6 +19,7 @@ from gpupool._options import Options, TaskOptions
 from gpupool._os import ctrl_c, forks, machine, platform
 from gpupool._pool.dispatcher import everything
 from gpupool._pool.future import TaskFuture
+from gpupool._pool.reporting import task_logs
 from gpupool._pool.supervisor import Supervisor, WorkerSettings
 from gpupool._pool.task import ResultReceiver, Task, TaskSource, TaskWithOptions
 from gpupool._pool.trace_buffer import TraceBuffer
@@ -91,6 +92,11 @@ class Pool:
             what = "interpreter shutdown" if _exiting else "shutdown"
             raise RuntimeError(f"cannot schedule new futures after {what}")
 
+    def make_log_dir(self, options: TaskOptions | None) -> None:
+        if options is not None and options.log_dir is not None:
+            task_logs.make_folder(options.log_dir)
+            self.backend.mark_folder(options.log_dir)
+
     def submit(
         self, function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], options: TaskOptions | None
     ) -> TaskFuture[Any]:
@@ -109,6 +115,7 @@ class Pool:
             if options is None:
                 task = future.task = Task(call, [item], future, self.retries)
             else:
+                self.make_log_dir(options)
                 task = future.task = TaskWithOptions(call, [item], future, options)
             self.post(task)
         return future

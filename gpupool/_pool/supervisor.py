@@ -33,6 +33,8 @@ from gpupool._pool.mailbox import Mailbox
 from gpupool._pool.reporting import displays, worker_output
 from gpupool._pool.reporting.history import HistoryLog
 from gpupool._pool.reporting.output_queue import OutputQueue
+from gpupool._pool.reporting.task_logs import TaskLog
+from gpupool._pool.task import Task
 from gpupool._pool.trace_buffer import TraceBuffer
 from gpupool._pool.worker_handle import WorkerHandle
 from gpupool._protocol.messages import (
@@ -42,6 +44,7 @@ from gpupool._protocol.messages import (
     Done,
     Failed,
     Logged,
+    LogOpened,
     ModelOnCPU,
     NoRoom,
     Notice,
@@ -372,6 +375,10 @@ class Supervisor:
                 worker.has_drawn = True
             case Displayed(ticket=ticket, text=text):
                 self._add_output(worker, ticket, functools.partial(displays.show, message), len(text))
+            case LogOpened(ticket, path):
+                if task := worker.tasks.get(ticket):
+                    task.log = TaskLog(path, worker.output)
+                    self._wait_for_output(task, worker.output, 0)
             case Notice(ticket, key, text, if_repeated):
                 if if_repeated is not None and if_repeated not in self._noticed_once:
                     self._noticed_once.append(if_repeated)
@@ -402,11 +409,14 @@ class Supervisor:
         mark = output.add(functools.partial(worker.variables_of(ticket).copy().run, show), nbytes)
         task = worker.tasks.get(ticket)
         if task is not None:
-            task.output = output
-            task.output_mark = mark
-            task.on_failure = self._delivery.deliver_failure
+            self._wait_for_output(task, output, mark)
         if task is None or task.action is not None:
             output.features_mark = mark
+
+    def _wait_for_output(self, task: Task, output: OutputQueue, mark: int) -> None:
+        task.output = output
+        task.output_mark = mark
+        task.on_failure = self._delivery.deliver_failure
 
     def _hold_output(self, rank: int, is_on: bool) -> None:
         if worker := self.workers.get(rank):

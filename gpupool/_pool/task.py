@@ -7,6 +7,7 @@ from typing import Any, Protocol
 from gpupool._code.caller.encoder import Call
 from gpupool._options import TaskOptions
 from gpupool._pool.reporting.output_queue import OutputQueue
+from gpupool._pool.reporting.task_logs import TaskLog
 from gpupool._protocol.messages import Label
 from gpupool._protocol.status_page import StatusPage
 from gpupool._scheduler.model import Schedulable
@@ -91,6 +92,7 @@ class Task(Schedulable):
     # Only a `TaskWithOptions` has these.
     options: TaskOptions | None = None
     label: Label | None = None
+    log: TaskLog | None = None
     # These two are set with `output`: the mark of its last output there, and what delivers a failure behind that.
     output_mark: int
     on_failure: Callable[["Task", Results], None]
@@ -154,7 +156,13 @@ class Task(Schedulable):
             self.is_over = True
             self.receiver.settle(self, results)
 
+    def end_log_with(self, error: BaseException) -> None:
+        if self.log is not None:
+            self.output_mark = self.log.end_with(error)
+
     def fail(self, error: BaseException) -> None:
+        if not self.is_over:
+            self.end_log_with(error)
         results: Results = [(None, error)] * len(self.items)
         if self.output is None or self.is_over or not self.failure_may_wait:
             self.end(results)

@@ -91,6 +91,8 @@ class Setup(NamedTuple):
     # On another machine than the caller's: the address and key of the server that has the caller's modules, and the
     # rank to ask it as.
     module_server: tuple[str, bytes, int] | None = None
+    # There too: the name of the file by which it knows a folder for the caller's, and not just one of the same path.
+    folder_mark: str | None = None
 
 
 @message
@@ -272,6 +274,14 @@ class Displayed(NamedTuple):
     clears: bool
     # The call's keyword arguments, as JSON.
     text: str
+
+
+@message
+class LogOpened(NamedTuple):
+    """What a task with a `log_dir` writes from now on goes to this file."""
+
+    ticket: int
+    path: str
 
 
 @message

@@ -4,6 +4,7 @@ Whatever can be done before the kernels end is, since after that the GPU stands 
 """
 
 import time
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
@@ -52,6 +53,8 @@ class Completion:
         self._context = context
         # True if any item of this task ran out of memory. The runner clears it.
         self.out_of_memory = False
+        # Told of each item's exception before it is packed.
+        self.on_error: Callable[[BaseException], None] = lambda error: None
 
     def complete(self, run: Run, index: int, value: Any, error: BaseException | None) -> Outcome:
         """The item at `index` has returned `value`, or raised `error`."""
@@ -128,6 +131,7 @@ class Completion:
         if is_out_of_memory(error):
             self.out_of_memory = True
         tracebacks.annotate(error)
+        self.on_error(error)
         text = tracebacks.format_traceback(error)
         try:
             payload = self._transfers.pack(error, "the exception", background=False)

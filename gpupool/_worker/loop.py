@@ -25,6 +25,8 @@ from gpupool._worker.interrupts import Interrupts
 from gpupool._worker.outbox import Outbox
 from gpupool._worker.output import displays
 from gpupool._worker.output.capture import OutputCapture
+from gpupool._worker.output.labels import Labels
+from gpupool._worker.output.log_files import LogFiles
 from gpupool._worker.runner import Runner
 
 # How long an idle worker holds the device's copy of its last result, rather than stop to wait for its download.
@@ -73,7 +75,8 @@ class Worker:
         self.transfers = Transfers(device, self.outbox.put, ByReference.NONE if is_remote else ByReference.OWN)
         self.definitions = DefinitionStore(self.transfers.fetch, device.torch_device)
         self._inbox = Inbox(channel, self.transfers)
-        self.runner = Runner(self.transfers, self.definitions, interrupts, self._inbox, self.outbox, is_remote)
+        labels = Labels(self.output.sender, LogFiles(setup.folder_mark))
+        self.runner = Runner(self.transfers, self.definitions, interrupts, self._inbox, self.outbox, labels, is_remote)
         self._garbage = Garbage(device)
 
         # By type, for the messages that wait until no task is running.

@@ -30,6 +30,7 @@ from gpupool._worker.inbox import Inbox
 from gpupool._worker.interrupts import Interrupt, Interrupts
 from gpupool._worker.loads import LoadClock
 from gpupool._worker.outbox import Outbox
+from gpupool._worker.output.labels import Labels
 from gpupool._worker.subprocesses import TOO_SHORT_TO_START_ONE, Subprocesses
 from gpupool._worker.timing import TaskTimer
 
@@ -54,6 +55,7 @@ class Runner:
         interrupts: Interrupts,
         inbox: Inbox,
         outbox: Outbox,
+        labels: Labels,
         is_remote: bool,
     ) -> None:
         self._transfers = transfers
@@ -61,10 +63,12 @@ class Runner:
         self._interrupts = interrupts
         self._inbox = inbox
         self._outbox = outbox
+        self._labels = labels
         self._pid = forks.pid
         self.context = TaskContext(Reloader(on_lost=definitions.unbind), is_remote)
         self.timer = TaskTimer(transfers.device, outbox)
         self.completion = Completion(transfers, inbox, outbox, self.timer, interrupts, self.context)
+        self.completion.on_error = labels.on_error
         self._subprocesses = Subprocesses(self.timer)
         interrupts.on_interrupt = self._subprocesses.terminate
         per_worker.around_load += [LoadClock(interrupts.status_page).paused, self._subprocesses.lasting]
@@ -165,6 +169,8 @@ class Runner:
                         self._prefetch(run.items[index + 1], run)
                 elif waiting and (ahead := waiting[0].items[0].buffers) and (ahead[0].nbytes >= LARGE or ahead[1:]):
                     self._prefetch(waiting[0].items[0], waiting[0])
+                if run.label:
+                    self._labels.begin(run.label, index)
                 interrupts.allow()
                 function, args, kwargs = self.load(run, item, value, memory)
                 del value, memory  # so that the task can free an argument that it has finished with

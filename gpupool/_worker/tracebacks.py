@@ -48,6 +48,11 @@ def annotate(error: BaseException) -> None:
             note = by_name
         else:
             return
+        add_note(error, note)
+
+
+def add_note(error: BaseException, note: str) -> None:
+    with contextlib.suppress(Exception):
         error.__notes__ = [*getattr(error, "__notes__", ()), note]
 
 

@@ -293,3 +293,16 @@ def test_a_long_map_leaves_the_caller_and_the_hosts_as_it_found_them(pool):
     assert descriptors() <= ours
     eventually(lambda: stored_bytes() < MB, "the store to empty")
     assert len(ray._private.worker.global_worker.core_worker.get_all_reference_counts()) < 50
+
+
+def test_a_node_that_does_not_see_the_callers_log_dir_says_so(new_pool, gate, tmp_path):
+    executor = new_pool()
+    executor.submit(gate.hold)
+    future = executor.options(log_dir=tmp_path / "logs").submit(print, "lost")
+    # The node has a folder of that path, but it is another.
+    (tmp_path / "logs").rename(tmp_path / "the caller's")
+    (tmp_path / "logs").mkdir()
+    gate.open()
+    with pytest.raises(GPUPoolError, match="does not see the caller's log_dir"):
+        future.result()
+    assert os.listdir(tmp_path / "logs") == []

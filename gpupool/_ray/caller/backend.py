@@ -5,8 +5,10 @@ import contextlib
 import math
 import socket
 import sys
+import uuid
 import weakref
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import ray
@@ -43,6 +45,8 @@ class RayBackend(Backend):
         self._session = Session(address)
         self._preload = options.preload
         self._store = ObjectStore(self._session)
+        self._folder_mark = f".gpupool-{uuid.uuid4().hex}"
+        self._marks: set[Path] = set()
         self._processes: weakref.WeakSet[RemoteProcess] = weakref.WeakSet()
         try:
             self._reservations = self._reserve(None if devices is None else str(devices), options)
@@ -67,11 +71,11 @@ class RayBackend(Backend):
             indices = [None] * count
             reservations = self._reserve_cpus(count, _count(nodes, "CPU"), machines)
         self.devices = ["cpu" if index is None else f"cuda:{index}" for index in indices]
-        has_ipython = _ipython.shell() is not None
-        self.setups = [
-            Setup({}, list(sys.argv), rank, count, index, None, 0, script_file(), has_ipython=has_ipython)
-            for rank, index in enumerate(indices)
+        setups = [
+            Setup({}, list(sys.argv), rank, count, index, None, 0, script_file()) for rank, index in enumerate(indices)
         ]
+        has_ipython = _ipython.shell() is not None
+        self.setups = [setup._replace(has_ipython=has_ipython, folder_mark=self._folder_mark) for setup in setups]
         return reservations
 
     def _reserve_gpus(self, indices: list[int]) -> list[Reservation]:
@@ -103,6 +107,11 @@ class RayBackend(Backend):
     def pack(self, value: encode.Unpacked) -> encode.OutgoingPayload:
         return self._store.pack(value)
 
+    def mark_folder(self, folder: str) -> None:
+        mark = Path(folder, self._folder_mark)
+        self._marks.add(mark)
+        mark.touch()
+
     def rendezvous(self, until: contextlib.ExitStack) -> tuple[str, int]:
         """On the one address that Ray uses. Left to itself, a `TCPStore` listens on all."""
         with self._session.in_use():
@@ -125,5 +134,8 @@ class RayBackend(Backend):
             reservation.close()
         for process in list(self._processes):
             process.thread.join(_SECONDS_TO_CLOSE)
+        for mark in list(self._marks):
+            with contextlib.suppress(OSError):
+                mark.unlink()
         self._store.close()
         self._session.close()

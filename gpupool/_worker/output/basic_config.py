@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from gpupool._code.worker.task_context import TaskContext
+from gpupool._worker.output.sender import Sender
 
 
 def file_of(handler: logging.Handler) -> str:
@@ -31,8 +32,9 @@ class BasicConfig:
     As in a plain loop, it does nothing where logging is already set up, in either process, unless it names a new file.
     """
 
-    def __init__(self, forwarder: logging.Handler, get_context: Callable[[], TaskContext]) -> None:
+    def __init__(self, forwarder: logging.Handler, sender: Sender, get_context: Callable[[], TaskContext]) -> None:
         self._forwarder = forwarder
+        self._sender = sender
         self._get_context = get_context
         self._real = logging.basicConfig
         self._files_opened: set[str] = set()
@@ -72,7 +74,8 @@ class BasicConfig:
         if context.settings.is_loading:  # by a module that has already done so in the caller
             return
         file = os.path.abspath(options["filename"]) if options.get("filename") else None
-        if not (options.get("force") or self._is_needed(file, options, context.log_files)):
+        callers_files = [] if self._sender.has_log else context.log_files  # those that get this task's records
+        if not (options.get("force") or self._is_needed(file, options, callers_files)):
             return
         self.undo()  # several items of a map may run as one task, each with a file of its own
         if file in self._files_opened or file in context.log_files:

@@ -21,6 +21,10 @@ from gpupool._worker.output.basic_config import BasicConfig, file_of
 from gpupool._worker.output.lines import Lines
 from gpupool._worker.output.sender import Sender
 
+_LOG_FORMAT = logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s")
+# The types of handler that write to a standard stream.
+_PRINTING_HANDLERS = {"StreamHandler", "RichHandler"}
+
 
 class _Handler(logging.Handler):
     """On the root logger. It sends each record's fields, and the worker's own handlers that have had it."""
@@ -82,7 +86,7 @@ class OutputCapture:
             with contextlib.suppress(ValueError):
                 warnings.filters.remove(("ignore", None, category, None, 0))  # type: ignore[attr-defined]
         self._handler = _Handler(self._log)
-        self.basic_config = BasicConfig(self._handler, get_context)
+        self.basic_config = BasicConfig(self._handler, sender, get_context)
         self.keep()
 
     def keep(self) -> None:
@@ -113,19 +117,24 @@ class OutputCapture:
             of_python.forget_shown_warnings()
 
     def _warn(self, message: Any, category: type[Warning], filename: str, lineno: int, *rest: Any, **more: Any) -> None:
-        if self.sender.is_in_fork:
+        self._warned = True
+        if self.sender.has_log or self.sender.is_in_fork:
             self._show_here(message, category, filename, lineno, *rest, **more)
             return
         self.sender.wait_while_held()
-        self._warned = True
         kind = b""
         with contextlib.suppress(Exception):
             kind = PickledValue(category, "a warning").data
         self.sender.send(Warned(self.sender.ticket, kind, str(message), filename, lineno, _module_of(filename)))
 
     def _log(self, record: dict[str, Any], handled: list[tuple[str, str, str]]) -> None:
-        if not self.sender.is_in_fork:
-            self.sender.wait_while_held()
-            self.sender.send(Logged(self.sender.ticket, record, handled))
+        sender = self.sender
+        if sender.has_log:
+            if not any(kind in _PRINTING_HANDLERS for _, kind, _ in handled):
+                sender.print(True, _LOG_FORMAT.format(logging.makeLogRecord(record)) + "\n")
+        elif not sender.is_in_fork:
+            sender.wait_while_held()
+            record["msg"] = sender.with_prefix(record["msg"])
+            sender.send(Logged(sender.ticket, record, handled))
         elif not handled:
             print(record["msg"], file=sys.stderr)

@@ -38,7 +38,7 @@ class Lines(io.RawIOBase):
 
     def write(self, data: Any) -> int:
         sender = self._sender
-        if sender.is_in_fork:
+        if sender.has_log or sender.is_in_fork:
             return os.write(self._fd, data)
         sender.wait_while_held()
         thread = threading.get_ident()

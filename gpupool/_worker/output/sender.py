@@ -1,17 +1,22 @@
-"""The one way by which a task's output leaves its worker."""
+"""The one way by which a task's output leaves its worker: for the caller, or for the task's log."""
 
+import contextlib
+import os
+import re
 import threading
 import time
 from collections.abc import Callable, Hashable
 
 from gpupool._os import forks
-from gpupool._protocol.messages import Printed, Redrawn
+from gpupool._protocol.messages import SECONDS_BETWEEN_BAR_LINES, Printed, Redrawn
 from gpupool._protocol.wire_format import Message
 from gpupool._worker.interrupts import Interrupts
 from gpupool._worker.outbox import Outbox
 
 # While output is held, the flag is read again after this long.
 _SECONDS_HELD = 0.002
+# Where a line begins, or begins again.
+_LINE_START = re.compile(r"(?:\A|(?<=\n)|(?<=\r)(?![\r\n]))(?!\Z)")
 # What is to be done when a task ends, by what it is for.
 Endings = dict[Hashable, Callable[[], None]]
 
@@ -25,8 +30,14 @@ class Sender:
         self._pid = forks.pid
         # The start of a line, by whether it is for stderr, and by thread.
         self.partial: dict[tuple[bool, int], bytearray] = {}
-        # For bars and figures, which a stream keeps from one item to the next.
+        # The last is done first. A stream keeps these from one item to the next.
         self.endings: Endings = {}
+        # What stands before each of the task's lines.
+        self.prefix = ""
+        # Whether descriptors 1 and 2 lead to the task's log.
+        self.has_log = False
+        # By bar, when it was last written there, or else first drawn.
+        self._logged_at: dict[int, float] = {}
 
     @property
     def ticket(self) -> int:
@@ -47,13 +58,21 @@ class Sender:
 
         A task that has been interrupted may print its way out.
         """
-        while self._interrupts.status_page.holds_output:
+        while self._interrupts.status_page.holds_output and not self.has_log:
             if self._interrupts.wanted and threading.current_thread() is threading.main_thread():
                 return
             time.sleep(_SECONDS_HELD)
 
+    def with_prefix(self, lines: str) -> str:
+        prefix = self.prefix
+        return _LINE_START.sub(lambda _: prefix, lines) if prefix else lines
+
     def print(self, is_error: bool, lines: str) -> None:
-        self.send(Printed(self.ticket, is_error, lines))
+        if self.has_log:
+            with contextlib.suppress(OSError):  # a full disk costs a bar or a record, not the worker
+                os.write(2 if is_error else 1, lines.encode(errors="backslashreplace"))
+        else:
+            self.send(Printed(self.ticket, is_error, self.with_prefix(lines)))
 
     def draw(self, bar: int, is_error: bool, text: str, on_end: Callable[[], None]) -> None:
         """Show `text` in place of the bar's last. If the task ends first, it stays as a line, and `on_end` is told."""
@@ -65,10 +84,16 @@ class Sender:
                 self.print(is_error, text + "\n")
 
         self.endings[bar] = leave
-        self.send(Redrawn(self.ticket, bar, is_error, text))
+        now = time.monotonic()
+        if not self.has_log:
+            self.send(Redrawn(self.ticket, bar, is_error, self.prefix + text if text.strip() else ""))
+        elif now >= self._logged_at.setdefault(bar, now) + SECONDS_BETWEEN_BAR_LINES:
+            self._logged_at[bar] = now
+            self.print(is_error, text + "\n")
 
     def erase(self, bar: int) -> None:
-        self.send(Redrawn(self.ticket, bar, False, ""))
+        if self._logged_at.pop(bar, None) is None:
+            self.send(Redrawn(self.ticket, bar, False, ""))
         self.endings.pop(bar, None)
 
     def end_lines(self) -> None:
@@ -78,7 +103,7 @@ class Sender:
 
     def end_task(self) -> None:
         self.end_lines()
-        for end in self.set_aside().values():
+        for end in reversed(self.set_aside().values()):
             end()
 
     def set_aside(self) -> Endings:
