@@ -154,7 +154,8 @@ class Run(NamedTuple):
     @staticmethod
     def restore(flat: Flat) -> "Run":
         _, fields, items = flat
-        return make(Run, (*fields, [*map(payloads.restore, items)]))
+        items = [payloads.restore(items[0])] if len(items) == 1 else [*map(payloads.restore, items)]
+        return make(Run, (*fields, items))
 
 
 @message

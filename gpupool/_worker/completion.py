@@ -13,6 +13,8 @@ from gpupool._code.worker.task_context import TaskContext
 from gpupool._device.transfers import WORTH_OVERLAPPING, Transfers
 from gpupool._errors import TransferError, is_out_of_memory, summarise
 from gpupool._protocol.messages import COMPUTE, DOWNLOAD, ContextLost, Notice, Outcome, Run
+from gpupool._protocol.payloads import PLAIN, Payload, make
+from gpupool._serialize.encode import ATOMS
 from gpupool._worker import tracebacks
 from gpupool._worker.inbox import Inbox
 from gpupool._worker.interrupts import Interrupts
@@ -73,6 +75,9 @@ class Completion:
         if is_last:
             self._interrupts.stop_clock(now)
         if outcome is None:
+            if error is None and type(value) in ATOMS:  # nothing to copy, and so nothing to time
+                self._transfers.download = None
+                return make(Payload, (PLAIN, value, (), ())), None
             outcome = self._pack_result(value, is_last) if error is None else self._pack_error(error)
         timer.lap(DOWNLOAD if self._transfers.download is None else None)
         return outcome

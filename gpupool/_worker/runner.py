@@ -162,7 +162,7 @@ class Runner:
                         del read_only
                     else:
                         memory = self._transfers.fetch(item, borrowed)
-                    if self.timer.is_tracing:
+                    if self._transfers.device.timeline is not None:
                         self.timer.lap(UPLOAD)
                 if index + 1 < len(run.items):
                     if run.items[index + 1].buffers:

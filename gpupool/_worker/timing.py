@@ -24,7 +24,6 @@ class TaskTimer:
         self.began = 0.0
         self.lap_ended = 0.0
         self._last_ended = float("-inf")
-        self.is_tracing = False
         self._last_function: int | None = None
         # The running task's seconds.
         self._computing = 0.0
@@ -34,13 +33,15 @@ class TaskTimer:
 
     def begin(self, run: Run) -> float:
         """Returns the time."""
-        self.lap_ended = self.began = time.perf_counter()
-        gap = self.began - self._last_ended
-        same_map = run.function is not None and run.function == self._last_function and self._last_ended > 0
-        self._starved = gap if same_map or gap < _LONGEST_GAP_IN_A_JOB else 0.0
+        now = self.lap_ended = self.began = time.perf_counter()
+        gap = now - self._last_ended
+        self._starved = gap if gap < _LONGEST_GAP_IN_A_JOB or self._goes_on_with_map(run) else 0.0
         self._computing = 0.0
         self._last_function = run.function
-        return self.began
+        return now
+
+    def _goes_on_with_map(self, run: Run) -> bool:
+        return run.function is not None and run.function == self._last_function and self._last_ended > 0
 
     def lap(self, lane: int | None) -> float:
         """All since the last lap was spent in `lane`. None is copying that the device reports itself.
@@ -50,7 +51,7 @@ class TaskTimer:
         now = time.perf_counter()
         if lane == COMPUTE:
             self._computing += now - self.lap_ended
-        if self.is_tracing and lane is not None and self._device.timeline is not None:
+        if self._device.timeline is not None and lane is not None:
             self._device.timeline.append((lane, self.lap_ended, now))
         self.lap_ended = now
         return now
@@ -89,7 +90,6 @@ class TaskTimer:
         if not is_on:
             self._device.synchronize()
             self._report(0, is_last=True)
-        self.is_tracing = is_on
         self._device.timeline = [] if is_on else None
 
     def _report(self, ticket: int, is_last: bool) -> None:
