@@ -40,7 +40,13 @@ def git_url(folder):
 def test_it_installs_and_runs_a_pool(source, tmp_path):
     target = tmp_path / "installed"
     pip("install", "--target", target, source(tmp_path))
-    assert [path.name for path in target.iterdir() if path.suffix != ".dist-info"] == ["gpupool"]
+    assert {path.name for path in target.iterdir() if path.suffix != ".dist-info"} == {
+        "bin",
+        "gpupool",
+        "hydra_plugins",
+    }
+    # Other packages share that namespace, which an `__init__.py` would close to them.
+    assert [path.name for path in (target / "hydra_plugins").iterdir()] == ["gpupool_launcher"]
     assert (target / "gpupool/py.typed").exists()
     totals, *files = run_script(tmp_path, SCRIPT, PYTHONPATH=str(target)).stdout.splitlines()
     assert totals == "[100000, 100000]"
