@@ -4,6 +4,7 @@
 """
 
 import functools
+import os
 import sys
 import types
 from typing import Any
@@ -20,6 +21,9 @@ _ADVICE = (
 
 
 def install() -> None:
+    # Ray names its own debugger there, which works only in Ray's processes.
+    if os.environ.get("PYTHONBREAKPOINT", "").startswith("ray."):
+        del os.environ["PYTHONBREAKPOINT"]
     after_import("pdb", lambda pdb: _refuse_to_stop(pdb.Pdb))
 
 

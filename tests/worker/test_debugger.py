@@ -26,6 +26,7 @@ def test_it_says_where_it_is_and_how_to_debug_in_the_caller(solo, capsys, task):
     assert capsys.readouterr() == ("", "")
 
 
+@pytest.mark.also_ray
 def test_it_is_passed_when_breakpoints_are_off(new_pool, monkeypatch):
     monkeypatch.setenv("PYTHONBREAKPOINT", "0")
     assert new_pool().submit(with_builtin).result() == "passed"

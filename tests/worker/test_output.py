@@ -131,6 +131,13 @@ def test_a_log_record_keeps_its_traceback_and_extras_even_with_arguments_that_do
     assert "holding <unlocked" in caplog.text and "KeyError: 'missing'" in caplog.text
 
 
+def test_a_handler_that_a_preloaded_module_made_writes_to_the_callers_stream(new_pool, new_module):
+    name = new_module("import logging; logging.getLogger(__name__).addHandler(logging.StreamHandler())").name
+    with contextlib.redirect_stderr(io.StringIO()) as stream:
+        new_pool(preload=[name]).submit(lambda: logging.getLogger(name).warning("early")).result()
+    assert stream.getvalue() == "early\n"
+
+
 def test_a_task_cannot_silence_the_next(solo, capsys, caplog):
     def silence():
         sys.stdout = None

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import math
+import os
 import socket
 import sys
 import uuid
@@ -42,6 +43,8 @@ class RayBackend(Backend):
     def __init__(self, address: str | None, devices: Any, options: Options) -> None:
         if devices is not None and (not isinstance(devices, str | torch.device) or str(devices) not in ("cuda", "cpu")):
             raise ValueError(f"Ray chooses the GPUs, so devices is 'cuda' or 'cpu', not {devices!r}. Use max_workers")
+        # Workers have their node's variables, but Ray overwrites this one, there and here.
+        self._environment = {name: os.environ[name] for name in ["PYTHONBREAKPOINT"] if name in os.environ}
         self._session = Session(address)
         self._preload = options.preload
         self._store = ObjectStore(self._session)
@@ -72,7 +75,8 @@ class RayBackend(Backend):
             reservations = self._reserve_cpus(count, _count(nodes, "CPU"), machines)
         self.devices = ["cpu" if index is None else f"cuda:{index}" for index in indices]
         setups = [
-            Setup({}, list(sys.argv), rank, count, index, None, 0, script_file()) for rank, index in enumerate(indices)
+            Setup(self._environment, list(sys.argv), rank, count, index, None, 0, script_file())
+            for rank, index in enumerate(indices)
         ]
         has_ipython = _ipython.shell() is not None
         self.setups = [setup._replace(has_ipython=has_ipython, folder_mark=self._folder_mark) for setup in setups]

@@ -60,7 +60,7 @@ class DeviceActor:
     def start(self, key: int, setup: Setup) -> str:
         """Start a worker. The other calls name the worker by `key`. Returns this node's address."""
         setup = setup._replace(
-            environment=self._launcher.environment,
+            environment=self._launcher.environment | setup.environment,
             threads=self._threads,
             max_pinned=self._max_pinned,
             module_server=(self._module_server.address, self._module_server.key, setup.rank),

@@ -69,15 +69,25 @@ def _module_of(file: str) -> str:
     return str(frame.f_globals.get("__name__")) if frame else file
 
 
+def _move_handlers(old_stdout: object, old_stderr: object) -> None:
+    """Libraries that were imported earlier, as torch is and by `preload`, have given their handlers those streams."""
+    for logger in [logging.root, *logging.root.manager.loggerDict.values()]:
+        for handler in getattr(logger, "handlers", ()):
+            if isinstance(handler, logging.StreamHandler) and handler.stream in (old_stdout, old_stderr):
+                handler.setStream(sys.stdout if handler.stream is old_stdout else sys.stderr)
+
+
 class OutputCapture:
     """Takes over this process's standard streams, warnings and root logger, for the rest of its life."""
 
     def __init__(self, outbox: Outbox, interrupts: Interrupts, get_context: Callable[[], TaskContext]) -> None:
         self.sender = sender = Sender(outbox, interrupts)
         self._warned = False
+        originals = sys.stdout, sys.stderr
         sys.stdout, sys.stderr = (
             io.TextIOWrapper(Lines(fd, sender), "utf-8", "backslashreplace", "\n", write_through=True) for fd in (1, 2)
         )
+        _move_handlers(*originals)
         bars.install(sender)
         self._show_here = warnings.showwarning
         warnings.showwarning = self._warn
