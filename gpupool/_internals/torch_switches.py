@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from gpupool._internals import torch_setters
 from gpupool._internals.switches import Library, Probe, Switch, entry, probe
 
 _torch: Any = torch
@@ -48,11 +49,15 @@ def _process_modes() -> Iterator[_Row]:
     row = functools.partial(_row, is_mode=True)
     yield row("default_dtype", torch.float32, torch.get_default_dtype, torch.set_default_dtype)
     yield row("deterministic", False, is_on, lambda on: write(on, warn_only=only_warns()))
-    yield row("cudnn.deterministic", False, _C._get_cudnn_deterministic, _C._set_cudnn_deterministic)
     row = functools.partial(row, decides_results=False)
     yield row("deterministic.warn_only", False, only_warns, lambda on: write(is_on(), warn_only=on))
     yield row("detect_anomaly", False, torch.is_anomaly_enabled, torch.set_anomaly_enabled)
-    yield row("cudnn.benchmark", False, _C._get_cudnn_benchmark, _C._set_cudnn_benchmark)
+
+
+def _cudnn_modes() -> Iterator[_Row]:
+    row = functools.partial(_row, is_mode=True)
+    yield row("cudnn.deterministic", False, _C._get_cudnn_deterministic, _C._set_cudnn_deterministic)
+    yield row("cudnn.benchmark", False, _C._get_cudnn_benchmark, _C._set_cudnn_benchmark, decides_results=False)
 
 
 def _older_precision(name: str, default: Any, read: Callable[[], Any], write: Callable[[Any], object]) -> _Row:
@@ -115,14 +120,16 @@ def _backends() -> Iterator[_Row]:
             yield _row(name, default, getattr(_C, f"_get_{getter}"), getattr(_C, f"_set_{setter}"))
     yield _reduction("fp16")
     yield _reduction("bf16")
-    if hasattr(_C, "_get_sdp_priority_order"):
-        order = _AttentionOrder()
-        yield Switch("torch.sdp.priority", None, order.read, order.write), probe(_C._get_sdp_priority_order)
 
     x86, onednn, none = 4, 3, 0
     engine = next((engine for engine in (x86, onednn) if engine in _C._supported_qengines()), none)
     yield _row("quantized.engine", engine, _C._get_qengine, lambda engine: engine == none or _C._set_qengine(engine))
 
+
+def _attention() -> Iterator[_Row]:
+    if hasattr(_C, "_get_sdp_priority_order"):
+        order = _AttentionOrder()
+        yield Switch("torch.sdp.priority", None, order.read, order.write), probe(_C._get_sdp_priority_order)
     mha = vars(torch.backends.mha)
     yield entry("torch.mha.fastpath", True, mha, "_is_fastpath_enabled"), probe(mha.get, "_is_fastpath_enabled")
 
@@ -169,35 +176,30 @@ def _cuda_backends() -> Iterator[_Row]:
 
 
 def _preferred(kind: str, default: str, variable: str) -> _Row:
-    """Polling one of these costs as much as fifteen flags, so its setter is wrapped to note each value that it gets."""
     read = getattr(_C, f"_get_{kind}_preferred_backend")
-    real_write = getattr(_C, f"_set_{kind}_preferred_backend")
+    write = getattr(_C, f"_set_{kind}_preferred_backend")
     members = type(read()).__members__
-    noted: dict[str, str] = {}
-
-    @functools.wraps(real_write)
-    def write(backend: Any) -> None:
-        try:
-            real_write(backend)
-        finally:
-            noted[kind] = read().name
-
-    setattr(_C, f"_set_{kind}_preferred_backend", write)
     name = f"torch.preferred_{kind}_library"
     switch = Switch(name, default, lambda: read().name, lambda name: write(members[name]), variable=variable)
-    return switch, probe(noted.get, kind)
+    return switch, probe(read)
+
+
+def _probes_of(rows: list[_Row]) -> list[Probe]:
+    return [its_probe for _, its_probe in rows if its_probe is not None]
 
 
 def of_torch(module: Any) -> Library:
-    rows = [*_thread_modes(), *_process_modes(), *_precisions(), *_backends(), *_cuda_backends()]
+    torch_setters.wrap_all()
+    polled = [*_thread_modes(), *_process_modes(), *_attention()]
+    flags = [*_cudnn_modes(), *_precisions(), *_backends(), *_cuda_backends()]
     printing = _torch._tensor_str.PRINT_OPTS
     # The dataclass has its defaults as class attributes.
     print_options = [
         entry(f"torch.print.{key}", getattr(type(printing), key), vars(printing), key, decides_results=False)
         for key in vars(printing)
     ]
-    switches = [switch for switch, _ in rows] + print_options
-    probes = [its_probe for _, its_probe in rows if its_probe is not None]
+    switches = [switch for switch, _ in polled + flags] + print_options
+    probes = [*_probes_of(polled), torch_setters.after_each_set(_probes_of(flags))]
     return Library(switches, probes, [itertools.repeat(vars(printing))])
 
 

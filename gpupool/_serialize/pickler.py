@@ -81,7 +81,7 @@ class PickledValue(cloudpickle.Pickler):  # type: ignore[misc]
                 return np.asarray(obj).__reduce__()
             return decode.array, (self.add_leaf(obj), obj.dtype, kind is np.memmap)
         if issubclass(kind, type):
-            return self.reduce_class(obj)
+            return other_reducers.reduce_renamed_class(obj) or self.reduce_class(obj)
         if issubclass(kind, np.ndarray) and kind.__reduce_ex__ is np.ndarray.__reduce_ex__:
             return obj.__reduce__()  # protocol 5 would keep a read-only array read-only
         if issubclass(kind, torch.nn.Module):

@@ -2,10 +2,12 @@
 
 import contextlib
 import functools
+import gc
 import importlib.util
 import os
 import sys
 import threading
+import types
 import warnings
 
 import numpy as np
@@ -61,6 +63,9 @@ SETTINGS = [
     setting("torch.backends.cuda", "m.flash_sdp_enabled()", "m.enable_flash_sdp(value)", False),
     setting("torch.backends.mha", "m.get_fastpath_enabled()", "m.set_fastpath_enabled(value)", False),
     attribute("torch.backends.cuda", "matmul.allow_bf16_reduced_precision_reduction", False),
+    attribute("torch.backends.cuda", "matmul.allow_tf32", True),
+    attribute("torch.utils.deterministic", "fill_uninitialized_memory", False),
+    attribute("torch.backends.cudnn", "benchmark", True),
     attribute("torch.backends.cudnn", "enabled", False),
     attribute("torch.backends.cudnn", "allow_tf32", False),
     attribute("torch.backends.mkldnn", "enabled", False),
@@ -214,6 +219,30 @@ def test_every_switch_of_torch_is_noticed_travels_and_is_put_back(solo):
             watch.write(before)
             after = [solo.submit(read_then_write, name, unusual) for _ in range(2)]
             assert (name, [future.result() for future in (inside, *after)]) == (name, [unusual, *[before[name]] * 2])
+
+
+def test_torch_keeps_no_setter_of_a_flag_that_would_go_unnoticed():
+    watch.snapshot()
+    setters = [value.__wrapped__ for value in vars(torch._C).values() if hasattr(value, "__wrapped__")]
+    assert torch._C._set_sdp_use_flash.__wrapped__ in setters
+    holders = set(map(id, gc.get_referrers(*setters)))
+    modules = [module for module in list(sys.modules.values()) if type(module) is types.ModuleType]
+    assert [module.__name__ for module in modules if id(vars(module)) in holders] == []
+
+
+@pytest.mark.skipif(torch.__version__ < "2.7", reason="older compilers refuse sdpa_kernel")
+def test_a_function_that_sets_flags_compiles_whole(on_cpu):
+    def attend(x):
+        with sdpa_kernel(SDPBackend.MATH):
+            return torch.nn.functional.scaled_dot_product_attention(x, x, x)
+
+    x = torch.rand(1, 2, 4, 8)
+    compiled = on_cpu.submit(lambda: torch.compile(attend, backend="eager", fullgraph=True)(x))
+    assert torch.equal(compiled.result(), attend(x))
+
+
+def test_an_attention_back_end_goes_there_and_back(solo):
+    assert solo.submit(lambda backend: [backend, SDPBackend], SDPBackend.MATH).result() == [SDPBackend.MATH, SDPBackend]
 
 
 def test_sdpa_kernel_chooses_the_tasks_kernel(solo):

@@ -49,9 +49,9 @@ class Delivery:
         """The task is over as far as the pool goes, though its receiver may hear later."""
         if task.is_over:
             worker.reader.discard(outcomes)
-        elif task.output or self._last_warning > self.warnings.shown:
-            self._deliver_in_steps(worker, task, outcomes)
-        elif not (results := worker.reader.quick_results(task, outcomes)):
+            return
+        must_wait = task.output or self._last_warning > self.warnings.shown
+        if must_wait or not (results := worker.reader.quick_results(task, outcomes)):
             self._deliver_in_steps(worker, task, outcomes)
         elif isinstance(task.receiver, AnyThreadReceiver) and (worker.tasks or self._ready):
             task.begin_return()

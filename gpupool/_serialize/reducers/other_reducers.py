@@ -76,6 +76,14 @@ def _reduce_builtin(function: types.BuiltinFunctionType) -> Any:
     return (by_value.by_name, (module, name)) if has_name else NotImplemented
 
 
+def reduce_renamed_class(cls: type) -> Any:
+    """For an extension's class that was given a new name after it was made, as torch's `SDPBackend` was. Else None."""
+    module, name = cls.__module__, cls.__name__
+    if type(cls).__name__ != "pybind11_type" or cls.__qualname__ == name:
+        return None
+    return (by_value.by_name, (module, name)) if getattr(sys.modules.get(module), name, None) is cls else None
+
+
 def reduce_module_object(module: types.ModuleType) -> Any:
     """For one of a subclass, as `torch.backends.cudnn` and lazy modules are. cloudpickle knows only the plain class."""
     attributes = object.__getattribute__(module, "__dict__") or {}  # any other look would wake a lazy module
