@@ -12,8 +12,7 @@ from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any, Protocol
 
 from gpupool._os.memory import Segment
-from gpupool._protocol import payloads
-from gpupool._protocol.payloads import PICKLE, TENSOR, TENSORS, Buffer, InBlock, Inline, Payload, make
+from gpupool._protocol.payloads import PICKLE, PLAIN, TENSOR, TENSORS, Buffer, InBlock, Inline, Payload, make
 from gpupool._serialize import small_tensor
 from gpupool._serialize.layout import LARGE, ByReference, Span, lay_out
 from gpupool._serialize.pickler import PickledValue
@@ -115,7 +114,7 @@ def _plain_size(value: Any) -> int:
 
 
 def pack_plain(value: Any) -> OutgoingPayload:
-    return OutgoingPayload(payloads.plain(value), _plain_size(value))
+    return OutgoingPayload(make(Payload, (PLAIN, value, (), ())), _plain_size(value))
 
 
 def pack_small_argument(value: Any, on_device: bool) -> OutgoingPayload | None:
