@@ -1,6 +1,7 @@
 """Tasks' progress bars, in a terminal and in a file. `test_ipython` has those in a cell."""
 
 import contextlib
+import gc
 import io
 import re
 import sys
@@ -92,12 +93,40 @@ def test_a_line_that_a_task_writes_over_is_a_bar_too(pool, gate, form):
         gate.hold()
 
     with on_a_terminal() as terminal:
-        results = pool.map(count, "ab")
-        eventually(lambda: sorted(terminal.screen()) == ["a 2", "b 2"], "both counters")
+        results = pool.options(name="n").map(count, "ab")
+        eventually(lambda: sorted(terminal.screen()) == ["[n-0] a 2", "[n-1] b 2"], "both counters")
         gate.open()
         list(results)
         print("after")
-    assert sorted(terminal.screen()) == ["a 2", "after", "b 2"]
+    assert sorted(terminal.screen()) == ["[n-0] a 2", "[n-1] b 2", "after"]
+
+
+@pytest.mark.parametrize("form", ["\r{}", "{}\r"], ids=["before", "after"])
+def test_tasks_without_names_write_over_one_line_as_in_a_plain_loop(solo, form):
+    with on_a_terminal() as terminal:
+        list(solo.map(lambda number: print(form.format(number), end=""), range(20)))
+    assert terminal.screen() == ["19"]
+
+
+def test_a_bar_that_all_of_a_workers_tasks_share_is_not_printed_by_each(new_pool, capsys):
+    def start():
+        sys.kept = tqdm(total=20, desc="shared", mininterval=0)
+
+    with new_pool(initializer=start) as executor:
+        list(executor.map(lambda _: sys.kept.update(), range(20)))
+    assert counts(capsys.readouterr().err.splitlines()) == ["shared 0/20", "shared 20/20"]
+
+
+def test_a_bar_that_only_the_cycle_collector_closes_gives_up_its_row(solo):
+    def lose():
+        bar = tqdm(total=5, desc="lost")
+        bar.itself = bar
+        del bar
+        gc.collect()
+
+    with on_a_terminal() as terminal:
+        solo.submit(lose).result()
+    assert counts(terminal.screen()) == ["lost 0/5"]
 
 
 def test_a_redirected_stream_gets_one_line_for_each_finished_bar(solo, capsys):
@@ -132,8 +161,9 @@ def test_a_bar_that_is_never_closed_ends_with_its_task(new_pool, end):
     with on_a_terminal() as terminal:
         executor.submit(abandon).exception()
         print("next")
+        executor.submit(lambda: tqdm.write("written")).result()
         executor.submit(lambda: vars(sys).pop("kept", None) and None).result()
-    assert counts(terminal.screen()) == ["left 2/5", "next"]
+    assert counts(terminal.screen()) == ["left 2/5", "next", "written"]
 
 
 def test_a_streams_bar_lasts_from_one_item_to_the_next(solo, capsys):

@@ -1,5 +1,6 @@
 """A worker's `sys.stdout` and `sys.stderr`."""
 
+import functools
 import io
 import os
 import re
@@ -59,8 +60,14 @@ class Lines(io.RawIOBase):
         return len(data)
 
     def _draw(self, thread: int, bar: int, text: bytes) -> None:
-        def forget() -> None:
-            self._bars.pop(thread, None)
-
         self._bars[thread] = bar, bytearray(text)
-        self._sender.draw(bar, self.is_error, text.rstrip(b"\r").decode(errors="replace"), forget)
+        self._sender.endings[self, thread] = functools.partial(self._leave, thread, bar)
+        self._sender.draw(bar, self.is_error, text.rstrip(b"\r").decode(errors="replace"))
+
+    def _leave(self, thread: int, bar: int) -> None:
+        """The task has ended. As in a plain loop, the next may write over its line, unless that bears its name."""
+        sender = self._sender
+        sender.erase(bar)
+        _, data = self._bars.pop(thread, (0, b""))
+        if text := data.decode(errors="replace"):
+            sender.print(self.is_error, text.rstrip("\r") + "\n" if sender.prefix else f"\r{text}")

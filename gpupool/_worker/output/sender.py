@@ -74,16 +74,8 @@ class Sender:
         else:
             self.send(Printed(self.ticket, is_error, self.with_prefix(lines)))
 
-    def draw(self, bar: int, is_error: bool, text: str, on_end: Callable[[], None]) -> None:
-        """Show `text` in place of the bar's last. If the task ends first, it stays as a line, and `on_end` is told."""
-
-        def leave() -> None:
-            on_end()
-            self.erase(bar)
-            if text.strip():
-                self.print(is_error, text + "\n")
-
-        self.endings[bar] = leave
+    def draw(self, bar: int, is_error: bool, text: str) -> None:
+        """Show `text` in place of the bar's last, until it is erased."""
         now = time.monotonic()
         if not self.has_log:
             self.send(Redrawn(self.ticket, bar, is_error, self.prefix + text if text.strip() else ""))
@@ -92,9 +84,9 @@ class Sender:
             self.print(is_error, text + "\n")
 
     def erase(self, bar: int) -> None:
-        if self._logged_at.pop(bar, None) is None:
+        self._logged_at.pop(bar, None)
+        if not self.has_log:
             self.send(Redrawn(self.ticket, bar, False, ""))
-        self.endings.pop(bar, None)
 
     def end_lines(self) -> None:
         while self.partial:
