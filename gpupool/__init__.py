@@ -21,6 +21,7 @@ from gpupool._errors import (
     WorkerCrashedError,
 )
 from gpupool._executor import GPUPoolExecutor
+from gpupool._features.reports import report
 from gpupool._features.share import share
 from gpupool._features.split_on_oom import split_on_oom
 from gpupool._features.stats.stats import Stats
@@ -44,6 +45,7 @@ __all__ = [
     "WorkerInfo",
     "current_worker",
     "per_worker",
+    "report",
     "share",
     "split_on_oom",
 ]

@@ -59,7 +59,7 @@ class TaskTimeoutError(_TaskError):
 
 
 class TaskInterruptedError(_TaskError):
-    """The task was running when the pool was interrupted."""
+    """The task was running when it or its pool was interrupted."""
 
 
 class BrokenPoolError(GPUPoolError, BrokenProcessPool):

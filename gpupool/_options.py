@@ -136,5 +136,9 @@ def seconds(name: str, value: Any, choices: str) -> float:
     return min(float(value), LONGEST_TIMEOUT)
 
 
+def seconds_or_zero(name: str, value: Any) -> float:
+    return 0.0 if value == 0 else seconds(name, value, "0 or more")
+
+
 def optional_seconds(name: str, value: Any) -> float | None:
     return None if value is None else seconds(name, value, "greater than 0, or None for no limit")

@@ -35,7 +35,7 @@ from gpupool._executor import GPUPoolExecutor
 from gpupool._launch import discovery
 from gpupool._launch.devices import place_workers
 from gpupool._launch.launcher import Launcher
-from gpupool._pool.pool import INTERRUPT_GRACE
+from gpupool._pool.task import INTERRUPT_GRACE
 from gpupool._worker_info import current_worker
 
 __all__ = ["GPUPoolBackend"]

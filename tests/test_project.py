@@ -14,7 +14,7 @@ def test_the_public_names():
     errors = {"GPUPoolError", "BrokenPoolError", "TaskInterruptedError", "TaskTimeoutError", "WorkerCrashedError"}
     errors |= {"CheckpointError", "TransferError"}
     returned = {"ExecutorView", "Predictor", "Stats", "Stream", "TaskFuture", "WorkerInfo"}
-    names = {"GPUPoolExecutor", "current_worker", "per_worker", "share", "split_on_oom", *errors, *returned}
+    names = {"GPUPoolExecutor", "current_worker", "per_worker", "report", "share", "split_on_oom", *errors, *returned}
     assert all(getattr(gpupool, name).__name__ == name for name in names)
     assert public(gpupool) - {"joblib", "ray"} == set(gpupool.__all__) == names
 

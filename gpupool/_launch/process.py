@@ -11,6 +11,8 @@ from gpupool._os.ipc import Source, pair, pipe
 from gpupool._os.memory import system
 from gpupool._protocol import tickets
 from gpupool._protocol.channel import BaseChannel, Channel
+from gpupool._protocol.messages import Reported
+from gpupool._protocol.report_file import ReportReader
 from gpupool._protocol.status_page import StatusPage
 from gpupool._protocol.worker_fds import WorkerFds
 
@@ -92,6 +94,10 @@ class Process(abc.ABC):
     def take_dumps(self) -> str:
         """The stacks that it has dumped since the last call."""
 
+    def take_reports(self) -> list[Reported]:
+        """What its tasks have reported since the last call. A remote one's come as messages instead."""
+        return []
+
     @abc.abstractmethod
     def has_ended(self) -> bool:
         """Whether it has ended. Call it when `sentinel` is ready. It may replace `sentinel`."""
@@ -127,11 +133,13 @@ class LocalProcess(Process):
             self.status_page = StatusPage.open()
             self._ours.callback(self.status_page.segment.close_descriptor)
             self._dumps = self._own(system.nameless_file("stack"))
+            self._reports = self._own(ReportReader(self.status_page))
             fds = WorkerFds(
                 channel=their_end.fileno(),
                 tickets=self._ticket_reader.fileno(),
                 status_page=self.status_page.segment.fd,
                 dumps=self._dumps.fileno(),
+                reports=self._reports.file.fileno(),
             )
             self._start(fds, theirs)
             # It has started, so what is ours must outlive this block.
@@ -162,6 +170,9 @@ class LocalProcess(Process):
         text = self._dumps.read(size)
         self._dumps.seek(0)
         return text.decode(errors="replace")
+
+    def take_reports(self) -> list[Reported]:
+        return self._reports.take()
 
     def close(self) -> None:
         self._ours.close()

@@ -123,7 +123,7 @@ class _SpawnedProcess(LocalProcess):
         win32.check(kernel.AssignProcessToJobObject(self._job.value, process))
         self.sentinel = self._own(HandleSource(Handle(win32.duplicate_into(process, win32.THIS_PROCESS))))
         self._connection.set_peer(child.pid)
-        fds = fds._replace(dumps=msvcrt.get_osfhandle(fds.dumps))
+        fds = fds._replace(dumps=msvcrt.get_osfhandle(fds.dumps), reports=msvcrt.get_osfhandle(fds.reports))
         handles = tuple(win32.duplicate_into(handle, process) for handle in fds)
         interrupt_event = win32.duplicate_into(self._interrupt_event.value, process)
         child.stdin.write(interpreter.program("windows", (handles, interrupt_event, os.getpid())).encode())

@@ -11,7 +11,7 @@ import math
 import queue
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 from gpupool._internals import of_python
@@ -93,6 +93,17 @@ class Sleepers(list["queue.SimpleQueue[None]"]):
             return
         finally:
             self.remove(alarm)
+
+
+def sleep_among(groups: Iterable[Sleepers], is_over: Callable[[], bool]) -> None:
+    """As `Sleepers.sleep`, until any of these is woken."""
+    alarm: queue.SimpleQueue[None] = queue.SimpleQueue()
+    with contextlib.ExitStack() as stack:
+        for sleepers in groups:
+            sleepers.append(alarm)
+            stack.callback(sleepers.remove, alarm)
+        if not is_over():
+            get(alarm)
 
 
 class Event(threading.Event):

@@ -3,6 +3,7 @@
 All of it runs on the supervisor's thread.
 """
 
+import bisect
 import collections
 import time
 from collections.abc import Callable, Iterable
@@ -13,19 +14,22 @@ from gpupool._errors import BrokenPoolError
 from gpupool._pool import error_messages
 from gpupool._pool.errands.delivery import Delivery
 from gpupool._pool.errands.threads import Errands
+from gpupool._pool.shut_out import PATIENCE, ShutOut
 from gpupool._pool.task import CANCELLED, QUEUED, SCHEDULED, OpenStream, ResultReceiver, Task, TaskSource
 from gpupool._pool.worker_handle import WorkerHandle
 from gpupool._protocol.messages import Done, Failed
 from gpupool._scheduler import events as ev
 from gpupool._scheduler.lifecycle import EXIT_GRACE, NEVER
-from gpupool._scheduler.model import CAPACITY, OUT, Instruction, Retire, Send, TakeBack, Wake
-from gpupool._scheduler.scheduler import Scheduler
+from gpupool._scheduler.model import CAPACITY, HEAVY, OUT, Instruction, Retire, Send, TakeBack, Wake
+from gpupool._scheduler.ordering import NOTHING, OrderingScheduler
 from gpupool._warnings import warn_without_raising
 
 # How long to go on making tasks before looking for results again.
 _DISPATCH_SECONDS = 0.002
 # How long a worker on another machine gets to say which tasks it has started, where that decides their fate.
 _TAKE_BACK_PATIENCE = 2.0
+# The least grace, if killing a worker could lose the result of an earlier task.
+_SECONDS_TO_DOWNLOAD = 2.0
 _LONG_QUEUE = 16
 # How long a map keeps its place at the head of the queue while its next item is being pickled.
 _STARVED_PATIENCE = 0.02
@@ -38,7 +42,7 @@ class Lifecycles(Protocol):
 
     def report(self, worker: WorkerHandle, event: ev.Event) -> None: ...
 
-    def on_task_end(self, worker: WorkerHandle, ticket: int, task: Task, out_of_memory: bool) -> None: ...
+    def on_task_end(self, worker: WorkerHandle, task: Task, done: Done) -> None: ...
 
     def wake(self, rank: int) -> None: ...
 
@@ -62,19 +66,23 @@ class Dispatcher:
     lifecycles: Lifecycles
 
     def __init__(
-        self, scheduler: Scheduler, workers: dict[int, WorkerHandle], errands: Errands, delivery: Delivery
+        self, scheduler: OrderingScheduler, workers: dict[int, WorkerHandle], errands: Errands, delivery: Delivery
     ) -> None:
         """`workers` is the supervisor's, by rank, and is only read here."""
         self.scheduler = scheduler
         self._workers = workers
         self._errands = errands
         self._delivery = delivery
-        # Work that the scheduler has not been given, for want of room, and tasks that do not wait for that.
+        # Work that the scheduler has not been given, for want of room, by priority; and tasks that skip that wait.
         self._queue: collections.deque[Task | TaskSource] = collections.deque()
         self._urgent: collections.deque[Task] = collections.deque()
         # How many starved maps at the head of the queue were passed over last time, and when the next will be.
         self._passed = 0
         self.deadline = NEVER
+        # Whether there is work with options, in the queue or past it, and how much is in the queue.
+        self._is_ordering = False
+        self._queued_with_options = 0
+        self._shut_out = ShutOut()
         self._out_of_service: dict[int, Cause] = {}
         # Bytes of the arguments that have left the queue, for the warning about those still in it.
         self.dequeued_bytes = 0
@@ -112,8 +120,12 @@ class Dispatcher:
     def enqueue(self, work: Task | TaskSource) -> None:
         if self.broken:
             work.fail(self.broken_error())
-        else:
+        elif work.is_plain and not self._is_ordering:
             self._queue.append(work)
+        else:
+            self._is_ordering = True
+            self._queued_with_options += not work.is_plain
+            bisect.insort(self._queue, work, key=lambda work: -work.priority)
 
     def dispatch(self) -> bool:
         """Fill the workers' queues. Returns whether there is more to do right away."""
@@ -126,9 +138,11 @@ class Dispatcher:
             urgent = self._urgent.popleft()
             if not urgent.is_over:
                 self._schedule(urgent)
-        self._plan()
         self._passed = 0
         self.deadline = NEVER
+        if self._is_ordering:
+            return self._dispatch_in_order()
+        self._plan()
         if not queue:
             return bool(self._urgent)
         until = time.perf_counter() + _DISPATCH_SECONDS
@@ -148,6 +162,43 @@ class Dispatcher:
             self._plan()
         return bool(self._urgent)
 
+    def _dispatch_in_order(self) -> bool:
+        """The scheduler has to see each task before it can say where that goes, so it is given a few at a time."""
+        scheduler = self.scheduler
+        until = time.perf_counter() + _DISPATCH_SECONDS
+        while True:
+            head = self._head()
+            while instructions := scheduler.plan_in_order(NOTHING if head is None else head.priority):
+                self._carry_out(instructions)
+            is_starved = self.deadline < NEVER
+            if head is None or is_starved or not (scheduler.has_room or head.is_over):
+                break
+            if time.perf_counter() > until:
+                return True
+            self._hand_over_some()
+        shut_out = cast(list[Task], scheduler.shut_out)
+        if hopeless := self._shut_out.hopeless(shut_out, self._workers.values()):
+            scheduler.withdraw(set(hopeless))
+            for task in hopeless:
+                task.fail(error_messages.shut_out(task, PATIENCE))
+        self.deadline = min(self.deadline, self._shut_out.deadline)
+        self._is_ordering = bool(self._queued_with_options) or not scheduler.is_plain()
+        return bool(self._urgent or hopeless)
+
+    def _head(self) -> Task | TaskSource | None:
+        return self._queue[self._passed] if len(self._queue) > self._passed else None
+
+    def _hand_over_some(self) -> None:
+        weight = 0
+        while weight < HEAVY and self.deadline == NEVER and (head := self._head()) is not None:
+            length = len(self._queue)
+            task = self._next_task()
+            if len(self._queue) < length and not head.is_plain:
+                self._queued_with_options -= 1
+            if task is not None:
+                self._schedule(task)
+            weight += 1 if task is None else task.weight()
+
     def add_urgent(self, task: Task) -> None:
         """Ahead of the queue: its place in line was taken when its stream began."""
         self._urgent.append(task)
@@ -156,6 +207,8 @@ class Dispatcher:
         task.stage = SCHEDULED
         if task.rank is not None and self.scheduler.slots[task.rank].state is OUT:
             task.fail(self._out_of_service_error(task.rank))
+        elif self._is_ordering:
+            self.scheduler.hold(task)
         else:
             self._carry_out(self.scheduler.add(task))
 
@@ -192,6 +245,8 @@ class Dispatcher:
             match instruction:
                 case Send(rank, task):
                     self._send(self._workers[rank], cast(Task, task))
+                    if task.timeout is not None:
+                        self.lifecycles.report(self._workers[rank], ev.MayBeWorking(task.timeout))
                 case TakeBack(rank):
                     self.take_back(self._workers[rank], patience=0)
                 case Wake(rank):
@@ -222,7 +277,7 @@ class Dispatcher:
             stream.opened_on(worker.rank)
         attempts = task.attempts
         if done.out_of_memory or worker.lifecycle.follows_tasks:
-            self.lifecycles.on_task_end(worker, done.ticket, task, done.out_of_memory)
+            self.lifecycles.on_task_end(worker, task, done)
         # A task that has been failed, or is to run again, has no use for this result.
         wanted = not task.is_over and task.attempts == attempts
         if done.is_downloading:
@@ -261,6 +316,25 @@ class Dispatcher:
             task.cancel()
         return task.stage is CANCELLED
 
+    def interrupt(self, task: Task, grace: float) -> bool:
+        """Cancel this one task, or have it stop. Returns False if it is too late for either."""
+        if task.is_over:
+            return False
+        task.retries = 0
+        worker = next((one for one in self._workers.values() if task in one.tasks.values()), None)
+        if worker is not None:
+            self.take_back(worker)
+        if task.sent_to is None:
+            self._end_waiting([task])
+            return True
+        # Only the last task claimed can still be running. The results of the others are on their way.
+        if worker is None or worker.tasks[ticket := worker.last_ticket()] is not task:
+            return False
+        if len(worker.tasks) > 1 or worker.downloads.waiting:
+            grace = max(grace, _SECONDS_TO_DOWNLOAD)
+        self.lifecycles.report(worker, ev.Interrupt(ticket, grace, is_awaited=True))
+        return True
+
     def cancel(self, chosen: Callable[[ResultReceiver], bool], grace: float | None = None) -> None:
         """Cancel the chosen tasks that have not started. With a `grace`, stop those that have."""
         for worker in self._workers.values():
@@ -278,17 +352,21 @@ class Dispatcher:
             stream.stop(CancelledError())
 
     def _cancel_waiting(self, chosen: Callable[[ResultReceiver], bool], retries_too: bool) -> None:
+        self._end_waiting(
+            [one for one in self._waiting() if chosen(one.receiver) and (retries_too or not one.attempts)]
+        )
+        for work in [*self._queue, *self._urgent]:
+            if chosen(work.receiver):
+                work.cancel()
+
+    def _end_waiting(self, waiting: list[Task]) -> None:
         """To its user, a task that waits for a retry is running."""
-        waiting = [task for task in self._waiting() if chosen(task.receiver) and (retries_too or not task.attempts)]
         self.scheduler.withdraw(set(waiting))
         for task in waiting:
             if task.attempts:
                 task.fail(error_messages.interrupted(task, task.avoid_device or ""))
             else:
                 task.cancel()
-        for work in [*self._queue, *self._urgent]:
-            if chosen(work.receiver):
-                work.cancel()
 
     def _waiting(self) -> list[Task]:
         return cast(list[Task], self.scheduler.waiting())

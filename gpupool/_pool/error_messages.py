@@ -47,7 +47,7 @@ def _set_cause(error: GPUPoolError, traceback: str) -> None:
 
 
 def crashed(task: Task, device: str, exit_status: ExitStatus, stack: str, was_downloading: bool) -> WorkerCrashedError:
-    name = task.call.origin.name
+    name = task.name
     when = f"while the result of {name} was leaving the GPU" if was_downloading else f"while running {name}"
     error = WorkerCrashedError(
         f"The worker on {device} {exit_status.description} {when}. {exit_status.advice}{_details(task, stack)}",
@@ -60,7 +60,7 @@ def crashed(task: Task, device: str, exit_status: ExitStatus, stack: str, was_do
 
 
 def context_lost(task: Task, device: str, summary: str, traceback: str) -> WorkerCrashedError:
-    name = task.call.origin.name
+    name = task.name
     return WorkerCrashedError(
         f"{name} ruined the CUDA context of the worker on {device}, which has been replaced: {summary}. "
         f"To find the line at fault, run with CUDA_LAUNCH_BLOCKING=1.{_details(task, traceback)}",
@@ -71,7 +71,7 @@ def context_lost(task: Task, device: str, summary: str, traceback: str) -> Worke
 
 
 def timed_out(task: Task, device: str, timeout: float, stack: str) -> TaskTimeoutError:
-    name = task.call.origin.name
+    name = task.name
     error = TaskTimeoutError(
         f"{name} ran for more than task_timeout={timeout:g} s on {device}, and was stopped.{_details(task, stack)}",
         function=name,
@@ -83,7 +83,7 @@ def timed_out(task: Task, device: str, timeout: float, stack: str) -> TaskTimeou
 
 
 def frozen(task: Task, device: str, timeout: float) -> TaskTimeoutError:
-    name = task.call.origin.name
+    name = task.name
     error = TaskTimeoutError(
         f"The worker on {device} was suspended, as by SIGSTOP, for more than task_timeout={timeout:g} s while it "
         f"had {name}, and has been replaced.{_details(task, '')}",
@@ -94,9 +94,27 @@ def frozen(task: Task, device: str, timeout: float) -> TaskTimeoutError:
     return error
 
 
-def interrupted(task: Task, device: str) -> TaskInterruptedError:
-    name = task.call.origin.name
-    return TaskInterruptedError(f"{name} was interrupted on {device}.", function=name, device=device)
+def interrupted(task: Task, device: str, traceback: str = "") -> TaskInterruptedError:
+    error = TaskInterruptedError(f"{task.name} was interrupted on {device}.", function=task.name, device=device)
+    _set_cause(error, traceback)
+    return error
+
+
+def killed_after_interrupt(task: Task, device: str, stack: str) -> TaskInterruptedError:
+    return TaskInterruptedError(
+        f"{task.name} was interrupted on {device}, and its worker was killed or died before it had stopped. "
+        f"If its clean-up needs more time, give interrupt a longer grace.{_details(task, stack)}",
+        function=task.name,
+        device=device,
+        stack=stack,
+    )
+
+
+def shut_out(task: Task, seconds: float) -> GPUPoolError:
+    return GPUPoolError(
+        f"{task.name} needs a new worker, for fresh=True, and none can be replaced: each has an open stream or "
+        f"map_batches, which nobody has read for {seconds:g} s. Close one first, or use more workers."
+    )
 
 
 def broken(reason: str, traceback: str) -> BrokenPoolError:
@@ -140,7 +158,7 @@ def model_on_cpu(name: str, device: str) -> str:
 
 
 def terminated(task: Task, device: str) -> BrokenPoolError:
-    return Terminated(f"The pool's workers were ended on request while {task.call.origin.name} ran on {device}.")
+    return Terminated(f"The pool's workers were ended on request while {task.name} ran on {device}.")
 
 
 def was_asked_for(error: BaseException) -> bool:

@@ -1,18 +1,21 @@
 """The future that `submit` returns."""
 
+import contextlib
 import functools
 import logging
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Generator, Iterator
 from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from gpupool import _ipython as ipython
 from gpupool._internals import of_python
+from gpupool._options import seconds_or_zero
 from gpupool._os import forks, interruptible
 from gpupool._pool import error_messages
+from gpupool._pool.reporting.report_log import KeepsReports
 from gpupool._pool.supervisor import Supervisor
-from gpupool._pool.task import CANCELLED, AnyThreadReceiver, Results, Task
+from gpupool._pool.task import CANCELLED, INTERRUPT_GRACE, AnyThreadReceiver, Results, Task
 
 _T = TypeVar("_T")
 
@@ -28,10 +31,11 @@ class _Waiters(interruptible.Waiters):
         super().append(waiter)
 
 
-class TaskFuture(interruptible.Future[_T], AnyThreadReceiver):
-    """A future that can be cancelled until its task really starts, however far ahead that was sent.
+class TaskFuture(interruptible.Future[_T], AnyThreadReceiver, KeepsReports):
+    """What `submit` returns: a `Future` that also has `interrupt` and `reports`, and can be awaited.
 
-    It is its task's `ResultReceiver`.
+    It can be cancelled until its task really starts, however far ahead that was sent. It is that task's
+    `ResultReceiver`.
     """
 
     _done_callbacks: list[Callable[["Future[_T]"], object]]
@@ -66,6 +70,76 @@ class TaskFuture(interruptible.Future[_T], AnyThreadReceiver):
                 if self.cancelled():
                     self._invoke_callbacks()  # here and now, as the standard library does
         return self.cancelled()
+
+    def interrupt(self, grace: float = INTERRUPT_GRACE) -> bool:
+        """Cancel the task if it is waiting, or raise `KeyboardInterrupt` in it. Returns False if it had finished.
+
+        This does not wait for a running task. Its future ends with `TaskInterruptedError` once it has stopped, whatever
+        it returns or raises. If that takes more than `grace` seconds, its worker is killed. It is not retried.
+        """
+        grace = seconds_or_zero("grace", grace)
+        self._refuse_fork()
+        if self.cancel():
+            return True
+        answers: list[bool] = []
+        self._supervisor.mailbox.ask(lambda: answers.append(self._interrupt(grace)))
+        return answers[0] if answers else not self.done()  # in some finalizers, `ask` cannot wait
+
+    def _interrupt(self, grace: float) -> bool:
+        task = self.task
+        return task is not None and self._supervisor.dispatcher.interrupt(task, grace)
+
+    def reports(self) -> Iterator[dict[str, Any]]:
+        """Yield what the task passes to `report`, from the first and as it comes, until the task has ended.
+
+        It raises none of the task's errors. A retry's reports follow those of the run that failed.
+        """
+        log = self.report_log
+        index = 0
+
+        def has_news() -> bool:
+            return self._has_ended() or index < len(log.pickles)
+
+        while True:
+            while not has_news():
+                self._refuse_fork()
+                self.cell = ipython.cell
+                interruptible.sleep_among([log.readers, self._condition.sleepers], has_news)
+            if index == len(log.pickles):
+                return
+            yield log.load(index)
+            index += 1
+
+    def __await__(self) -> Generator[Any, None, _T]:
+        """Cancelling the coroutine that awaits it interrupts the task, unless `asyncio.shield` stands between."""
+        return self._result_in_asyncio().__await__()
+
+    async def _result_in_asyncio(self) -> _T:
+        import asyncio  # it is slow to import, and whoever awaits has it
+
+        self._refuse_fork()
+        self.cell = ipython.cell
+        if not self._has_ended():
+            loop = asyncio.get_running_loop()
+            ended = asyncio.Event()
+
+            def wake(_: object) -> None:
+                with contextlib.suppress(RuntimeError):  # the loop has closed
+                    loop.call_soon_threadsafe(ended.set)
+
+            self.add_done_callback(wake)
+            try:
+                await ended.wait()
+            except asyncio.CancelledError:
+                self._supervisor.mailbox.post(functools.partial(self._interrupt, INTERRUPT_GRACE))
+                raise
+        if self.cancelled():
+            raise asyncio.CancelledError
+        return self.result()
+
+    def _refuse_fork(self) -> None:
+        if self._supervisor.pid != forks.pid and not self._has_ended():
+            self._supervisor.refuse_fork()
 
     def _withdraw(self) -> None:
         if (task := self.task) is not None and not self._supervisor.dispatcher.withdraw(task):
@@ -104,15 +178,15 @@ class TaskFuture(interruptible.Future[_T], AnyThreadReceiver):
     def settle(self, task: Task, results: Results) -> None:
         self.task = None
         ((value, error),) = results
-        self._when_free(self._complete, task.call.origin.name, value, error)
+        self._when_free(self._complete, task, value, error)
 
-    def _complete(self, function: str, value: Any, error: BaseException | None) -> None:
+    def _complete(self, task: Task, value: Any, error: BaseException | None) -> None:
         if self.done():  # the user has completed it
             return
         if error is None:
             self.set_result(value)
         else:
-            self.fail(function, error)
+            self.fail(task.name, error)
 
     def fail(self, function: str, error: BaseException) -> None:
         if not error_messages.was_asked_for(error):

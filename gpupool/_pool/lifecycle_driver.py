@@ -12,11 +12,19 @@ from gpupool._pool.dispatcher import Cause, Dispatcher, everything
 from gpupool._pool.reporting.history import HistoryLog
 from gpupool._pool.task import Task
 from gpupool._pool.worker_handle import WorkerHandle
-from gpupool._protocol.messages import Stop
+from gpupool._protocol.messages import Done, Stop
 from gpupool._scheduler import events as ev
 from gpupool._scheduler.events import Event, Fault, Instruction
 from gpupool._scheduler.lifecycle import Lifecycle
 from gpupool._warnings import warn_without_raising
+
+
+def _timeout_of(task: Task, worker: WorkerHandle) -> float:
+    return worker.lifecycle.timeout if task.timeout is None else task.timeout
+
+
+def _given_name(task: Task | None) -> str:
+    return task.label.name if task is not None and task.label is not None and task.label.is_named else ""
 
 
 class _Death(NamedTuple):
@@ -41,10 +49,12 @@ class _Death(NamedTuple):
         match fault:
             case Fault.TERMINATED:
                 return error_messages.terminated(task, device)
+            case Fault.INTERRUPTED:
+                return error_messages.killed_after_interrupt(task, device, self.stack)
             case Fault.TIMED_OUT:
-                return error_messages.timed_out(task, device, self.worker.lifecycle.timeout, self.stack)
+                return error_messages.timed_out(task, device, _timeout_of(task, self.worker), self.stack)
             case Fault.FROZEN:
-                return error_messages.frozen(task, device, self.worker.lifecycle.timeout)
+                return error_messages.frozen(task, device, _timeout_of(task, self.worker))
             case Fault.CONTEXT_LOST:
                 return error_messages.context_lost(task, device, *self.cause())
             case Fault.CRASHED:
@@ -72,9 +82,10 @@ class LifecycleDriver:
         slots = self._scheduler.slots
         self.lifecycles = [Lifecycle(slot, slots, task_timeout) for slot in slots]
 
-    def _handle(self, rank: int, event: Event) -> list[Instruction]:
+    def _handle(self, rank: int, event: Event, task: Task | None = None) -> list[Instruction]:
+        """`task` is the one that it concerns, for the history."""
         lifecycle = self.lifecycles[rank]
-        instructions = lifecycle.handle(event, time.perf_counter())
+        instructions = lifecycle.handle(event, time.perf_counter(), _given_name(task))
         if lifecycle.history and lifecycle.history[-1].event is event:
             self._log.add(lifecycle.slot, lifecycle.history[-1])
         return instructions
@@ -82,13 +93,15 @@ class LifecycleDriver:
     # A living worker.
 
     def report(self, worker: WorkerHandle, event: Event) -> None:
-        for instruction in self._handle(worker.rank, event):
+        task = worker.tasks.get(getattr(event, "ticket", worker.process.status_page.started))
+        for instruction in self._handle(worker.rank, event, task):
             self._carry_out(instruction, worker, worker.tasks)
 
-    def on_task_end(self, worker: WorkerHandle, ticket: int, task: Task, out_of_memory: bool) -> None:
-        for event in worker.lifecycle.at_task_end(ticket, out_of_memory):
-            for instruction in self._handle(worker.rank, event):
-                self._carry_out(instruction, worker, {ticket: task})
+    def on_task_end(self, worker: WorkerHandle, task: Task, done: Done) -> None:
+        traceback = next((text for _, text in done.outcomes if text is not None), "")
+        for event in worker.lifecycle.at_task_end(done.ticket, done.out_of_memory):
+            for instruction in self._handle(worker.rank, event, task):
+                self._carry_out(instruction, worker, {done.ticket: task}, traceback)
 
     def on_deadline(self, worker: WorkerHandle, now: float) -> None:
         activity = worker.activity()
@@ -97,7 +110,10 @@ class LifecycleDriver:
         for event in worker.lifecycle.due(now, activity):
             self.report(worker, event)
 
-    def _carry_out(self, instruction: Instruction, worker: WorkerHandle, tasks: Mapping[int, Task]) -> None:
+    def _carry_out(
+        self, instruction: Instruction, worker: WorkerHandle, tasks: Mapping[int, Task], traceback: str = ""
+    ) -> None:
+        """`traceback` is of what the task raised, if it has just ended."""
         dispatcher = self._dispatcher
         process = worker.process
         match instruction:
@@ -107,17 +123,21 @@ class LifecycleDriver:
             case ev.SendNoMore():
                 self._scheduler.stalled(worker.rank)
             case ev.ConfirmOverrun(ticket):
+                timeout = _timeout_of(tasks[ticket], worker)
                 dispatcher.take_back(worker)
-                if worker.last_ticket() == ticket and process.has_overrun(ticket, worker.lifecycle.timeout):
+                if worker.last_ticket() == ticket and process.has_overrun(ticket, timeout):
                     self.report(worker, ev.Overran(ticket))
             case ev.InterruptCall(ticket, grace):
                 call = tasks[ticket].receiver
                 dispatcher.cancel(lambda receiver: receiver is call, grace)
             case ev.FailAsInterrupted(ticket):
-                tasks[ticket].fail(error_messages.interrupted(tasks[ticket], worker.device))
+                worker.collect_reports()
+                tasks[ticket].fail(error_messages.interrupted(tasks[ticket], worker.device, traceback))
             case ev.FailAsTimedOut(ticket):
                 stack = error_messages.stack_from(process.take_dumps())
-                error = error_messages.timed_out(tasks[ticket], worker.device, worker.lifecycle.timeout, stack)
+                error = error_messages.timed_out(
+                    tasks[ticket], worker.device, _timeout_of(tasks[ticket], worker), stack
+                )
                 tasks[ticket].lost_at = process.status_page.position
                 dispatcher.fail_or_retry(worker.rank, tasks[ticket], error)
             case ev.DiscardStack():
@@ -154,7 +174,7 @@ class LifecycleDriver:
         for task in worker.tasks.values():
             task.sent_to = None
         tasks = downloading | worker.tasks
-        for instruction in self._handle(worker.rank, event):
+        for instruction in self._handle(worker.rank, event, tasks.get(event.last_started)):
             match instruction:
                 case ev.Requeue(tickets):
                     self._scheduler.worker_died(worker.rank, [tasks[ticket] for ticket in tickets])

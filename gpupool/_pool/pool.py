@@ -21,13 +21,12 @@ from gpupool._pool.dispatcher import everything
 from gpupool._pool.future import TaskFuture
 from gpupool._pool.reporting import task_logs
 from gpupool._pool.supervisor import Supervisor, WorkerSettings
-from gpupool._pool.task import ResultReceiver, Task, TaskSource, TaskWithOptions
+from gpupool._pool.task import INTERRUPT_GRACE, ResultReceiver, Task, TaskSource, TaskWithOptions
 from gpupool._pool.trace_buffer import TraceBuffer
 from gpupool._protocol.messages import Clear
 from gpupool._warnings import warn
 
-# Seconds that an interrupted task gets before its worker is killed. It is less where the worker is to end anyway.
-INTERRUPT_GRACE = 2.0
+# Seconds that an interrupted task gets where its worker is to end anyway.
 _CLOSING_GRACE = 0.5
 # The bytes of Python's objects for a queued task, and for each of its items beside the data.
 TASK_BYTES = 260
@@ -107,7 +106,7 @@ class Pool:
         try:
             call, item, warn = self.encoder.submission(origin, function, args, kwargs)
         except Exception as error:
-            future.fail(origin.name, error)
+            future.fail((options and options.name) or origin.name, error)
         else:
             warn()
             if began:

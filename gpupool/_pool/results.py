@@ -113,7 +113,7 @@ class ResultReader:
         except MemoryError as failure:
             error = failure.with_traceback(None)
         except BaseException as failure:
-            what = f"the {'result' if traceback is None else 'exception'} of {task.call.origin.name}"
+            what = f"the {'result' if traceback is None else 'exception'} of {task.name}"
             error = TransferError(f"cannot unpickle {what}, from {self._device}: {summarise_with_origin(failure)}")
             error.__cause__ = failure.with_traceback(None)
         if traceback is not None:

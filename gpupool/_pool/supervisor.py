@@ -46,11 +46,13 @@ from gpupool._protocol.messages import (
     Logged,
     LogOpened,
     ModelOnCPU,
+    NewReports,
     NoRoom,
     Notice,
     Printed,
     Ready,
     Redrawn,
+    Reported,
     StartFailed,
     TakenBack,
     Warned,
@@ -59,7 +61,7 @@ from gpupool._protocol.wire_format import Message
 from gpupool._scheduler import events as ev
 from gpupool._scheduler.lifecycle import EXIT_GRACE, NEVER
 from gpupool._scheduler.model import OUT
-from gpupool._scheduler.scheduler import Scheduler
+from gpupool._scheduler.ordering import OrderingScheduler
 from gpupool._serialize.encode import OutgoingPayload
 from gpupool._warnings import UnreadFailures, leave_warnings_to, warn_without_raising
 
@@ -131,7 +133,7 @@ class Supervisor:
             OutputQueue(self.errands, functools.partial(self._hold_output, rank)) for rank in range(len(backend.setups))
         ]
         self.unread = UnreadFailures()
-        self.scheduler = Scheduler(backend.devices, settings.max_tasks_per_child)
+        self.scheduler = OrderingScheduler(backend.devices, settings.max_tasks_per_child)
         self.dispatcher = Dispatcher(self.scheduler, self.workers, self.errands, self._delivery)
         self.driver = LifecycleDriver(
             self.dispatcher, settings.task_timeout, HistoryLog(self.callbacks), self._launch, self._on_out_of_service
@@ -180,7 +182,7 @@ class Supervisor:
 
     def _set_hooks(self, all_hooks: tuple[Hooks, ...]) -> None:
         self._hooks = all_hooks
-        self.scheduler.has_clients = any(hooks.has_clients for hooks in all_hooks)
+        self.scheduler.set_has_clients(any(hooks.has_clients for hooks in all_hooks))
 
     def broadcast(self, message: Message, but: WorkerHandle | None = None) -> None:
         for worker in self.workers.values():
@@ -386,6 +388,11 @@ class Supervisor:
                 elif key not in self._noticed:
                     self._noticed.add(key)
                     self._add_output(worker, ticket, lambda: warn_without_raising(text), len(text))
+            case NewReports():
+                worker.process.status_page.report_notices += 1  # first, so that any later report brings another
+                worker.collect_reports()
+            case Reported():
+                worker.on_reported(message)
             case ModelOnCPU(name):
                 worker.counters.cpu_model = name
                 if name is not None:
@@ -393,7 +400,7 @@ class Supervisor:
                     self._on_other(worker, Notice(worker.process.status_page.started, "model on the CPU", text))
             case TakenBack(tickets):
                 if tasks := worker.remove(tickets):
-                    self.scheduler.taken_back(worker.rank, tasks)
+                    self.scheduler.taken_back(worker.rank, tasks, is_late=True)
             case NoRoom(text):
                 self.driver.report(worker, ev.WaitingForRoom())
                 warn_without_raising(text)
@@ -432,6 +439,7 @@ class Supervisor:
             return
         while worker.connected and worker.channel.wait(0):
             self._on_channel(worker)
+        worker.collect_reports()
         if worker.has_drawn:
             self._add_output(worker, process.status_page.started, worker.bars.leave_as_lines, 0)
         self.dispatcher.check_downloads(worker)

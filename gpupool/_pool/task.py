@@ -1,6 +1,7 @@
 """A task in the caller, from the copy of its arguments to its end, and the protocols of those who make and await it."""
 
 import enum
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
@@ -12,6 +13,9 @@ from gpupool._protocol.messages import Label
 from gpupool._protocol.status_page import StatusPage
 from gpupool._scheduler.model import Schedulable
 from gpupool._serialize.encode import OutgoingPayload
+
+# Seconds that an interrupted task gets before its worker is killed.
+INTERRUPT_GRACE = 2.0
 
 # An item's value and None, or None and its error.
 Result = tuple[Any, BaseException | None]
@@ -189,6 +193,8 @@ class Task(Schedulable):
 class TaskWithOptions(Task):
     """A task that was submitted through `options`."""
 
+    is_plain = False
+
     def __init__(
         self,
         call: Call,
@@ -201,6 +207,7 @@ class TaskWithOptions(Task):
         """In a map, `item_indices` has each item's place in the input."""
         super().__init__(call, items, receiver, options.retries, index)
         self.options = options
+        self.timeout = options.task_timeout or math.inf
         self.priority = options.priority
         self.is_fresh = options.fresh
         if options.name is not None or options.log_dir is not None:
@@ -212,6 +219,12 @@ class TaskWithOptions(Task):
 
 class OpenStream(ResultReceiver, Protocol):
     """A receiver with something that lives in one worker between its tasks. That worker is not retired meanwhile."""
+
+    # Whether it can carry on in another worker.
+    can_give_way: bool
+
+    def give_way(self) -> None:
+        """If it can: close soon and open again, behind the fresh task that needs the worker replaced."""
 
     def opened_on(self, rank: int) -> None:
         """The task that opens it has returned. `Dispatcher.close_stream` frees the worker again."""
@@ -225,6 +238,10 @@ class OpenStream(ResultReceiver, Protocol):
 
 class TaskSource(Protocol):
     """A map over a sequence, which makes each task only when a worker has room for it."""
+
+    # As for each of its tasks.
+    is_plain: bool
+    priority: int
 
     @property
     def is_over(self) -> bool: ...

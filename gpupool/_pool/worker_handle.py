@@ -11,6 +11,7 @@ from gpupool._launch.process import Process
 from gpupool._os.memory import Segment
 from gpupool._pool.counters import Counters
 from gpupool._pool.reporting.output_queue import OutputQueue
+from gpupool._pool.reporting.report_log import KeepsReports
 from gpupool._pool.reporting.task_bars import TaskBars
 from gpupool._pool.results import ResultReader
 from gpupool._pool.task import OpenStream, Task
@@ -24,6 +25,7 @@ from gpupool._protocol.messages import (
     Initialize,
     Label,
     Release,
+    Reported,
     Run,
     Setup,
 )
@@ -90,7 +92,7 @@ class WorkerHandle:
         task = self.tasks.get(ticket)
         if task is None:
             return Activity(0, since, is_in_batch, is_expendable=False)
-        return Activity(ticket, since, is_in_batch, task.is_expendable)
+        return Activity(ticket, since, is_in_batch, task.is_expendable, task.timeout)
 
     def last_ticket(self) -> int:
         """Of the tasks that it holds, or 0. After `take_back`, only this one can still be running."""
@@ -218,6 +220,15 @@ class WorkerHandle:
                 self._results.adopt([message])
             case Forget(id):
                 self._results.forget(id)
+
+    def collect_reports(self) -> None:
+        for reported in self.process.take_reports():
+            self.on_reported(reported)
+
+    def on_reported(self, reported: Reported) -> None:
+        task = self.tasks.get(reported.ticket)
+        if task is not None and not task.is_over and isinstance(task.receiver, KeepsReports):
+            task.receiver.report_log.add(reported.data, task.call.classes)
 
     def variables_of(self, ticket: int) -> contextvars.Context:
         """The context variables of the call that a worker's output comes from."""

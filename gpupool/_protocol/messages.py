@@ -309,6 +309,19 @@ class Logged(NamedTuple):
 
 
 @message
+class NewReports(NamedTuple):
+    """There is something to read in the worker's `report_file`."""
+
+
+@message
+class Reported(NamedTuple):
+    """The values of one call of `report`, pickled. It is read from that file, and travels only from a cluster."""
+
+    ticket: int
+    data: bytes
+
+
+@message
 class Notice(NamedTuple):
     """A warning of gpupool's own. The pool gives one for each key, however many workers send it."""
 

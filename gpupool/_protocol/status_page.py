@@ -18,6 +18,10 @@ class StatusPage(ctypes.Structure):
         ("busy_since", ctypes.c_double),
         ("batches", ctypes.c_int64),
         ("position", ctypes.c_int64),
+        ("reports_written", ctypes.c_int64),
+        ("reports_top", ctypes.c_int64),
+        ("reports_read", ctypes.c_int64),
+        ("report_notices", ctypes.c_int64),
         ("downloads", ctypes.c_uint32),
         ("holds_output", ctypes.c_bool),
     )
@@ -31,6 +35,12 @@ class StatusPage(ctypes.Structure):
     batches: int
     # By the worker, in a task that keeps count: which of its steps it is at, from 1. Otherwise 0.
     position: int
+    # By the worker: the bytes of all its reports, and of those before the one that is now at the top of their file.
+    reports_written: int
+    reports_top: int
+    # By the caller: the bytes that it has read there, and the `NewReports` that it has had.
+    reports_read: int
+    report_notices: int
     # By the worker's GPU: how many downloads have ended, of those that were still pending when their task was
     # reported done. No thread of the worker takes part, so a later task that holds the GIL delays no result.
     downloads: int

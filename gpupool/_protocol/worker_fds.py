@@ -15,6 +15,8 @@ class WorkerFds(NamedTuple):
     status_page: int
     # The file that it writes its stack to when it crashes or is interrupted.
     dumps: int
+    # The file for what its tasks `report`.
+    reports: int
 
 
 class ForkFds(NamedTuple):

@@ -84,12 +84,17 @@ class Needed(NamedTuple):
 class MayBeWorking(NamedTuple):
     """It has been sent a task, or has clients, so its running time needs watching."""
 
+    # That task's own time limit, if it has one.
+    timeout: float | None = None
+
 
 class Interrupt(NamedTuple):
     """The user wants this running task stopped."""
 
     ticket: int
     grace: float
+    # Whether its error waits until it has stopped or been killed, so that its clean-up is over by then.
+    is_awaited: bool = False
 
 
 class Overran(NamedTuple):
@@ -103,7 +108,7 @@ class ShutdownWaits(NamedTuple):
 
 
 class Dismiss(NamedTuple):
-    """It has no more work to do, or has run its `max_tasks_per_child`."""
+    """It has no more work to do, or has been retired."""
 
     grace: float
 
@@ -127,6 +132,8 @@ class Activity(NamedTuple):
     is_in_batch: bool
     # Whether nobody will read that task's result once the pool is closing.
     is_expendable: bool
+    # That task's own time limit, if it has one.
+    timeout: float | None = None
     # From the system, and not from the page: whether the process is held, as by SIGSTOP.
     is_suspended: bool = False
 
@@ -236,6 +243,7 @@ class Fault(enum.Enum):
     """The kind of error that a task gets from its worker's death."""
 
     TERMINATED = enum.auto()
+    INTERRUPTED = enum.auto()
     TIMED_OUT = enum.auto()
     FROZEN = enum.auto()
     CONTEXT_LOST = enum.auto()

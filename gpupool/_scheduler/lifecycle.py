@@ -46,6 +46,8 @@ class Record(NamedTuple):
     before: State
     after: State
     instructions: Instructions
+    # The name that the user gave the task that it concerns, if any.
+    task: str
 
 
 class Lifecycle:
@@ -57,6 +59,7 @@ class Lifecycle:
     def __init__(self, slot: WorkerSlot, all_slots: Sequence[WorkerSlot], task_timeout: float | None) -> None:
         self.slot = slot
         self._other_slots = [other for other in all_slots if other is not slot]
+        # The pool's, which holds for batches and for tasks that have none of their own.
         self.timeout = task_timeout or NEVER
         self.history: collections.deque[Record] = collections.deque(maxlen=HISTORY_LENGTH)
         # The time of the event that is being handled.
@@ -64,6 +67,7 @@ class Lifecycle:
         # Deaths in a row: while starting, and without having begun any work.
         self.failed_starts = 0
         self.idle_deaths = 0
+        self.back_off_until = NEVER
         self.forget_worker()
         self._summarise()
 
@@ -72,6 +76,8 @@ class Lifecycle:
         # The ticket that has been told to stop, or 0, and whether that was for its time limit.
         self.stopping = 0
         self.is_overdue = False
+        # Whether it was for an interrupt, of which its receiver has yet to be told.
+        self.owes_interrupt = False
         self.is_terminated = False
         self.is_frozen = False
         # What the last look for a freeze found if it was held up, and the time of the first look that found the same.
@@ -82,7 +88,6 @@ class Lifecycle:
         self.time_check_at = NEVER
         self.freeze_check_at = NEVER
         self.shutdown_check_at = NEVER
-        self.back_off_until = NEVER
 
     def _summarise(self) -> None:
         """What the driver reads for every task, so that an ordinary one costs no event."""
@@ -94,7 +99,7 @@ class Lifecycle:
         # Whether to ask `at_task_end` even about a task that had memory enough.
         self.follows_tasks = bool(self.stopping or self.slot.oom_streak)
 
-    def handle(self, event: Event, now: float) -> Instructions:
+    def handle(self, event: Event, now: float, task: str = "") -> Instructions:
         self.now = now
         before = self.slot.state
         transition = self._find_transition(event)
@@ -102,7 +107,7 @@ class Lifecycle:
         self.slot.state = transition.moves[before]
         self._summarise()
         if instructions or not isinstance(event, _ROUTINE):
-            self.history.append(Record(now, event, before, self.slot.state, instructions))
+            self.history.append(Record(now, event, before, self.slot.state, instructions, task))
         return instructions
 
     def _find_transition(self, event: Event) -> "Transition":
@@ -132,6 +137,10 @@ class Lifecycle:
         if ticket == self.stopping:
             events.append(ev.Stopped(ticket))
         return events
+
+    def shortest_timeout(self) -> float:
+        """Of all that the worker may start without the caller's knowledge."""
+        return min([self.timeout, *(task.timeout for task in self.slot.queue if task.timeout is not None)])
 
     def has_healthy_peer(self) -> bool:
         return any(slot.is_healthy() for slot in self._other_slots)
@@ -184,8 +193,12 @@ def _give_up(life: Lifecycle, event: ev.LaunchFailed) -> Instructions:
 # moment at which one could be overdue.
 
 
+def _limit(life: Lifecycle, activity: ev.Activity) -> float:
+    return life.timeout if activity.is_in_batch or activity.timeout is None else activity.timeout
+
+
 def _has_time_left(life: Lifecycle, event: ev.TimeCheck) -> bool:
-    return life.now < event.activity.since + life.timeout
+    return life.now < event.activity.since + _limit(life, event.activity)
 
 
 def _batch_is_overdue(life: Lifecycle, event: ev.TimeCheck) -> bool:
@@ -197,7 +210,9 @@ def _no_task_to_time(life: Lifecycle, event: ev.TimeCheck) -> bool:
 
 
 def _start_watching(life: Lifecycle, event: ev.MayBeWorking) -> Instructions:
-    life.time_check_at = min(life.time_check_at, life.now + life.timeout)
+    timeout = min(life.timeout, event.timeout or NEVER)
+    life.time_check_at = min(life.time_check_at, life.now + timeout)
+    life.freeze_check_at = min(life.freeze_check_at, _next_freeze_check(life, timeout))
     return []
 
 
@@ -208,23 +223,25 @@ def _kill_for_batch(life: Lifecycle, event: ev.TimeCheck) -> Instructions:
 
 
 def _watch_if_busy(life: Lifecycle, event: ev.TimeCheck) -> Instructions:
-    life.time_check_at = life.now + life.timeout if life.slot.queue else NEVER
+    life.time_check_at = life.now + life.shortest_timeout() if life.slot.queue else NEVER
     return []
 
 
 def _check_at_limit(life: Lifecycle, event: ev.TimeCheck) -> Instructions:
-    life.time_check_at = min(life.now, event.activity.since) + life.timeout
+    overdue_at = event.activity.since + _limit(life, event.activity)
+    life.time_check_at = min(overdue_at, life.now + life.shortest_timeout())
     return []
 
 
 def _confirm_overrun(life: Lifecycle, event: ev.TimeCheck) -> Instructions:
     """The task may have returned a moment ago, and the status page of a worker on another machine lags."""
-    life.time_check_at = life.now + life.timeout
+    life.time_check_at = life.now + life.shortest_timeout()
     return [ev.ConfirmOverrun(event.activity.ticket)]
 
 
 # Freezes. Outside a task's own code no time limit runs, and a worker may be slow for good reasons. So with a
 # `task_timeout`, each is looked at now and then, and is frozen if it is found held up in one place for long enough.
+# That is the limit of the task that it has started, or else the shortest that it is under.
 
 
 def _progress(life: Lifecycle, event: ev.FreezeCheck) -> tuple[int, ev.Activity]:
@@ -242,12 +259,20 @@ def _has_moved(life: Lifecycle, event: ev.FreezeCheck) -> bool:
 
 
 def _is_frozen(life: Lifecycle, event: ev.FreezeCheck) -> bool:
-    patience = life.timeout if event.activity.is_suspended else life.timeout + START_PATIENCE
+    activity = event.activity
+    limit = _limit(life, activity) if activity.ticket else life.shortest_timeout()
+    patience = limit if activity.is_suspended else limit + START_PATIENCE
     return _is_held_up(life, event) and not _has_moved(life, event) and life.now >= life.still_since + patience
 
 
+def _next_freeze_check(life: Lifecycle, timeout: float) -> float:
+    return life.now + max(timeout / 2, SHORTEST_FREEZE_CHECK)
+
+
 def _plan_freeze_check(life: Lifecycle, event: Event) -> Instructions:
-    life.freeze_check_at = life.now + max(life.timeout / 2, SHORTEST_FREEZE_CHECK)
+    life.freeze_check_at = _next_freeze_check(life, life.shortest_timeout())
+    if life.freeze_check_at == NEVER:  # nobody will see whether it moves from here on
+        life.last_seen = None
     return []
 
 
@@ -277,7 +302,7 @@ def _stop(life: Lifecycle, ticket: int, grace: float) -> Instructions:
     if life.stopping == ticket:
         return [ev.SendNoMore()]
     life.stopping = ticket
-    life.is_overdue = False
+    life.is_overdue = life.owes_interrupt = False
     return [ev.SignalStop(ticket), ev.SendNoMore()]
 
 
@@ -288,15 +313,31 @@ def _stop_overdue(life: Lifecycle, event: ev.Overran) -> Instructions:
     return instructions
 
 
+def _is_awaited(life: Lifecycle, event: ev.Interrupt) -> bool:
+    return event.is_awaited
+
+
+def _stop_and_wait(life: Lifecycle, event: ev.Interrupt) -> Instructions:
+    instructions = _stop(life, event.ticket, event.grace)
+    life.owes_interrupt = True
+    return instructions
+
+
 def _stop_and_fail(life: Lifecycle, event: ev.Interrupt) -> Instructions:
-    return [*_stop(life, event.ticket, event.grace), ev.FailAsInterrupted(event.ticket)]
+    instructions = _stop(life, event.ticket, event.grace)
+    life.owes_interrupt = False
+    return [*instructions, ev.FailAsInterrupted(event.ticket)]
 
 
 def _end_stop(life: Lifecycle, event: ev.Stopped) -> Instructions:
-    was_overdue = life.is_overdue
+    instructions: Instructions = [ev.DiscardStack()]
+    if life.owes_interrupt:
+        instructions.append(ev.FailAsInterrupted(event.ticket))
+    elif life.is_overdue:
+        instructions = [ev.FailAsTimedOut(event.ticket)]
     life.stopping = 0
-    life.is_overdue = False
-    return [ev.FailAsTimedOut(event.ticket) if was_overdue else ev.DiscardStack()]
+    life.is_overdue = life.owes_interrupt = False
+    return instructions
 
 
 def _end_stop_and_spare(life: Lifecycle, event: ev.Stopped) -> Instructions:
@@ -396,8 +437,9 @@ def _kill_for_delay(life: Lifecycle, event: ev.GraceOver) -> Instructions:
 # Death. It costs the tasks that had started, and nothing that was only sent to the worker.
 
 
-def _started(event: ev.Died) -> list[int]:
-    return [ticket for ticket in event.unfinished if ticket <= event.last_started]
+def _started(life: Lifecycle, event: ev.Died) -> list[int]:
+    """One that was told to stop counts, even if it had only been claimed: it must not run elsewhere."""
+    return [ticket for ticket in event.unfinished if ticket <= event.last_started or ticket == life.stopping]
 
 
 def _raised_at_start(life: Lifecycle, event: ev.Died) -> bool:
@@ -409,7 +451,7 @@ def _is_last_start(life: Lifecycle, event: ev.Died) -> bool:
 
 
 def _had_worked(life: Lifecycle, event: ev.Died) -> bool:
-    return bool(_started(event) or event.served_clients or life.slot.finished)
+    return bool(_started(life, event) or event.served_clients or life.slot.finished or life.slot.is_retired)
 
 
 def _always_dies_idle(life: Lifecycle, event: ev.Died) -> bool:
@@ -425,6 +467,8 @@ def _fault(life: Lifecycle, ticket: int, event: ev.Died) -> Fault:
         return Fault.TERMINATED
     if ticket in event.downloading:
         return Fault.DOWNLOAD_LOST
+    if life.owes_interrupt and ticket == life.stopping:
+        return Fault.INTERRUPTED
     if life.is_overdue and ticket == life.stopping:
         return Fault.TIMED_OUT
     if isinstance(life.fatal_error, ev.ContextLost):
@@ -439,14 +483,17 @@ def _blame(life: Lifecycle, event: ev.Died) -> Instructions:
         life.idle_deaths = 0
     else:
         life.idle_deaths += 1
-    unstarted = tuple(ticket for ticket in event.unfinished if ticket > event.last_started)
+    started = _started(life, event)
+    unstarted = tuple(ticket for ticket in event.unfinished if ticket not in started)
     instructions: Instructions = [ev.Requeue(unstarted)]
-    for ticket in [*event.downloading, *_started(event)]:
+    for ticket in [*event.downloading, *started]:
         instructions.append(ev.Blame(ticket, _fault(life, ticket, event)))
     instructions.append(ev.FailStreams())
     if life.is_terminated:
         instructions.append(ev.CancelWaiting())
-    life.slot.is_backing_off = False  # the streak stays, since the next worker has the same GPU
+    if not life.slot.is_retired:  # or workers that each run one task would never back off
+        life.slot.is_backing_off = False  # the streak stays, since the next worker has the same GPU
+        life.back_off_until = NEVER
     life.forget_worker()
     return instructions
 
@@ -501,6 +548,7 @@ TRANSITIONS = [Transition(*row) for row in (
     (ev.FreezeCheck,    _always,           _STAY,                     _forget_hold_up),
     # Stopping a task.
     (ev.Overran,        _always,           _STAY,                     _stop_overdue),
+    (ev.Interrupt,      _is_awaited,       _STAY,                     _stop_and_wait),
     (ev.Interrupt,      _always,           _STAY,                     _stop_and_fail),
     (ev.Stopped,        _always,           {READY: READY},            _end_stop_and_spare),
     (ev.Stopped,        _always,           {ENDING: ENDING},          _end_stop),

@@ -31,6 +31,10 @@ class Schedulable:
 
     __slots__ = ("avoid_device", "avoid_rank", "estimate", "nbytes", "opens_stream", "order", "rank", "retries")
     # Few tasks differ in these, so only a subclass has room for values of its own.
+    # It has none of the options below.
+    is_plain = True
+    # Its time limit, which may be infinite. None is the pool's.
+    timeout: float | None = None
     # Higher starts first.
     priority = 0
     # It needs a worker that has run nothing, and that ends after it.
@@ -82,7 +86,7 @@ OUT = State.OUT
 class WorkerSlot:
     """A rank, and whichever worker holds it now."""
 
-    def __init__(self, rank: int, device: str) -> None:
+    def __init__(self, rank: int, device: str, max_tasks: float) -> None:
         self.rank = rank
         self.device = device
 
@@ -103,12 +107,24 @@ class WorkerSlot:
         # Tasks that this worker has finished, and streams that are open in it.
         self.finished = 0
         self.open_streams = 0
+        # How many this worker may be given. It is retired once it has finished those, and `is_retired` then says so.
+        self.max_tasks = max_tasks
+        self.is_retired = False
+        # A fresh task is waiting for the rank's next worker.
+        self.is_kept = False
+        # The worker is for one task, and serves no clients. Any other that `had_clients` may have run their calls.
+        self.is_reserved = False
+        self.had_clients = False
         # It is on a task so long that nothing should wait behind it.
         self.stalled = False
         # The scheduler's count of finished weight when this worker last moved on.
         self.progress = 0
         # When it was last given a task, by the scheduler's serial numbers. Equal loads take turns by this.
         self.last_assigned = 0
+
+    def is_new(self) -> bool:
+        """Whether its worker has run nothing but the initializer."""
+        return not (self.finished or self.queue or self.had_clients)
 
     def is_healthy(self) -> bool:
         """Whether a task may be kept waiting for this rank, rather than run where it has failed before."""
@@ -133,7 +149,7 @@ class Wake(NamedTuple):
 
 
 class Retire(NamedTuple):
-    """The worker has run its `max_tasks_per_child`, so tell its lifecycle to dismiss it."""
+    """The worker has run its last task, or a fresh one needs its place. Tell its lifecycle to dismiss it."""
 
     rank: int
 

@@ -34,8 +34,8 @@ class Scheduler:
 
     def __init__(self, devices: Sequence[str], max_tasks_per_child: int | None = None) -> None:
         """Every slot begins as STARTING: the driver launches the first workers unasked."""
-        self.slots = [WorkerSlot(rank, device) for rank, device in enumerate(devices)]
         self._max_tasks = max_tasks_per_child or float("inf")
+        self.slots = [WorkerSlot(rank, device, self._max_tasks) for rank, device in enumerate(devices)]
         # A heap, by order of arrival, of the tasks that any worker may take.
         self._backlog: list[tuple[int, Schedulable]] = []
         # Retries and tasks for one rank, which not every worker may take.
@@ -93,23 +93,28 @@ class Scheduler:
         slot.progress = self._finished_weight
         if task.opens_stream:
             slot.open_streams += 1
-        return self._retire_if_spent(slot) if slot.finished >= self._max_tasks else []
+        return self._retire_if_spent(slot) if slot.finished >= slot.max_tasks else []
 
     def stream_closed(self, rank: int) -> list[Instruction]:
         self.slots[rank].open_streams -= 1
         return self._retire_if_spent(self.slots[rank])
 
     def _retire_if_spent(self, slot: WorkerSlot) -> list[Instruction]:
-        if slot.finished >= self._max_tasks and slot.state is READY and not (slot.open_streams or slot.queue):
-            return [Retire(slot.rank)]
+        if slot.finished >= slot.max_tasks and slot.state is READY and not (slot.open_streams or slot.queue):
+            return [self._retire(slot)]
         return []
 
-    def taken_back(self, rank: int, tasks: Iterable[Schedulable]) -> None:
+    def _retire(self, slot: WorkerSlot) -> Retire:
+        slot.is_retired = True
+        return Retire(slot.rank)
+
+    def taken_back(self, rank: int, tasks: Collection[Schedulable], is_late: bool = False) -> None:
+        """An answer `is_late` if it has been given out as empty before, and the worker maybe sent more since."""
         slot = self.slots[rank]
         for task in tasks:
             slot.load -= slot.queue.pop(task)
             self._put_back([task])
-        slot.claimed = len(slot.queue)
+        slot.claimed = max(0, slot.claimed - len(tasks)) if is_late else len(slot.queue)
         if not slot.queue:
             slot.stalled = False
 
@@ -132,6 +137,11 @@ class Scheduler:
 
     # Events about workers.
 
+    def set_has_clients(self, has_clients: bool) -> None:
+        self.has_clients = has_clients
+        for slot in self.slots:
+            slot.had_clients |= has_clients and not slot.is_reserved
+
     def stalled(self, rank: int) -> None:
         """Send the worker nothing more until it finishes something."""
         self.slots[rank].stalled = bool(self.slots[rank].queue)
@@ -143,25 +153,38 @@ class Scheduler:
         slot.queue = {}
         slot.stalled = False
         slot.load = slot.claimed = slot.finished = slot.open_streams = 0
+        slot.is_retired = False
+        slot.is_reserved = slot.is_kept and self.has_clients
+        slot.had_clients = self.has_clients and not slot.is_reserved
+        slot.max_tasks = 1 if slot.is_reserved else self._max_tasks
 
     # Planning.
 
     def plan(self, more_to_come: bool) -> list[Instruction]:
         """What to do next. Ask again until the answer is empty. `more_to_come`: the driver holds other tasks."""
+        return (
+            self._retire_or_wake(more_to_come)
+            or self._take_backs(more_to_come or bool(self._backlog))
+            or self._assign_waiting()
+        )
+
+    def _retire_or_wake(self, more_to_come: bool) -> list[Instruction]:
         for slot in self.slots:
             # What kept it past its time may have been taken back since.
-            if slot.finished >= self._max_tasks and (retire := self._retire_if_spent(slot)):
+            if slot.finished >= slot.max_tasks and (retire := self._retire_if_spent(slot)):
                 return retire
         if more_to_come or self.has_clients or not self.is_idle():
             for slot in self.slots:
                 if slot.state is DORMANT:
                     return [Wake(slot.rank)]
-        return self._take_backs(more_to_come or bool(self._backlog)) or self._assign_waiting()
+        return []
 
     def _take_backs(self, other_work: bool) -> list[Instruction]:
         """Free the tasks that wait behind a slow one, if they would start sooner elsewhere."""
-        crowded = [slot for slot in self.slots if len(slot.queue) > max(1, slot.claimed)]
-        if not crowded or len(self.slots) == 1:
+        if len(self.slots) == 1:
+            return []
+        crowded = [slot for slot in self.slots if len(slot.queue) > 1 and len(slot.queue) > slot.claimed]
+        if not crowded:
             return []
         # Others have gone through their queues twice over while these finished nothing.
         behind = self._finished_weight - 2 * CAPACITY * len(self.slots)
@@ -182,7 +205,7 @@ class Scheduler:
 
     def _assign_waiting(self) -> list[Instruction]:
         sends: list[Instruction] = []
-        for task in sorted(self._constrained, key=lambda task: task.order):
+        for task in sorted(self._constrained, key=lambda task: task.order) if self._constrained else ():
             if slot := self._least_loaded(self._suitable(task, self.slots), by_rank=task.rank is not None):
                 self._constrained.remove(task)
                 sends.append(self._send(slot, task))
@@ -211,7 +234,7 @@ class Scheduler:
                 and slot.state is READY
                 and not slot.stalled
                 and (by_rank or slot.oom_streak < OOMS_UNTIL_BACK_OFF or self._may_try_again(slot))
-                and (slot.finished + len(slot.queue) < self._max_tasks or slot.open_streams)
+                and (slot.finished + len(slot.queue) < slot.max_tasks or slot.open_streams)
             ):
                 best = slot
                 least = slot.load
@@ -219,7 +242,10 @@ class Scheduler:
 
     def _may_try_again(self, slot: WorkerSlot) -> bool:
         """One task at a time, so that a back-off that ended too soon costs one."""
-        return not slot.queue and not (slot.is_backing_off and any(map(WorkerSlot.is_healthy, self.slots)))
+        return not slot.queue and not self._is_resting(slot)
+
+    def _is_resting(self, slot: WorkerSlot) -> bool:
+        return slot.is_backing_off and any(map(WorkerSlot.is_healthy, self.slots))
 
     def _send(self, slot: WorkerSlot, task: Schedulable) -> Send:
         self._assign(slot, task)

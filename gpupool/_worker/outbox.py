@@ -23,7 +23,15 @@ class Outbox:
     def has_unsent(self) -> bool:
         return bool(self._waiting) or self._channel.has_unsent
 
-    def flush(self) -> None:
+    def flush_without_waiting(self) -> None:
+        """What the channel has no room for is left to the next flush, and all of it to a thread that is writing."""
+        if self.has_unsent and self._lock.acquire(blocking=False):
+            try:
+                self.flush(wait=False)
+            finally:
+                self._lock.release()
+
+    def flush(self, wait: bool = True) -> None:
         waiting = self._waiting
         channel = self._channel
         with self._lock:
@@ -38,7 +46,7 @@ class Outbox:
                             channel.put(item)
                         else:
                             channel.attach(item)
-                    channel.flush(wait=True)
+                    channel.flush(wait)
                     if not waiting:
                         return
             finally:

@@ -21,6 +21,7 @@ from gpupool._device.torch_gpu import TorchGPU
 from gpupool._errors import summarise
 from gpupool._features.batched import worker as batched
 from gpupool._features.map_batches import worker as map_batches
+from gpupool._features.reports import worker as reports
 from gpupool._features.run_all import worker as run_all
 from gpupool._features.stream import worker as stream
 from gpupool._internals import of_python, of_torch
@@ -101,6 +102,7 @@ def _run(fds: WorkerFds, caller: int, prepare: Callable[[], None]) -> None:
     worker.definitions.main.install()
     for feature in _FEATURES:
         feature.install(worker)
+    reports.install(worker, fds.reports)
     worker.run(messages[1:])
     of_python.finish_as_at_exit()
     for output in (sys.stdout, sys.stderr):

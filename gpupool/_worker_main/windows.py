@@ -33,8 +33,9 @@ def main(handles: tuple[int, ...], interrupt_event: int, caller: int) -> NoRetur
 
     fds = WorkerFds(*handles)
     dumps = msvcrt.open_osfhandle(fds.dumps, os.O_NOINHERIT)
+    reports = msvcrt.open_osfhandle(fds.reports, os.O_NOINHERIT)
     relay = threading.Thread(
         target=_relay_interrupts, args=(interrupt_event, dumps), name="gpupool-interrupts", daemon=True
     )
     relay.start()
-    startup.run_and_exit(fds._replace(dumps=dumps), caller)
+    startup.run_and_exit(fds._replace(dumps=dumps, reports=reports), caller)

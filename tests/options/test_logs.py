@@ -159,7 +159,7 @@ def test_tasks_of_one_name_in_two_pools_have_a_log_each(pool, solo, logs):
 def test_an_error_is_in_the_log_and_names_it(solo, logs, task, words):
     error = solo.options(name="bad", log_dir=logs).submit(task).exception()
     assert words in read(logs)["bad.log"]
-    assert error.__notes__ == [f"Its log is {logs / 'bad.log'}"]
+    assert error.__notes__ == ["It was raised in the task bad", f"Its log is {logs / 'bad.log'}"]
     assert not hasattr(solo.submit(task).exception(), "__notes__")
 
 

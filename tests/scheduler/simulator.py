@@ -14,13 +14,14 @@ from gpupool._scheduler import events as ev
 from gpupool._scheduler.events import Fault
 from gpupool._scheduler.lifecycle import HISTORY_LENGTH, Lifecycle
 from gpupool._scheduler.model import CAPACITY, HEAVY, DurationEstimate, Retire, Schedulable, Send, TakeBack, Wake
-from gpupool._scheduler.scheduler import Scheduler
+from gpupool._scheduler.ordering import NOTHING, OrderingScheduler
 
 QUICK, SLOW = 1e-5, 1.0
 MOST_ROUNDS = 20
 # The manual's seconds, written out again so that a change to the code's does not pass unnoticed.
 INTERRUPT_GRACE, OVERDUE_GRACE, EXIT_GRACE, STEP_PATIENCE = 2.0, 0.5, 5.0, 1.0
 START_PATIENCE, SHORTEST_FREEZE_CHECK = 300.0, 0.5
+LONGEST_OWN_TIMEOUT = 8.0
 # How a task hangs, if it does.
 UNTIL_SIGNALLED, FOR_EVER = "it obeys an interrupt", "it ignores an interrupt"
 
@@ -33,6 +34,10 @@ class Task(Schedulable):
         self.allowance = retries
         self.is_expendable = False
         self.failed_on = self.short_of_memory_on = self.outcome = None
+
+    def with_options(self, priority=0, is_fresh=False, timeout=None):
+        self.is_plain, self.priority, self.is_fresh, self.timeout = False, priority, is_fresh, timeout
+        return self
 
 
 class Worker:
@@ -49,9 +54,8 @@ class Worker:
         self.signalled = self.overdue = None
         # It has been told to exit; it will not do so by itself; it has been killed; its CUDA context is lost.
         self.dismissed = self.lingers = self.killed = self.lost_context = False
-        # When it must be killed, and may be. While a stop is pending, the next task's time may be noticed late.
+        # When it must be killed, and may be.
         self.die_by = math.inf
-        self.unwatched_until = 0.0
         self.back_off_until = None
         self.shutdown_waits_since = None
         # Since when it has been suspended, or stuck between tasks; when it must be killed for that; and if it has been.
@@ -59,6 +63,9 @@ class Worker:
         self.was_found_frozen = False
         # When it last began a task or a batch, or else was first sent a task.
         self.moved_at = 0.0
+        # The task whose interrupt waits for it to stop; and whether it was sent a fresh one, or has been retired.
+        self.awaited = None
+        self.had_fresh = self.is_retired = False
 
     def is_frozen(self):
         return min(self.suspended_since, self.wedged_since) < math.inf
@@ -70,13 +77,18 @@ class Worker:
     def activity(self):
         task = next((task for task in self.held() if task.ticket == self.started), None)
         is_expendable, is_suspended = bool(task and task.is_expendable), self.suspended_since < math.inf
-        return ev.Activity(self.started if task else 0, self.since, self.is_in_batch, is_expendable, is_suspended)
+        ticket, timeout = (self.started, task.timeout) if task else (0, None)
+        return ev.Activity(ticket, self.since, self.is_in_batch, is_expendable, timeout, is_suspended)
+
+    def sent_ahead(self):
+        return self.held()[max(1, len(self.held()) - len(self.unclaimed)) :]
 
 
 class Simulator:
     def __init__(self, devices, lifetime=None, timeout=None, has_clients=False):
-        self.scheduler = Scheduler(devices, lifetime)
-        self.scheduler.has_clients = has_clients
+        self.scheduler = OrderingScheduler(devices, lifetime)
+        self.scheduler.set_has_clients(has_clients)
+        self.is_ordering = False
         self.lifecycles = [Lifecycle(slot, self.scheduler.slots, timeout) for slot in self.scheduler.slots]
         self.devices, self.lifetime, self.timeout = devices, lifetime or math.inf, timeout or math.inf
         self.now = 0.0
@@ -85,6 +97,8 @@ class Simulator:
         # Ranks on which no process can be started.
         self.unlaunchable = set()
         self.oom_streaks = collections.Counter()
+        # By rank: the back-off that a retired worker has left to the next.
+        self.inherited_back_offs = {}
         # Tasks that the scheduler has not been given, for want of room.
         self.queue = collections.deque()
         self.unfinished = set()
@@ -99,10 +113,11 @@ class Simulator:
         self.submitted += 1
         task.number = self.submitted
         self.unfinished.add(task)
+        self.is_ordering |= not task.is_plain
         if at_once:
             self._add(task)
         else:
-            self.queue.append(task)
+            self.queue.insert(sum(other.priority >= task.priority for other in self.queue), task)
         return task
 
     def cancel(self, task):
@@ -117,13 +132,15 @@ class Simulator:
             self.scheduler.withdraw({task})
         self._end(task, "cancelled")
 
-    def interrupt(self, worker, grace=INTERRUPT_GRACE):
+    def interrupt(self, worker, grace=INTERRUPT_GRACE, is_awaited=False):
         self._take_back(worker)
-        if worker.held():
+        if worker.held() and not (is_awaited and worker.held()[-1].outcome):
             task = worker.held()[-1]
             worker.die_by = min(worker.die_by, self.now + grace)
-            self._report(worker, ev.Interrupt(task.ticket, grace))
-            assert worker.signalled is task and worker.stalled and task.outcome == "interrupted"
+            self._report(worker, ev.Interrupt(task.ticket, grace, is_awaited))
+            worker.awaited = task if is_awaited else None
+            assert worker.signalled is task and worker.stalled
+            assert task.outcome == (None if is_awaited else "interrupted")
 
     def close_stream(self, worker):
         worker.streams -= 1
@@ -195,24 +212,24 @@ class Simulator:
         while worker.unreported:
             self.report(worker)
         worker.suspended_since = min(worker.suspended_since, self.now)
-        self._expect_thaw(worker, self.timeout)
+        self._expect_thaw(worker, 0)
 
     def resume(self, worker):
         """A look has to find it running, or nobody can tell two suspensions from one."""
         worker.suspended_since = worker.thaw_by = math.inf
-        self.wait(self._freeze_check())
+        self.wait(self._freeze_check(min(self.timeout, LONGEST_OWN_TIMEOUT)))
 
     def wedge(self, worker):
         """It has a task to start, and never will, though the system finds nothing wrong with it."""
         worker.wedged_since = self.now
-        self._expect_thaw(worker, self.timeout + START_PATIENCE)
+        self._expect_thaw(worker, START_PATIENCE)
 
     def report(self, worker, out_of_memory=False, is_downloading=False):
         task = worker.unreported.pop(0)
         worker.reported, worker.stalled = worker.reported + 1, False
         worker.streams += task.opens_stream
         self._carry_out(self.scheduler.finished(worker.rank, task, task.seconds))
-        reruns, was_overdue = task.reruns, task is worker.overdue
+        reruns, was_overdue = task.reruns, task is worker.overdue and task is not worker.awaited
         may_retry = out_of_memory and task.outcome is None and self._may_retry(task)
         back_off = self._count_oom(worker, out_of_memory)
         lifecycle, instructions = self.lifecycles[worker.rank], []
@@ -223,8 +240,8 @@ class Simulator:
         if task is worker.signalled:
             assert task.outcome or task.reruns > reruns, "a stopped task's result is used"
             assert was_overdue == any(isinstance(one, ev.FailAsTimedOut) for one in instructions)
-            worker.signalled = worker.overdue = None
-            worker.unwatched_until = self.now + self.timeout
+            assert task is not worker.awaited or (task.outcome == "interrupted" and task.reruns == reruns)
+            worker.signalled = worker.overdue = worker.awaited = None
             if not worker.ending:
                 worker.die_by = math.inf
         else:
@@ -260,6 +277,8 @@ class Simulator:
         held, downloading = (tuple(task.ticket for task in some) for some in (worker.held(), worker.downloading))
         event = ev.Died("died", held, worker.started, downloading, worker.served)
         blamed = {}
+        if worker.is_retired:
+            self.inherited_back_offs[worker.rank] = worker.back_off_until
         for instruction in self.lifecycles[worker.rank].handle(event, self.now):
             match instruction:
                 case ev.Requeue(tickets):
@@ -316,28 +335,45 @@ class Simulator:
                 if not stuck:
                     return
                 for worker in stuck:
-                    if self.timeout == math.inf and worker.die_by == math.inf and not self._ends_by_shutdown(worker):
-                        self.interrupt(worker)
-                assert self._next_deadline() < math.inf, "the pool hangs"
-                self.wait(self._next_deadline() - self.now)
+                    self._unstick(worker)
+                if all(not self.next_step(one) and (one.running or one.dismissed or one.is_frozen()) for one in stuck):
+                    assert self._next_deadline() < math.inf, "the pool hangs"
+                    self.wait(self._next_deadline() - self.now)
             self.settle()
         raise AssertionError("the workers never come to rest")
+
+    def _unstick(self, worker):
+        """Do what the user would have to, where the pool has promised nothing."""
+        if self._patience(worker) == math.inf:
+            worker.suspended_since = math.inf
+        hangs = worker.running and self._limit(worker.running) == math.inf == worker.die_by
+        if hangs and not self._ends_by_shutdown(worker):
+            self.interrupt(worker)
 
     # What the dispatcher does.
 
     def settle(self):
         self._plan()
-        if self.queue:
+        if self.is_ordering:
+            while self.queue and (self.scheduler.has_room or self.scheduler.is_broken()):
+                self._add(self.queue.popleft())
+                self._plan()
+        elif self.queue:
             while self.queue and (self.scheduler.room() or self.scheduler.is_broken()):
                 self._add(self.queue.popleft())
             if not self.queue:
                 self._plan()
         self._set_deadlines()
         self._check()
+        self.is_ordering = not (self.scheduler.is_plain() and all(task.is_plain for task in self.queue))
 
     def _plan(self):
         for _ in range(MOST_ROUNDS + len(self.devices)):
-            if not (instructions := self.scheduler.plan(more_to_come=bool(self.queue))):
+            if self.is_ordering:
+                instructions = self.scheduler.plan_in_order(self.queue[0].priority if self.queue else NOTHING)
+            else:
+                instructions = self.scheduler.plan(more_to_come=bool(self.queue))
+            if not instructions:
                 return
             self._carry_out(instructions)
         raise AssertionError("planning goes on for ever")
@@ -345,6 +381,8 @@ class Simulator:
     def _add(self, task):
         if self._is_hopeless(task):
             self._end(task, "no worker")
+        elif self.is_ordering:
+            self.scheduler.hold(task)
         else:
             self._carry_out(self.scheduler.add(task))
 
@@ -356,15 +394,22 @@ class Simulator:
                     assert self._takes_work(worker), "sent to a worker that takes nothing more"
                     assert self._suits(worker, task), "sent to the wrong rank, or to the device that it failed on"
                     task.ticket = next(worker.tickets)
+                    if task.is_fresh:
+                        assert task.ticket == 1 or not (worker.reported or worker.held()), "a used worker is not fresh"
+                        assert not (worker.served or self.serves_clients(worker)), "clients may have used the worker"
+                        worker.had_fresh = True
                     if not worker.moved_at:
                         worker.moved_at = self.now
                     worker.unclaimed.append(task)
-                    if self.lifecycles[rank].needs_time_check:
-                        self._report(worker, ev.MayBeWorking())
+                    if self.lifecycles[rank].needs_time_check or task.timeout is not None:
+                        self._report(worker, ev.MayBeWorking(task.timeout))
                 case TakeBack():
                     self._take_back(worker)
                 case Retire():
-                    assert self._is_spent(worker), "retired early"
+                    assert not (worker.held() or worker.streams), "retired with something in it"
+                    is_wanted = any(task.is_fresh for task in self.scheduler.waiting())
+                    assert self._is_spent(worker) or is_wanted or worker.is_reserved, "retired early"
+                    worker.is_retired = True
                     self.dismiss(worker)
                 case Wake():
                     for answer in self.lifecycles[rank].handle(ev.Needed(), self.now):
@@ -393,7 +438,9 @@ class Simulator:
         return again
 
     def _fail_or_retry(self, worker, task, fault):
-        if not self._retry(worker, task):
+        if fault is Fault.INTERRUPTED:
+            self._end(task, "interrupted")
+        elif not self._retry(worker, task):
             self._end(task, "timed out" if fault is Fault.TIMED_OUT else "failed")
 
     def _end(self, task, outcome):
@@ -427,8 +474,8 @@ class Simulator:
     def _report(self, worker, event, ended=None):
         instructions = self.lifecycles[worker.rank].handle(event, self.now)
         if isinstance(event, ev.FreezeCheck) and instructions:
-            is_long_suspended = self.now >= worker.suspended_since + self.timeout
-            is_long_late = worker.held() and self.now >= worker.moved_at + self.timeout + START_PATIENCE
+            is_long_suspended = self.now >= worker.suspended_since + self._patience(worker)
+            is_long_late = worker.held() and self.now >= worker.moved_at + self._patience(worker) + START_PATIENCE
             assert is_long_suspended or is_long_late, "a worker that is only slow is taken for frozen"
             worker.was_found_frozen = True
             self._expect_exit(worker, within=0)
@@ -447,7 +494,7 @@ class Simulator:
                 self.scheduler.stalled(worker.rank)
                 worker.stalled = True
             case ev.ConfirmOverrun(ticket):
-                assert task is worker.running and self.now >= worker.since + self.timeout, "timed out early"
+                assert task is worker.running and self.now >= worker.since + self._limit(task), "timed out early"
                 assert not worker.signalled, "a time-out cuts short the grace of a stop"
                 self._take_back(worker)
                 worker.die_by = min(worker.die_by, self.now + OVERDUE_GRACE)
@@ -495,8 +542,10 @@ class Simulator:
             (instruction,) = self.lifecycles[rank].handle(ev.LaunchFailed(), self.now)
             self._carry_out_for_rank(rank, instruction)
         else:
-            self.workers[rank] = Worker(rank, self.devices[rank])
-            self._report(self.workers[rank], ev.Launched())
+            worker = self.workers[rank] = Worker(rank, self.devices[rank])
+            worker.is_reserved = self.scheduler.slots[rank].is_reserved
+            worker.back_off_until = self.inherited_back_offs.pop(rank, None)
+            self._report(worker, ev.Launched())
 
     # The rules.
 
@@ -504,13 +553,27 @@ class Simulator:
         worker.ending = True
         worker.die_by = min(worker.die_by, self.now + within)
 
-    def _freeze_check(self):
-        """The seconds from one look for a freeze to the next."""
-        return max(self.timeout / 2, SHORTEST_FREEZE_CHECK)
+    def serves_clients(self, worker):
+        return self.scheduler.has_clients and not worker.is_reserved
 
-    def _expect_thaw(self, worker, patience):
-        """One look finds it, and another finds that its time is up."""
-        worker.thaw_by = min(worker.thaw_by, self.now + patience + 2 * self._freeze_check())
+    def _limit(self, task):
+        return self.timeout if task.timeout is None else task.timeout
+
+    def _patience(self, worker):
+        """How long it may stay suspended."""
+        if worker.running:
+            return self._limit(worker.running)
+        return min([self.timeout, *map(self._limit, worker.held())])
+
+    def _freeze_check(self, timeout):
+        """The seconds from one look for a freeze to the next."""
+        return max(timeout / 2, SHORTEST_FREEZE_CHECK)
+
+    def _expect_thaw(self, worker, extra):
+        """One look finds it, and another finds that its time is up. Tasks that it has not claimed may be taken back."""
+        claimed = worker.running or worker.claimed
+        limit = self._limit(claimed) if claimed else self.timeout
+        worker.thaw_by = min(worker.thaw_by, self.now + limit + extra + 2 * self._freeze_check(limit))
 
     def _count_oom(self, worker, out_of_memory):
         """Returns the seconds of the back-off that must begin now, as a list of one or none."""
@@ -525,8 +588,10 @@ class Simulator:
 
     def _cost_of_death(self, worker):
         cost = dict.fromkeys(worker.downloading, Fault.DOWNLOAD_LOST)
-        for task in filter(None, [*worker.unreported, worker.running]):
-            if task is worker.overdue:
+        for task in filter(None, [*worker.unreported, worker.running, worker.signalled]):
+            if task is worker.awaited:
+                cost[task] = Fault.INTERRUPTED
+            elif task is worker.overdue:
                 cost[task] = Fault.TIMED_OUT
             elif worker.lost_context:
                 cost[task] = Fault.CONTEXT_LOST
@@ -547,8 +612,11 @@ class Simulator:
     def _is_hopeless(self, task):
         return task.rank in self.out or len(self.out) == len(self.devices)
 
+    def _lifetime(self, worker):
+        return 0 if worker.had_fresh else 1 if worker.is_reserved else self.lifetime
+
     def _takes_work(self, worker):
-        has_time = worker.streams or worker.reported + len(worker.held()) < self.lifetime
+        has_time = worker.streams or worker.reported + len(worker.held()) < self._lifetime(worker)
         return worker.ready and not (worker.ending or worker.stalled) and has_time
 
     def _is_spared(self, worker):
@@ -558,14 +626,18 @@ class Simulator:
         return bool(worker.held() or (worker.back_off_until is not None and self._healthy_ranks()))
 
     def _is_spent(self, worker):
-        return worker.reported >= self.lifetime and not (worker.ending or worker.streams or worker.held())
+        return worker.reported >= self._lifetime(worker) and not (worker.ending or worker.streams or worker.held())
 
     def _suits(self, worker, task):
         if task.rank is not None:
             return task.rank == worker.rank
         if self._is_spared(worker):
             return False
+        if task.is_fresh and worker.streams:
+            return False
         if task.failed_on is None:
+            return True
+        if task.is_fresh and any(other.streams for other in self.workers.values()):  # it may have no better place
             return True
         healthy = self._healthy_ranks()
         if any(self.devices[rank] != task.failed_on for rank in healthy):
@@ -578,8 +650,7 @@ class Simulator:
         if worker.is_in_batch and not worker.killed:  # it is looked at once in each time limit
             assert self.now < worker.since + 2 * self.timeout, "a batch has run past its time limit unnoticed"
         if worker.running and not worker.signalled:
-            limit = max(worker.since + self.timeout, worker.unwatched_until)
-            assert self.now < limit, "a task has run past its time limit unnoticed"
+            assert self.now < worker.since + self._limit(worker.running), "a task has run past its time limit unnoticed"
         if worker.running and self._ends_by_shutdown(worker) and worker.signalled is not worker.running:
             if worker.shutdown_waits_since is None:
                 worker.shutdown_waits_since = self.now
@@ -595,7 +666,7 @@ class Simulator:
             held = worker.held() if worker else []
             assert list(slot.queue) == held
             assert len(held) <= slot.load == sum(slot.queue.values()) < CAPACITY + HEAVY
-            assert slot.is_backing_off == (worker is not None and worker.back_off_until is not None)
+            assert worker is None or slot.is_backing_off == (worker.back_off_until is not None)
             assert len(self.lifecycles[slot.rank].history) <= HISTORY_LENGTH
             if worker is None:
                 to_run = self.unfinished.difference(*(other.downloading for other in self.workers.values()))
@@ -605,17 +676,36 @@ class Simulator:
             assert not self._is_spent(worker), "a worker has outlived its time"
             scheduled += held
             downloading += worker.downloading
-            behind += held[max(1, len(held) - len(worker.unclaimed)) :]
+            behind += worker.sent_ahead()
             if not held and self._takes_work(worker):
                 idle.append(worker)
         places = [task for task in [*self.queue, *scheduled, *downloading] if task.outcome != "interrupted"]
         assert len(places) == len(self.unfinished) and set(places) == self.unfinished, "a task is lost or doubled"
         assert self.scheduler.is_idle() == (not scheduled)
+        # A fresh task may leave a worker idle, but only to wait for one that is starting.
+        kept = [slot for slot in self.scheduler.slots if slot.is_kept]
+        assert not any(slot.rank in self.workers and self._takes_work(self.workers[slot.rank]) for slot in kept)
+        fresh = [task for task in waiting if task.is_fresh and task.failed_on is None]
+        free = [worker for worker in idle if not (worker.streams or self._is_spared(worker))]
+        assert not free or len(fresh) <= len(kept), "a fresh task waits, and a worker could be replaced"
+        waiting = [task for task in waiting if not task.is_fresh]
+        self._check_priorities([*self.queue, *waiting, *behind])
         for worker in idle:
+            assert not worker.is_reserved, "a worker that serves no clients stands idle"
             assert self._is_spared(worker) or not self.queue, "a worker is idle, and has no room"
             assert not any(self._suits(worker, task) for task in waiting), "a task waits for no reason"
             if not self._is_spared(worker):
                 assert not any(self._suits(worker, task) for task in behind), "a task waits for no reason"
+
+    def _check_priorities(self, unstarted):
+        """No worker could go on to a task while one of higher priority waits that it could run."""
+        for worker in self.workers.values():
+            for task in worker.sent_ahead() if self.oom_streaks[worker.rank] < 2 else ():
+                before = worker.held()[: worker.held().index(task)]
+                higher = [other for other in unstarted if other.priority > task.priority and other not in before]
+                assert not any(other.failed_on is None and self._suits(worker, other) for other in higher), (
+                    "a task is in the way of one with higher priority"
+                )
 
 
 def warm(count, **options):
@@ -624,9 +714,11 @@ def warm(count, **options):
     return sim
 
 
-def submit_many(sim, count, seconds, **options):
+def submit_many(sim, count, seconds, options=None, **kind):
     estimate = DurationEstimate()
     estimate.record(seconds)
-    tasks = [sim.submit(Task(estimate, seconds, **options)) for _ in range(count)]
+    tasks = [Task(estimate, seconds, **kind) for _ in range(count)]
+    for task in tasks:
+        sim.submit(task if options is None else task.with_options(**options))
     sim.settle()
     return tasks

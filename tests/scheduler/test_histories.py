@@ -6,12 +6,12 @@ import random
 
 from gpupool._scheduler.lifecycle import TRANSITIONS, Lifecycle
 from gpupool._scheduler.model import DurationEstimate
-from tests.scheduler.simulator import FOR_EVER, QUICK, SLOW, UNTIL_SIGNALLED, Simulator, Task
+from tests.scheduler.simulator import FOR_EVER, LONGEST_OWN_TIMEOUT, QUICK, SLOW, UNTIL_SIGNALLED, Simulator, Task
 
 HISTORIES, STEPS = 2000, 70
 
 
-def submit_some(rng, sim, kinds):
+def submit_some(rng, sim, kinds, options_share):
     seconds, estimate = rng.choice(kinds)
     for _ in range(rng.choice([1, 1, 2, 6])):
         rank = rng.randrange(len(sim.devices)) if rng.random() < 0.15 else None
@@ -19,6 +19,9 @@ def submit_some(rng, sim, kinds):
         hangs = rng.choice([UNTIL_SIGNALLED, FOR_EVER]) if rng.random() < 0.1 else None
         task = Task(estimate, seconds, nbytes, retries, rank, rng.random() < 0.1, hangs)
         task.is_expendable = rng.random() < 0.3
+        if rank is None and not task.opens_stream and rng.random() < options_share:
+            timeout = rng.choice([None, None, 0.25, LONGEST_OWN_TIMEOUT, math.inf])
+            task.with_options(rng.choice([-1, 0, 0, 1, 2]), is_fresh=rng.random() < 0.4, timeout=timeout)
         sim.submit(task, at_once=rng.random() < 0.2)
 
 
@@ -27,7 +30,7 @@ def disturb(rng, sim, worker):
     if choice < 0.2 and sim.unfinished:
         sim.cancel(rng.choice(sorted(sim.unfinished, key=operator.attrgetter("number"))))
     elif choice < 0.4:
-        sim.interrupt(worker)
+        sim.interrupt(worker, is_awaited=rng.random() < 0.5)
     elif choice < 0.5:
         sim.disconnect(worker)
     elif choice < 0.6 and worker.running:
@@ -40,7 +43,7 @@ def disturb(rng, sim, worker):
         worker.lingers = True
     elif choice < 0.7:
         sim.dismiss(worker)
-    elif choice < 0.78 and sim.timeout < math.inf:
+    elif choice < 0.78:
         sim.suspend(worker)
     else:
         sim.die(worker, final=rng.random() < 0.1, loses_reports=rng.random() < 0.3)
@@ -57,7 +60,7 @@ def go_on(rng, sim, worker, scarcity):
         sim.finish_download(worker)
     elif worker.streams and rng.random() < 0.3:
         sim.close_stream(worker)
-    elif sim.scheduler.has_clients and is_free and rng.random() < 0.3:
+    elif sim.serves_clients(worker) and is_free and rng.random() < 0.3:
         sim.start_batch(worker)
     else:
         for _ in range(rng.randint(1, 4)):
@@ -72,10 +75,11 @@ def live_through(rng):
     sim = Simulator(devices, lifetime, timeout, has_clients=rng.random() < 0.2)
     kinds = [(seconds, DurationEstimate()) for seconds in (QUICK, 1e-3, SLOW)]
     demand, trouble, scarcity = rng.choice([0.05, 0.2]), rng.choice([0.02, 0.1, 0.4]), rng.choice([0.3, 0.8])
+    options_share = rng.choice([0, 0.2, 0.8])
     for _ in range(STEPS):
         worker = rng.choice(list(sim.workers.values())) if sim.workers else None
         if worker is None or rng.random() < demand:
-            submit_some(rng, sim, kinds)
+            submit_some(rng, sim, kinds, options_share)
         elif rng.random() < trouble:
             disturb(rng, sim, worker)
         elif rng.random() < 0.15:
@@ -93,6 +97,10 @@ def shut_down(rng, sim):
         sim.terminate(kill=rng.random() < 0.5)
     sim.closing = True
     sim.drain()
+    while sim.unfinished and (streaming := [worker for worker in sim.workers.values() if worker.streams]):
+        assert all(task.is_fresh for task in sim.unfinished), "only a fresh task may wait for a stream to close"
+        sim.close_stream(streaming[0])
+        sim.drain()
     assert not sim.unfinished, "a task never ended"
     for worker in sim.workers.values():
         sim.dismiss(worker)

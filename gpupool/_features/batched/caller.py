@@ -46,7 +46,8 @@ class Service(Hooks):
     def on_worker_start(self, worker: WorkerHandle) -> None:
         listener = self.listeners[worker.rank]
         run = worker.describe(self._call)
-        message = Serve(-1, listener.address, self.key, self._call.origin.name, *self._settings, run)
+        serves_clients = not worker.lifecycle.slot.is_reserved
+        message = Serve(-1, listener.address, self.key, self._call.origin.name, *self._settings, serves_clients, run)
         assert isinstance(worker.channel, Channel)
         worker.channel.put_with_descriptor(message, listener)
 

@@ -31,6 +31,8 @@ class Serve(NamedTuple):
     max_size: int
     timeout: float
     to_device: bool
+    # False in a worker that is reserved for a fresh task: it answers only that task's calls.
+    serves_clients: bool
     # It has the function, and no items.
     run: Run
 

@@ -191,11 +191,13 @@ def install(worker: Worker) -> None:
 
     def start(message: Serve) -> None:
         services.open(message, BatchRunner(message, worker))
-        worker.server = services
+        if message.serves_clients:
+            worker.server = services
 
     def end(message: EndService) -> None:
         services.close(message.key)
-        worker.server = services if services else None
+        if not services:
+            worker.server = None
 
     worker.handlers[Serve] = start
     worker.handlers[EndService] = end

@@ -18,9 +18,9 @@ from gpupool._features.map.result_queue import ERROR, VALUE, ResultQueue
 from gpupool._features.map.task_source import MapTasks
 from gpupool._options import TaskOptions
 from gpupool._os import forks, interruptible, machine
-from gpupool._pool.pool import INTERRUPT_GRACE, ITEM_BYTES, TASK_BYTES, Pool
+from gpupool._pool.pool import ITEM_BYTES, TASK_BYTES, Pool
 from gpupool._pool.reporting.progress import ProgressBar
-from gpupool._pool.task import Results
+from gpupool._pool.task import INTERRUPT_GRACE, Results
 from gpupool._warnings import warn_without_raising
 
 # Seconds. Not for ever, since a finalizer may close a map on a thread that holds a lock which the supervisor needs.
@@ -59,7 +59,7 @@ class Map:
         self._pid = pool.supervisor.pid
         # By task: reports that came before their turn.
         self._out_of_order: dict[int, Results | BaseException] = {}
-        name = importable.describe(function)
+        name = (options.task_options and options.task_options.name) or importable.describe(function)
         items = Items(iterables)
         # What a lazy map's input raised, if anything. It comes after the results of the items before it.
         self._input_errors: list[Exception] = []

@@ -32,7 +32,7 @@ class ResultQueue(AnyThreadReceiver):
         self.cell = ipython.cell
         self.bar: ProgressBar | None = None
         self.checkpoint: Checkpoint | None = None
-        self._name = name
+        self.name = name
         self._errands = pool.supervisor.errands
         self._unread = pool.supervisor.unread
         # By task: its key in the pool's record of failures that nobody has read.
@@ -84,7 +84,7 @@ class ResultQueue(AnyThreadReceiver):
                 self._errands.run(id(self), functools.partial(self._publish, index, results))
                 return
             key = self._unread_keys.setdefault(index, object())
-            self._unread.add(key, self._name, errors[0])
+            self._unread.add(key, self.name, errors[0])
         if not isinstance(results, BaseException):
             self._count_on_bar(finished=len(results), failed=len(errors))
         self.reports.put((index, results))

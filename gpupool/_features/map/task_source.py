@@ -72,7 +72,7 @@ class _ChunkMaker:
         self._encoder: MapEncoder | None = None
         self._error: Exception | None = None
         try:
-            self._encoder = MapEncoder(pool.encoder, function, items.constants)
+            self._encoder = MapEncoder(pool.encoder, function, items.constants, result_queue.name)
         except Exception as error:
             self._error = error
         else:
@@ -137,6 +137,8 @@ class MapTasks:
         result_queue: ResultQueue,
     ) -> None:
         self.receiver = result_queue
+        self.is_plain = options is None
+        self.priority = 0 if options is None else options.priority
         # How many tasks have been made, and how many there will be, if that is known yet.
         self.made = 0
         self.total = None if items.count is None else -(-items.count // chunksize)

@@ -191,6 +191,11 @@ class Coordinator(Hooks):
         # Later, when the task that was running has been blamed.
         self._supervisor.mailbox.post(partial(self._recover, lane))
 
+    def on_left(self, lane: Lane) -> None:
+        """It has given way to a fresh task. The next opens behind that task."""
+        if self._lanes.pop(lane.id, None):
+            self._open(lane.rank)
+
     def _recover(self, lane: Lane) -> None:
         lane.withdraw_all()
         self._again(lane.take_all())
@@ -215,7 +220,9 @@ class Coordinator(Hooks):
     def after_event(self) -> None:
         if not self._is_over:
             self._feed()
-            for lane in self._lanes.values():
+            for lane in list(self._lanes.values()):
+                if lane.is_leaving and not lane.load:
+                    lane.close()
                 while lane.ready and lane.running < _BATCHES_SENT_AHEAD:
                     lane.running += 1
                     _, id = heapq.heappop(lane.ready)
@@ -226,7 +233,7 @@ class Coordinator(Hooks):
 
     def _feed(self) -> None:
         while self._waiting:
-            lanes = [lane for lane in self._lanes.values() if lane.preparers]
+            lanes = [lane for lane in self._lanes.values() if lane.preparers and not lane.is_leaving]
             lane = min(lanes, key=lambda lane: lane.load / lane.preparers, default=None)
             if lane is None or lane.load >= (2 * lane.preparers + 2) * self._window.piece_size:
                 return

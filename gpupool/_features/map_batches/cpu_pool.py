@@ -13,9 +13,9 @@ from gpupool._launch.launcher import Launcher
 from gpupool._options import Options
 from gpupool._os import machine
 from gpupool._os.memory import Segment, round_up
-from gpupool._pool.pool import INTERRUPT_GRACE, Pool
+from gpupool._pool.pool import Pool
 from gpupool._pool.supervisor import Hooks
-from gpupool._pool.task import AnyThreadReceiver, Results, Task
+from gpupool._pool.task import INTERRUPT_GRACE, AnyThreadReceiver, Results, Task
 from gpupool._pool.worker_handle import WorkerHandle
 from gpupool._protocol.messages import READ_ONLY, Define, Setup
 from gpupool._protocol.payloads import Buffer, InBlock, InShared

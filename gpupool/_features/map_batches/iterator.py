@@ -22,8 +22,9 @@ from gpupool._features.map_batches.retries import BatchesFail
 from gpupool._features.map_batches.stages import FN, POSTPROCESS, PREPROCESS, CPUStages
 from gpupool._features.map_batches.window import Window
 from gpupool._os import forks, interruptible
-from gpupool._pool.pool import INTERRUPT_GRACE, Pool
+from gpupool._pool.pool import Pool
 from gpupool._pool.reporting.progress import ProgressBar
+from gpupool._pool.task import INTERRUPT_GRACE
 from gpupool._warnings import warn
 
 # A slow input is read for this long at a time, so that it holds back no result that is ready.

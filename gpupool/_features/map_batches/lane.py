@@ -33,6 +33,8 @@ class Owner(Protocol):
 
     def on_lost(self, lane: "Lane", reason: BaseException) -> None: ...
 
+    def on_left(self, lane: "Lane") -> None: ...
+
     def after_event(self) -> None: ...
 
     def let_go(self, value: object) -> None: ...
@@ -40,6 +42,8 @@ class Owner(Protocol):
 
 class Lane:
     """It is the core's `OpenStream`, so the worker is not retired under it. It belongs to the supervisor's thread."""
+
+    can_give_way = True
 
     def __init__(self, owner: Owner, dispatcher: Dispatcher, rank: int, bare: Call) -> None:
         """`bare` is a call with no code."""
@@ -51,6 +55,8 @@ class Lane:
         self._tasks: dict[Task, Then] = {}
         self._is_registered = False
         self.is_over = False
+        # A fresh task needs its worker replaced, so it is given no more pieces.
+        self.is_leaving = False
         self._blames: list[BaseException] = []
         # How many processes prepare its pieces. 0 until it has opened.
         self.preparers = 0
@@ -120,6 +126,9 @@ class Lane:
     def _unregister(self) -> None:
         self._is_registered = False
         self._dispatcher.close_stream(self.rank, self)
+        if self.is_leaving:
+            self.is_leaving = False
+            self.owner.on_left(self)
 
     # What the core calls.
 
@@ -127,6 +136,11 @@ class Lane:
         self._is_registered = True
         if self.is_over:
             self._send_close()
+
+    def give_way(self) -> None:
+        if not (self.is_over or self.is_leaving):
+            self.is_leaving = True
+            self.owner.after_event()
 
     def settle(self, task: Task, results: Results) -> None:
         ((value, error),) = results

@@ -14,8 +14,8 @@ from gpupool import _ipython as ipython
 from gpupool._errors import GPUPoolError, summarise
 from gpupool._features.run_all import JOIN
 from gpupool._os import interruptible
-from gpupool._pool.pool import INTERRUPT_GRACE, Pool
-from gpupool._pool.task import AnyThreadReceiver, Results, Task
+from gpupool._pool.pool import Pool
+from gpupool._pool.task import INTERRUPT_GRACE, AnyThreadReceiver, Results, Task
 
 # What a rank says when another has died. That death takes longer to be reported, and is the real error.
 _ECHO = re.compile(r"Connection (closed|reset) by|gloo/transport|ncclRemoteError|NCCL communicator was aborted")

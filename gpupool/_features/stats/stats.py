@@ -32,6 +32,9 @@ class WorkerStats:
     starved: float
     # The class of a model that this GPU worker runs on the CPU, while it leaves its GPU unused.
     cpu_model: str | None = None
+    # The `name` of the task that it is running, if that has one. It is set only then: a checkpoint's keys may hold the
+    # state that the first release gave this class.
+    running: str | None = dataclasses.field(default=None, init=False, repr=False)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -152,7 +155,14 @@ class Stats(Sequence[WorkerStats]):
         )
         rows = [
             (
-                *(one.rank, one.device, one.state, one.tasks, one.failures, one.restarts),
+                *(
+                    one.rank,
+                    one.device,
+                    f"{one.state} {one.running or ''}".rstrip(),
+                    one.tasks,
+                    one.failures,
+                    one.restarts,
+                ),
                 "" if one.gpu_memory is None else machine.size_in_words(one.gpu_memory),
                 *(f"{seconds:.2f} s" for seconds in (one.computing, one.copying, one.starved)),
             )

@@ -18,6 +18,8 @@ class WorkerStatus(NamedTuple):
     state: str
     pid: int | None = None
     function: str = ""
+    # Whether that is the name that the user gave the task.
+    is_named: bool = False
 
 
 def worker_status(pool: Pool, slot: WorkerSlot) -> WorkerStatus:
@@ -25,7 +27,7 @@ def worker_status(pool: Pool, slot: WorkerSlot) -> WorkerStatus:
     if worker is None:
         return WorkerStatus("ended" if pool.closed and slot.state is not State.OUT else slot.state.value)
     if task := worker.tasks.get(worker.process.status_page.started):
-        return WorkerStatus("running", worker.process.pid, task.call.origin.name)
+        return WorkerStatus("running", worker.process.pid, task.name, bool(task.label and task.label.is_named))
     if slot.is_absent:
         return WorkerStatus("waiting for room")
     if slot.is_backing_off:
@@ -55,6 +57,8 @@ def stats(pool: Pool) -> Stats:
         totals = dataclasses.asdict(counters)
         restarts = max(0, totals.pop("launches") - 1)
         workers.append(WorkerStats(slot.rank, slot.device, status.state, status.pid, restarts=restarts, **totals))
+        if status.is_named:
+            object.__setattr__(workers[-1], "running", status.function)
         if history.is_wanted():
             history.log_recent(pool.supervisor.driver.lifecycles[slot.rank], _in_detail(pool, slot, status))
     return Stats(workers, _stages(pool.supervisor.stages, sum(worker.tasks for worker in workers)))

@@ -43,7 +43,7 @@ class _WorkerSpans(Hooks):
         if not isinstance(message, Traced):
             return
         task = worker.tasks.get(message.ticket)
-        function = task.call.origin.name if task else "task"
+        function = task.name if task else "task"
         for track, start, end in message.spans:
             if track < len(LANES):
                 name = function if LANES[track] == "compute" else LANES[track]

@@ -15,8 +15,8 @@ from gpupool._features.stream import ADVANCE, CLOSE, OPEN
 from gpupool._features.stream.reports import Report, Reports
 from gpupool._ids import new_id
 from gpupool._os import interruptible
-from gpupool._pool.pool import INTERRUPT_GRACE, Pool
-from gpupool._pool.task import Results, Task
+from gpupool._pool.pool import Pool
+from gpupool._pool.task import INTERRUPT_GRACE, Results, Task
 from gpupool._scheduler.lifecycle import EXPENDABLE_PATIENCE
 from gpupool._serialize.encode import OutgoingPayload
 
@@ -28,6 +28,8 @@ class _Producer:
 
     It is the core's `OpenStream`. All but its reports and its event belong to the supervisor's thread.
     """
+
+    can_give_way = False
 
     def __init__(self, pool: Pool, call: Call, item: OutgoingPayload, buffersize: int) -> None:
         self.cell = ipython.cell
@@ -112,6 +114,9 @@ class _Producer:
             self._finish()  # a worker that ends closes what is left
         else:
             self._send(CLOSE, None)
+
+    def give_way(self) -> None:
+        pass
 
     def retried(self) -> None:
         pass

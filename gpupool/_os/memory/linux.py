@@ -10,12 +10,12 @@ import sys
 from collections.abc import Callable
 
 from gpupool._os.memory.cgroups import cores, sizes
-from gpupool._os.memory.posix import close, libc, map_file, map_memory, unmap
+from gpupool._os.memory.posix import close, libc, map_file, map_memory, reading_anywhere, unmap
 
 if sys.platform != "linux":
     raise ImportError("this module is for Linux")
 
-__all__ = ["close", "cores", "map_file", "map_memory", "sizes", "unmap"]
+__all__ = ["close", "cores", "map_file", "map_memory", "reading_anywhere", "sizes", "unmap"]
 
 # Builds of Python for old systems, such as conda's, lack these names and `os.memfd_create`.
 _MADV_REMOVE = 9

@@ -11,12 +11,12 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator
 
-from gpupool._os.memory.posix import close, map_file, map_memory, unmap
+from gpupool._os.memory.posix import close, map_file, map_memory, reading_anywhere, unmap
 
 if sys.platform == "win32":
     raise ImportError("this module is for POSIX systems")
 
-__all__ = ["close", "map_file", "map_memory", "unmap"]
+__all__ = ["close", "map_file", "map_memory", "reading_anywhere", "unmap"]
 
 
 def _folder() -> str:

@@ -1,9 +1,13 @@
 """Mappings on Linux and other POSIX systems."""
 
+import contextlib
 import ctypes
+import functools
+import io
 import mmap
 import os
 import sys
+from collections.abc import Callable, Iterator
 
 from gpupool._os import platform
 
@@ -22,6 +26,12 @@ libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
 unmap = libc.munmap
 close = os.close
+
+
+@contextlib.contextmanager
+def reading_anywhere(file: io.FileIO) -> Iterator[Callable[[int, int], bytes]]:
+    """Gives a `read(size, offset)` that leaves the file's position alone, which another process shares."""
+    yield functools.partial(os.pread, file.fileno())
 
 
 def map_memory(fd: int, size: int, offset: int, private: bool) -> int:

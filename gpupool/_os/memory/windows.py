@@ -3,6 +3,7 @@
 A peer is given a handle, not the name, which would mean nothing once a worker had sent its result and ended.
 """
 
+import contextlib
 import ctypes
 import io
 import msvcrt
@@ -30,6 +31,18 @@ close = kernel.CloseHandle
 def nameless_file(label: str) -> io.FileIO:
     """It has a name, but Windows deletes it with its last handle."""
     return cast(io.FileIO, tempfile.TemporaryFile(buffering=0, prefix=f"gpupool-{label}-"))
+
+
+@contextlib.contextmanager
+def reading_anywhere(file: io.FileIO) -> Iterator[Callable[[int, int], bytes]]:
+    """Every read moves a position here, so it opens the file again, for one of its own."""
+    with io.FileIO(os.open(file.name, os.O_RDONLY | os.O_BINARY | os.O_TEMPORARY)) as again:
+
+        def read(size: int, offset: int) -> bytes:
+            again.seek(offset)
+            return again.read(size)
+
+        yield read
 
 
 def create(size: int) -> int:

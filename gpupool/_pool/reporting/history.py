@@ -58,6 +58,8 @@ def log_recent(lifecycle: Lifecycle, present: str) -> None:
 def _describe(record: Record) -> str:
     when = datetime.datetime.now() - datetime.timedelta(seconds=time.perf_counter() - record.time)
     text = f"{when.time().isoformat('milliseconds')} {_as_call(record.event)}"
+    if record.task:
+        text += f" in {record.task}"
     if record.after is not record.before:
         text += f", {record.before.value} -> {record.after.value}"
     if record.instructions:

@@ -12,7 +12,7 @@ from gpupool._launch.launcher import Launcher
 from gpupool._os.ipc import READ, WRITE, Selector, Wakeup
 from gpupool._os.ipc.busy_wait import select_precisely
 from gpupool._protocol.code import ModuleSource
-from gpupool._protocol.messages import Define, Done, Forget, Initialize, Release, Run, Setup, TakenBack
+from gpupool._protocol.messages import Define, Done, Forget, Initialize, NewReports, Release, Run, Setup, TakenBack
 from gpupool._protocol.wire_format import restore
 from gpupool._ray.node.inbound import Fetch, Inbound, LocalCopies
 from gpupool._ray.node.module_server import ModuleRequests
@@ -194,6 +194,10 @@ class Relay:
             if type(message) is Release:
                 self._inbound.lender.take_back(message)
                 continue
+            if type(message) is NewReports:
+                self._process.status_page.report_notices += 1
+                self._outbound.waiting += self._process.take_reports()
+                continue
             if type(message) is Done:
                 self._open.discard(message.ticket)
                 if message.borrowed:
@@ -208,6 +212,7 @@ class Relay:
             return
         while self._is_connected and self._channel.wait(0):
             self._on_messages()
+        self._outbound.waiting += self._process.take_reports()
 
     def _report(self) -> tuple[Report, list[Bytes]] | None:
         """None if there is nothing to tell. After the last, this relay is closed."""

@@ -19,6 +19,8 @@ class Labels:
         self._log_files = log_files
         self._streams = sys.stdout, sys.stderr
         self._undo = contextlib.ExitStack()
+        # The name that the user gave the running item, if any.
+        self._name: str | None = None
         # The running item's log: its path and descriptor.
         self._log: tuple[str, int] | None = None
 
@@ -27,6 +29,7 @@ class Labels:
         self._sender.end_task()
         self._sender.endings[self] = self._end
         name = label.item_names[index]
+        self._name = name if label.is_named else None
         if label.log_dir is None:
             self._sender.prefix = f"[{''.join(one if one.isprintable() else ascii(one)[1:-1] for one in name)}] "
         else:
@@ -43,7 +46,9 @@ class Labels:
         self._sender.has_log = True
 
     def on_error(self, error: BaseException) -> None:
-        """Give the log the traceback, and the error the log's path."""
+        """Give the log the traceback, and the error the item's name and the log's path."""
+        if self._name is not None:
+            tracebacks.add_note(error, f"It was raised in the task {self._name}")
         if self._log is not None:
             path, fd = self._log
             with contextlib.suppress(OSError):
@@ -53,5 +58,5 @@ class Labels:
     def _end(self) -> None:
         self._sender.prefix = ""
         self._sender.has_log = False
-        self._log = None
+        self._name = self._log = None
         self._undo.close()
