@@ -108,10 +108,9 @@ class OutputCapture:
         logging.root.addHandler(self._handler)
 
     def end_task(self) -> None:
-        """Send any unfinished line, and undo what the task has done to the output."""
-        sender = self.sender
-        if sender.partial or sender.endings:
-            sender.end_task()
+        """End its unfinished lines, its bars, figures and log, and undo what the task has done to the output."""
+        if self.sender.endings:
+            self.sender.end_task()
         sys.stdout, sys.stderr, warnings.showwarning = self._kept
         if self.basic_config.setup is not None:
             self.basic_config.undo()

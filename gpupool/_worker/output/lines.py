@@ -56,7 +56,7 @@ class Lines(io.RawIOBase):
         if bar or text.find(b"\r", start) >= 0:
             self._draw(thread, bar or new_id(), _OVERWRITTEN.sub(b"", text))
         elif text:
-            sender.partial[self.is_error, thread] = text
+            sender.keep_for_later(self.is_error, text)
         return len(data)
 
     def _draw(self, thread: int, bar: int, text: bytes) -> None:

@@ -19,6 +19,7 @@ _SECONDS_HELD = 0.002
 _LINE_START = re.compile(r"(?:\A|(?<=\n)|(?<=\r)(?![\r\n]))(?!\Z)")
 # What is to be done when a task ends, by what it is for.
 Endings = dict[Hashable, Callable[[], None]]
+_LINES = object()
 
 
 class Sender:
@@ -88,17 +89,23 @@ class Sender:
         if not self.has_log:
             self.send(Redrawn(self.ticket, bar, False, ""))
 
+    def keep_for_later(self, is_error: bool, start_of_line: bytearray) -> None:
+        self.partial[is_error, threading.get_ident()] = start_of_line
+        self.endings[_LINES] = self.end_lines
+
     def end_lines(self) -> None:
         while self.partial:
             (is_error, _), text = self.partial.popitem()
             self.print(is_error, text.decode(errors="replace") + "\n")
 
     def end_task(self) -> None:
-        self.end_lines()
-        for end in reversed(self.set_aside().values()):
+        while self.endings:  # a thread of the task's may be adding to them
+            _, end = self.endings.popitem()
             end()
 
     def set_aside(self) -> Endings:
-        """They will not be done until they are put back in `endings`."""
-        endings, self.endings = self.endings, {}
-        return endings
+        """All but that of unfinished lines. They will not be done until they are put back in `endings`."""
+        taken = {key: end for key, end in self.endings.copy().items() if key is not _LINES}
+        for key in taken:
+            self.endings.pop(key, None)
+        return taken

@@ -5,12 +5,14 @@ import os
 import sys
 from concurrent.futures import CancelledError
 from fractions import Fraction
+from unittest import mock
 
 import pytest
 import torch
 
 from gpupool import TaskInterruptedError, TaskTimeoutError, WorkerCrashedError
-from gpupool._worker.output import _Lines
+from gpupool._worker.output.lines import Lines
+from gpupool._worker.output.sender import Sender
 from tests.pool.errands import spies
 from tests.pool.errands.spies import SlowToPickle, SlowToUnpickle
 from tests.support.faults import die, wait_until_gone
@@ -136,10 +138,10 @@ def test_a_blocked_stream_holds_up_only_the_tasks_that_print(solo, block):
 @pytest.mark.contract
 def test_a_worker_waits_for_a_blocked_stream_and_loses_no_line(solo, block, gate):
     def task():
-        from gpupool._worker import output
+        from gpupool._worker.output import sender
 
-        sleep = output.time.sleep
-        output.time = type("Time", (), {"sleep": lambda seconds: (gate.arrive(), sleep(0.05))})
+        sleep = sender.time.sleep
+        sender.time = type("Time", (), {"sleep": lambda seconds: (gate.arrive(), sleep(0.05))})
         try:
             count = 0
             while not gate.arrivals() and count < 2000:
@@ -148,7 +150,7 @@ def test_a_worker_waits_for_a_blocked_stream_and_loses_no_line(solo, block, gate
                 count += 1
             return count
         finally:
-            output.time = sys.modules["time"]
+            sender.time = sys.modules["time"]
 
     with blocked_stdout() as stream:
         future = solo.submit(task)
@@ -230,11 +232,12 @@ def test_exit_waits_for_output_and_results(tmp_path):
 def test_an_unfinished_line_grows_in_place():
     """Copying it at each write would take quadratic time."""
     sent = []
-    lines = _Lines(1, sent.append, lambda: None)
+    sender = Sender(mock.Mock(put=sent.append), mock.MagicMock(**{"status_page.holds_output": False}))
+    lines = Lines(1, sender)
     lines.write(b"0")
-    (line,) = lines.partial.values()
+    (line,) = sender.partial.values()
     lines.write(b", 1")
     assert line == b"0, 1"
     lines.write(b"\n2")
-    lines.end_lines()
-    assert sent == ["0, 1\n", "2\n"]
+    sender.end_task()
+    assert [message.text for message in sent] == ["0, 1\n", "2\n"]
