@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 
 from gpupool import GPUPoolError, TaskInterruptedError, TaskTimeoutError, WorkerCrashedError
 from gpupool._worker.output.log_files import stem_for
-from tests.support.faults import die, fail_at_first, segfault, stuck_in_c
+from tests.support.faults import die, fail_at_first, segfault, stubborn, stuck_in_c
 from tests.support.forms import WINDOWS
 from tests.support.skips import needs_fork
 from tests.support.tasks import throw
@@ -198,6 +198,13 @@ def test_an_interrupted_task_says_where_it_was(solo, logs, gate, capsys):
     solo.submit(print, "next").result()
     assert "in hold" in check_ending(error, TaskInterruptedError, logs / "run.log")
     assert capsys.readouterr().out == "next\n"
+
+
+def test_a_fresh_task_that_outlasts_its_grace_has_its_log_ended(on_cpu, logs, gate):
+    future = on_cpu.options(name="run", log_dir=logs, fresh=True).submit(last_words, stubborn, gate)
+    gate.wait_for()
+    future.interrupt(grace=0)
+    check_ending(future.exception(), TaskInterruptedError, logs / "run.log")
 
 
 def test_a_retry_has_a_log_of_its_own(new_pool, logs, gate):
