@@ -24,6 +24,12 @@ _OUT_OF_MEMORY = re.compile(
     """,
     re.VERBOSE,
 )
+# What torch says in one rank of a group when another has died, or has closed the group.
+_LOST_PEER = re.compile(
+    r"Connection (closed|reset) by|gloo.transport|ncclRemoteError|NCCL communicator was aborted|remote process exited"
+)
+# How long such an error waits for the other rank's, which is the real one but may take longer to arrive.
+SECONDS_FOR_THE_CAUSE = 5.0
 
 
 class GPUPoolError(Exception):
@@ -123,3 +129,11 @@ def is_out_of_memory(error: BaseException) -> bool:
         return False
     # TorchScript and a DataLoader quote a traceback, whose indented lines are source code and may say anything.
     return any(_OUT_OF_MEMORY.search(line) for line in text.splitlines() if not line.startswith((" ", "\t")))
+
+
+def is_lost_peer(error: BaseException) -> bool:
+    """Whether a rank's error only echoes the failure of another. Asking runs none of the user's code."""
+    if not issubclass(type(error), RuntimeError) or issubclass(type(error), GPUPoolError):
+        return False
+    args = vars(BaseException)["args"].__get__(error)
+    return bool(args) and type(args[0]) is str and _LOST_PEER.search(args[0]) is not None

@@ -20,7 +20,7 @@ LAYERS = [
     "_features",
     "_pool _worker",
     "_launch _device",
-    "_checkpoint",
+    "_checkpoint _distributed",
     "_code",
     "_serialize",
     "_shm",

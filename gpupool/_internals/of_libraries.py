@@ -1,6 +1,7 @@
 """Private names of other libraries.
 
-They have run on cloudpickle 3.0 and 3.1, NumPy 1.24 and 2, Triton 3.6, transformers 5.17 and 5.27, and pydantic 2.14.
+They have run on cloudpickle 3.0 and 3.1, NumPy 1.24 and 2, Triton 3.6, transformers 5.17 and 5.27, accelerate 1.16
+and pydantic 2.14.
 """
 
 import re
@@ -30,6 +31,13 @@ def register_recordable_outputs(model_class: Any) -> None:
     registry = vars(sys.modules["transformers.modeling_utils"]).get("_CAN_RECORD_REGISTRY")
     if isinstance(registry, dict):
         dict.__setitem__(registry, str(model_class), getattr(model_class, "_can_record_outputs", None))
+
+
+def accelerate_states() -> list[dict[str, Any]]:
+    """The dicts that all instances of each of accelerate's singletons share. There are none until it is imported."""
+    module = sys.modules.get("accelerate.state")
+    names = "PartialState", "AcceleratorState", "GradientState"
+    return [] if module is None else [getattr(module, name)._shared_state for name in names]
 
 
 # pydantic keeps the variables around a definition, for hints that it could not yet resolve. Those may be a script's

@@ -166,10 +166,14 @@ def persistent_loader_workers() -> set[int]:
     return {worker.pid for one in iterators if one.get("_persistent_workers") for worker in one.get("_workers", ())}
 
 
-def gloo_backend() -> object:
-    """The default process group's. Whoever drops this last ends gloo's threads without holding the GIL.
+# Process groups.
 
-    Up to torch 2.7, the group's own destructor waits for them with the GIL, which they may need to free a tensor.
+
+def gloo_backends() -> list[object]:
+    """Those of all process groups. Whoever drops one last ends gloo's threads without holding the GIL.
+
+    Up to torch 2.7, a group's own destructor waits for them with the GIL, which they may need to free a tensor.
     """
-    group: Any = torch.distributed.group.WORLD
-    return group._get_backend(torch.device("cpu"))
+    cpu = torch.device("cpu")
+    groups = _torch.distributed.distributed_c10d._world.pg_map
+    return [group._get_backend(cpu) for group in groups if cpu in group._device_types]

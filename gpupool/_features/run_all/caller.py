@@ -2,7 +2,6 @@
 
 import contextlib
 import queue
-import re
 import time
 from collections.abc import Callable
 from concurrent.futures import CancelledError
@@ -11,15 +10,11 @@ from typing import Any
 import torch
 
 from gpupool import _ipython as ipython
-from gpupool._errors import GPUPoolError, summarise
+from gpupool._errors import SECONDS_FOR_THE_CAUSE, is_lost_peer
 from gpupool._features.run_all import JOIN
 from gpupool._os import interruptible
 from gpupool._pool.pool import Pool
 from gpupool._pool.task import INTERRUPT_GRACE, AnyThreadReceiver, Results, Task
-
-# What a rank says when another has died. That death takes longer to be reported, and is the real error.
-_ECHO = re.compile(r"Connection (closed|reset) by|gloo/transport|ncclRemoteError|NCCL communicator was aborted")
-_SECONDS_FOR_THE_CAUSE = 5.0
 
 
 class _Ranks(AnyThreadReceiver):
@@ -51,24 +46,16 @@ class _Ranks(AnyThreadReceiver):
                     rank, values[rank], error = interruptible.get(self.reports, timeout)
                 except queue.Empty:
                     break
-                if error is not None and not (in_group and _is_echo(error)):
+                if error is not None and not (in_group and is_lost_peer(error)):
                     raise error
                 if error is not None and echo is None:
                     echo = error
-                    deadline = time.perf_counter() + _SECONDS_FOR_THE_CAUSE
+                    deadline = time.perf_counter() + SECONDS_FOR_THE_CAUSE
             if echo is not None:
                 raise echo
             return values
         finally:
             error = echo = None  # or the traceback would hold its own exception, and through that the pool
-
-
-def _is_echo(error: BaseException) -> bool:
-    return (
-        isinstance(error, RuntimeError)
-        and not isinstance(error, GPUPoolError)
-        and _ECHO.search(summarise(error)) is not None
-    )
 
 
 def run_all(pool: Pool, function: Callable[..., Any], args: tuple[Any, ...], process_group: bool) -> list[Any]:
@@ -81,9 +68,9 @@ def run_all(pool: Pool, function: Callable[..., Any], args: tuple[Any, ...], pro
     with contextlib.ExitStack() as stack:
         action = None
         if process_group:
-            # NCCL refuses two ranks on one GPU.
+            # NCCL refuses two ranks on one GPU, and tensors on the CPU.
             suits_nccl = "cpu" not in devices and len(set(devices)) == len(devices)
-            backend = "nccl" if suits_nccl and torch.distributed.is_nccl_available() else "gloo"
+            backend = "cpu:gloo,cuda:nccl" if suits_nccl and torch.distributed.is_nccl_available() else "gloo"
             action = JOIN, pool.backend.rendezvous(stack), backend
         for rank, task in enumerate(tasks):
             task.rank = rank

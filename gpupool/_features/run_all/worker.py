@@ -13,31 +13,40 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from gpupool._distributed import variables
 from gpupool._errors import GPUPoolError
 from gpupool._features.run_all import JOIN
 from gpupool._internals import of_torch
-from gpupool._os import ipc
 from gpupool._protocol.messages import Failed, Outcome, Run
+from gpupool._worker import group_libraries
 from gpupool._worker.loop import Worker
 from gpupool._worker_info import current_worker
 
 _POLL_SECONDS = 0.002
 _NO_TRANSPORT = "unsupported gloo device"
+# How the variables begin that accelerate, transformers and Lightning set for themselves in a group.
+_SET_BY_LIBRARIES = "ACCELERATE_", "FSDP_", "MASTER_", "PARALLELISM_CONFIG_"
+
+
+def _is_about_the_group(name: str) -> bool:
+    return name in variables.OF_OTHER_LAUNCHERS or name.startswith(_SET_BY_LIBRARIES)
 
 
 @contextlib.contextmanager
 def _variables(values: dict[str, str]) -> Iterator[None]:
     """Left set, they would make libraries go distributed in later tasks."""
-    before = {name: os.environ.get(name) for name in values}
+    before = dict(os.environ)
+    for name in variables.OF_OTHER_LAUNCHERS:
+        os.environ.pop(name, None)
     os.environ.update(values)
     try:
         yield
     finally:
-        for name, value in before.items():
-            if value is None:
-                os.environ.pop(name, None)
+        for name in {*values, *filter(_is_about_the_group, [*before, *os.environ])}:
+            if name in before:
+                os.environ[name] = before[name]
             else:
-                os.environ[name] = value
+                os.environ.pop(name, None)
 
 
 def _meet(store: Any, point: str, world_size: int) -> None:
@@ -50,6 +59,7 @@ def _meet(store: Any, point: str, world_size: int) -> None:
 
 def _leave(excepthook: Callable[..., object], held: list[object]) -> None:
     if dist.is_initialized():
+        held += of_torch.gloo_backends()  # of the groups that the task has made
         dist.destroy_process_group()
     sys.excepthook = excepthook  # torch wraps it once more for each group
     gc.collect()  # the sockets close with the last reference, and that is what releases the other ranks
@@ -61,25 +71,24 @@ def _join(rendezvous: str | tuple[str, int], backend: str, afterwards: contextli
     assert worker is not None
     rank, world_size = worker.rank, worker.world_size
     # A worker sees one GPU, so to other libraries each is a node of its own.
-    values = {
-        "RANK": rank,
-        "WORLD_SIZE": world_size,
-        "LOCAL_RANK": 0,
-        "LOCAL_WORLD_SIZE": 1,
-        "NODE_RANK": rank,
-        "GROUP_RANK": rank,
-        "MASTER_ADDR": "127.0.0.1" if isinstance(rendezvous, str) else rendezvous[0],
-    }
-    if isinstance(rendezvous, str) and ipc.LOOPBACK:
-        values |= dict.fromkeys(["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"], ipc.LOOPBACK)
-    afterwards.enter_context(_variables({name: str(value) for name, value in values.items()}))
+    values = variables.of_place(rank, world_size, per_node=1)
+    if isinstance(rendezvous, str):
+        values |= {"MASTER_ADDR": variables.LOCALHOST, **variables.ON_LOOPBACK}
+    else:
+        values["MASTER_ADDR"] = rendezvous[0]
+    if worker.gpu_index is None:
+        values |= variables.ON_CPU
+    afterwards.enter_context(_variables(values))
+    afterwards.enter_context(group_libraries.set_aside())
+    group_libraries.enter_group()
     stores: Any = dist
     store = stores.FileStore(rendezvous, -1) if isinstance(rendezvous, str) else stores.TCPStore(*rendezvous)
     _meet(store, "arrived", world_size)
     held: list[object] = []
     afterwards.callback(_leave, sys.excepthook, held)
+    gpu = None if backend == "gloo" else worker.device  # or NCCL's barrier would guess one from the rank
     try:
-        dist.init_process_group(backend, store=store, rank=rank, world_size=world_size)
+        dist.init_process_group(backend, store=store, rank=rank, world_size=world_size, device_id=gpu)
     except RuntimeError as error:
         if _NO_TRANSPORT not in str(error):
             raise
@@ -88,8 +97,7 @@ def _join(rendezvous: str | tuple[str, int], backend: str, afterwards: contextli
             f'("{_NO_TRANSPORT}"). That is a bug in its builds for Windows, from 2.8 to at least 2.10. '
             "Install one without it, such as 2.7.1, or leave out process_group=True."
         ) from error
-    if backend == "gloo":
-        held.append(of_torch.gloo_backend())
+    held += of_torch.gloo_backends()  # now, since the task may destroy the group itself
     _meet(store, "connected", world_size)  # or a quick rank could leave while another still dials it
 
 

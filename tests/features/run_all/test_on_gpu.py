@@ -4,13 +4,17 @@ import pytest
 import torch
 import torch.distributed as dist
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.timeout(60)]
 
 
-def test_a_worker_with_a_gpu_of_its_own_gets_nccl_again_and_again(solo):
+def test_a_worker_with_a_gpu_of_its_own_gets_nccl_with_gloo_for_cpu_tensors_again_and_again(solo):
     def add_up(x):
+        on_cpu = x.cpu()
         dist.all_reduce(x)
-        return dist.get_backend(), x.item()
+        dist.all_reduce(on_cpu)
+        dist.barrier()
+        return dist.get_backend(), x.item(), on_cpu.item()
 
     for number in range(2):
-        assert solo.run_all(add_up, torch.tensor(number), process_group=True) == [("nccl", number)]
+        results = solo.run_all(add_up, torch.tensor(number), process_group=True)
+        assert results == [("cpu:gloo,cuda:nccl", number, number)]

@@ -122,7 +122,7 @@ def test_a_group_has_the_variables_of_a_worker_that_sees_one_gpu_and_ends_with_t
         return [int(os.environ[name]) for name in VARIABLES], dist.get_rank(), dist.get_backend()
 
     gpus = pool.run_all(lambda: current_worker().gpu_index)
-    backend, before = "nccl" if len(set(gpus)) == 2 else "gloo", pool.run_all(state)
+    backend, before = "cpu:gloo,cuda:nccl" if len(set(gpus)) == 2 else "gloo", pool.run_all(state)
     assert pool.run_all(inside, process_group=True) == [([r, 2, 0, 1, r], r, backend) for r in range(2)]
     assert pool.run_all(state) == before
 
@@ -133,6 +133,21 @@ def test_groups_can_be_made_again_and_again_and_leave_nothing_open(pool):
     before = pool.run_all(leaks.count_open)
     assert [pool.run_all(add_up, i, process_group=True) for i in range(6)] == [[3 * i] * 2 for i in range(6)]
     assert all(now < then + 6 for now, then in zip(pool.run_all(leaks.count_open), before, strict=True))
+
+
+@pytest.mark.parametrize("who_destroys", ["the pool", "the task"])
+@needs_gloo
+def test_fifty_groups_in_a_row_all_end(pool, who_destroys):
+    """Up to torch 2.7, destroying a group deadlocks now and then if gloo's threads still hold a tensor."""
+
+    def task():
+        dist.all_reduce(torch.ones(4), group=dist.new_group() if who_destroys == "the pool" else None)
+        dist.all_reduce(torch.ones(4))
+        if who_destroys == "the task":
+            dist.destroy_process_group()
+        return rank()
+
+    assert [pool.run_all(task, process_group=True) for _ in range(25)] == [[0, 1]] * 25
 
 
 @needs_gloo
