@@ -5,7 +5,6 @@ and only in a task that the page names, so one that comes late or from elsewhere
 """
 
 import contextlib
-import faulthandler
 import signal
 import sys
 import threading
@@ -14,6 +13,7 @@ import traceback
 from collections.abc import Callable, Iterator
 
 from gpupool._os import platform
+from gpupool._os.processes.stack_dumps import StackDumps
 from gpupool._protocol.status_page import StatusPage
 
 # Importing a task's modules and moving its values is not running time, but it may not take for ever.
@@ -39,12 +39,12 @@ class Interrupts:
         self.allowed = False
         # Called just before `Interrupt` is raised.
         self.on_interrupt: Callable[[], None] = lambda: None
-        faulthandler.enable(dumps, all_threads=False)
-        platform.dump_on_request(dumps)
+        self._stack_dumps = StackDumps(dumps)
         self.listen()
 
     def listen(self) -> None:
-        """Call again after user code that may have taken the signal for itself."""
+        """Call again after user code that may have taken the signal for itself, or reset the handlers."""
+        self._stack_dumps.mend()
         signal.signal(signal.SIGINT, self._on_signal)
 
     @property
@@ -90,7 +90,14 @@ class Interrupts:
         try:
             yield
         finally:
-            self.allow()
+            self.allowed = True
+            if self.wanted and not self._has_own_handler():
+                self._on_signal()
+
+    def _has_own_handler(self) -> bool:
+        """Whether the task has taken SIGINT, and so will stop in its own way."""
+        handler = signal.getsignal(signal.SIGINT)
+        return callable(handler) and handler != self._on_signal
 
     def _on_signal(self, *_: object) -> None:
         if not (self.allowed and self.wanted):

@@ -1,10 +1,17 @@
 """Interrupts that land where they could do lasting harm."""
 
+import contextlib
 import importlib
+import os
+import signal
 import threading
+import time
 
-from gpupool import TaskInterruptedError
+import pytest
+
+from gpupool import TaskInterruptedError, report
 from tests.support.forms import SLOWNESS
+from tests.support.gates import eventually
 
 
 def test_an_interrupt_waits_for_an_import_to_finish(new_pool, gate, tmp_path, monkeypatch):
@@ -40,3 +47,39 @@ def test_a_tasks_thread_finishes_before_its_worker_ends(new_pool, tmp_path):
     executor.submit(lambda: threading.Timer(0.2, (tmp_path / "written").touch).start()).result()
     executor.shutdown()
     assert (tmp_path / "written").exists()
+
+
+def restore_every_handler():
+    """As Lightning does after each run. Python knows of no handler that was set from C, so that undoes those."""
+    for number in signal.valid_signals():
+        with contextlib.suppress(OSError, TypeError, ValueError):
+            signal.signal(number, signal.getsignal(number))
+    time.sleep(0.01)  # a quicker task is not taken to have run such a library
+
+
+@pytest.mark.also_portable
+def test_a_task_that_restores_every_handler_harms_no_interrupt_and_no_later_stack(new_pool, gate):
+    executor = new_pool()
+    future = executor.submit(lambda: restore_every_handler() or gate.hold())
+    (pid,) = gate.wait_for()
+    future.interrupt(grace=60)
+    assert executor.submit(os.getpid).result() == pid
+    assert "in hold" in executor.options(task_timeout=0.1).submit(gate.hold).exception().stack
+
+
+@pytest.mark.contract
+def test_a_task_with_its_own_handler_of_sigint_is_left_to_stop_itself(solo):
+    def train():
+        signals = []
+        signal.signal(signal.SIGINT, lambda number, _: signals.append(number))
+        report(step=0)
+        eventually(lambda: signals)
+        print("stopping")
+        report(step=1)
+        time.sleep(0.01)
+
+    future = solo.submit(train)
+    next(future.reports())
+    future.interrupt(grace=60)
+    assert list(future.reports()) == [{"step": 0}, {"step": 1}]
+    assert isinstance(future.exception(), TaskInterruptedError) and future.exception().__cause__ is None
