@@ -17,8 +17,8 @@ def nearest_root(query: torch.Tensor) -> int:
 
 
 async def handle(ex: GPUPoolExecutor, number: float) -> int:
-    # Cancelling this coroutine also cancels the task, unless that has started.
-    return await asyncio.get_running_loop().run_in_executor(ex, nearest_root, torch.tensor(number))
+    # Cancelling this coroutine also interrupts the task.
+    return await ex.submit(nearest_root, torch.tensor(number))
 
 
 async def serve(ex: GPUPoolExecutor) -> None:
