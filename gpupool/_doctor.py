@@ -148,7 +148,7 @@ def _find_devices(report: Report) -> list[str]:
     from gpupool._launch.launcher import Launcher
 
     try:
-        entries, why_none = discovery.find_gpus(Launcher(os.environ))
+        entries, why_none, _ = discovery.find_gpus(Launcher(os.environ))
     except Exception as error:
         report.add_error("the search for GPUs failed", summarise(error), _CHECK_DRIVER)
         return ["cpu"]

@@ -23,6 +23,8 @@ if TYPE_CHECKING:
     from gpupool._features.stream.caller import Stream
     from gpupool._launch.backend import Backend
 
+    _Device = int | str | torch.device
+
 _T = TypeVar("_T")
 
 
@@ -32,7 +34,8 @@ class GPUPoolExecutor(Submitter, Executor):
     Args:
         max_workers: Exactly this many workers, assigned round-robin to the devices. By default, one for each device.
         devices: `"cuda"`, `"cpu"`, or a list of GPU indices, `"cuda:1"`, `torch.device` and `"cpu"`.
-            By default every visible GPU, or the CPU if there is none.
+            By default every visible GPU, or the CPU if there is none. A list within the list is one worker's GPUs.
+        gpus_per_worker: Give each worker this many of those GPUs, as `cuda:0` and up. Arguments land on the first.
         workers_per_device: The other way to say `max_workers`.
         initializer: Called with `initargs` in each worker before its first task.
         max_tasks_per_child: Replace a worker after this many tasks.
@@ -47,7 +50,8 @@ class GPUPoolExecutor(Submitter, Executor):
         self,
         max_workers: int | None = None,
         *,
-        devices: str | torch.device | Iterable[int | str | torch.device] | None = None,
+        devices: str | torch.device | Iterable[_Device | Iterable[_Device]] | None = None,
+        gpus_per_worker: int = 1,
         workers_per_device: int | None = None,
         initializer: Callable[..., object] | None = None,
         initargs: Iterable[Any] = (),
@@ -58,22 +62,23 @@ class GPUPoolExecutor(Submitter, Executor):
         preload: Iterable[str] = (),
     ) -> None:
         options = Options(
-            max_workers,
-            workers_per_device,
-            initializer,
-            initargs,
-            max_tasks_per_child,
-            retries,
-            task_timeout,
-            to_device,
-            preload,
+            max_workers=max_workers,
+            gpus_per_worker=gpus_per_worker,
+            workers_per_device=workers_per_device,
+            initializer=initializer,
+            initargs=initargs,
+            max_tasks_per_child=max_tasks_per_child,
+            retries=retries,
+            task_timeout=task_timeout,
+            to_device=to_device,
+            preload=preload,
         )
         launcher = Launcher(os.environ)
         launcher.preload(options.preload, launcher.environment)
         # Only now, so that this process and the fork server import torch side by side.
         from gpupool._launch.backend import LocalBackend
 
-        self._open(options, lambda: LocalBackend(launcher, devices, options.max_workers, options.workers_per_device))
+        self._open(options, lambda: LocalBackend(launcher, devices, options))
 
     def _open(self, options: Options, make_backend: Callable[[], Backend]) -> None:
         from gpupool._pool.pool import Pool

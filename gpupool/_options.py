@@ -14,21 +14,24 @@ class Options:
 
     def __init__(
         self,
-        max_workers: int | None,
-        workers_per_device: int | None,
-        initializer: Callable[..., object] | None,
-        initargs: Iterable[Any],
-        max_tasks_per_child: int | None,
-        retries: int,
-        task_timeout: float | None,
-        to_device: ToDevice,
-        preload: Iterable[str],
+        *,
+        max_workers: int | None = None,
+        gpus_per_worker: int = 1,
+        workers_per_device: int | None = None,
+        initializer: Callable[..., object] | None = None,
+        initargs: Iterable[Any] = (),
+        max_tasks_per_child: int | None = None,
+        retries: int = 0,
+        task_timeout: float | None = None,
+        to_device: ToDevice = True,
+        preload: Iterable[str] = (),
     ) -> None:
         if max_workers is not None and workers_per_device is not None:
             raise ValueError("max_workers and workers_per_device both say how many workers: give only one of them")
         if initializer is not None and not callable(initializer):
             raise TypeError(f"initializer must be a callable, not {initializer!r}")
         self.max_workers = optional_count("max_workers", max_workers)
+        self.gpus_per_worker = count("gpus_per_worker", gpus_per_worker)
         self.workers_per_device = optional_count("workers_per_device", workers_per_device)
         self.initializer = initializer
         self.initargs = tuple(initargs)

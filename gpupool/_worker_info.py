@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 class WorkerInfo:
     """A worker's device, and its place among the pool's workers. `current_worker()` returns one."""
 
-    # `cuda:0` or `cpu`: a worker sees only its own GPU.
+    # `cuda:0` or `cpu`: a worker sees only its own GPUs, and this is the first.
     device: "torch.device"
     # That GPU's index as the caller counts, or None on the CPU.
     gpu_index: int | None

@@ -35,12 +35,14 @@ from gpupool._executor import GPUPoolExecutor
 from gpupool._launch import discovery
 from gpupool._launch.devices import place_workers
 from gpupool._launch.launcher import Launcher
+from gpupool._options import Options
 from gpupool._pool.task import INTERRUPT_GRACE
 from gpupool._worker_info import current_worker
 
 __all__ = ["GPUPoolBackend"]
 
 _OPTIONS = tuple(inspect.signature(GPUPoolExecutor).parameters)
+_SIZES = "max_workers", "workers_per_device", "gpus_per_worker"
 # Seconds. Not for ever, since a finalizer may abort a call on a thread that holds a lock which the supervisor needs.
 _CANCEL_TIMEOUT = 1.0
 
@@ -82,11 +84,9 @@ class GPUPoolBackend(ParallelBackendBase):  # type: ignore[misc]
         """How many workers `n_jobs=-1` means."""
         if self._given_executor is not None:
             return _size(self._given_executor)
-        devices = self._options.get("devices")
-        workers = self._options.get("max_workers")
-        per_device = self._options.get("workers_per_device")
+        sizes = Options(**{name: self._options[name] for name in _SIZES if name in self._options})
         find_gpus = functools.cache(lambda: discovery.find_gpus(Launcher(os.environ)))
-        return len(place_workers(devices, workers, per_device, find_gpus))
+        return len(place_workers(self._options.get("devices"), sizes, find_gpus))
 
     @property
     def _has_fixed_size(self) -> bool:

@@ -41,6 +41,7 @@ class RayGPUPoolExecutor(GPUPoolExecutor):
         *,
         max_workers: int | None = None,
         devices: str | torch.device | None = None,
+        gpus_per_worker: int = 1,
         workers_per_device: int | None = None,
         initializer: Callable[..., object] | None = None,
         initargs: Iterable[Any] = (),
@@ -51,15 +52,16 @@ class RayGPUPoolExecutor(GPUPoolExecutor):
         preload: Iterable[str] = (),
     ) -> None:
         options = Options(
-            max_workers,
-            workers_per_device,
-            initializer,
-            initargs,
-            max_tasks_per_child,
-            retries,
-            task_timeout,
-            to_device,
-            preload,
+            max_workers=max_workers,
+            gpus_per_worker=gpus_per_worker,
+            workers_per_device=workers_per_device,
+            initializer=initializer,
+            initargs=initargs,
+            max_tasks_per_child=max_tasks_per_child,
+            retries=retries,
+            task_timeout=task_timeout,
+            to_device=to_device,
+            preload=preload,
         )
         self._open(options, lambda: RayBackend(address, devices, options))
 

@@ -25,8 +25,8 @@ def test_the_executors_methods_and_options():
         "map_batches", "map_unordered", "stats", "trace", "shutdown", "terminate_workers", "kill_workers",
     }  # fmt: skip
     assert list(inspect.signature(gpupool.GPUPoolExecutor).parameters) == [
-        "max_workers", "devices", "workers_per_device", "initializer", "initargs", "max_tasks_per_child",
-        "retries", "task_timeout", "to_device", "preload",
+        "max_workers", "devices", "gpus_per_worker", "workers_per_device", "initializer", "initargs",
+        "max_tasks_per_child", "retries", "task_timeout", "to_device", "preload",
     ]  # fmt: skip
 
 

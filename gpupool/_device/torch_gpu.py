@@ -17,7 +17,7 @@ from gpupool._serialize import decode
 from gpupool._serialize.encode import BlockCopies
 from gpupool._shm.lending import bytes_at
 
-# So is CUDA_DEVICE_ORDER, which Lightning sets, but a worker has only one GPU to put in order.
+# So is CUDA_DEVICE_ORDER, which Lightning sets, but a worker's GPUs are already in order.
 _READ_ONCE = (
     "CUDA_LAUNCH_BLOCKING",
     "CUDA_VISIBLE_DEVICES",
@@ -29,19 +29,22 @@ _READ_ONCE = (
 )
 
 
-def _allocator_figures() -> Any:
+def _allocator_figures(index: int) -> Any:
     """Nested, since flattening them costs several times as much."""
-    return torch.cuda.memory_stats_as_nested_dict()
+    return torch.cuda.memory_stats_as_nested_dict(index)
 
 
 class TorchGPU(Device):
-    """The one GPU that this worker sees. Making it initialises CUDA."""
+    """The GPU that this worker's arguments go to, and any others that it sees. Making it initialises CUDA."""
 
     is_host = False
 
-    def __init__(self, status_page: StatusPage) -> None:
+    def __init__(self, status_page: StatusPage, index: int = 0) -> None:
         super().__init__(status_page)
-        self.torch_device = torch.device("cuda", 0)
+        self.torch_device = torch.device("cuda", index)
+        self._index = index
+        self._others = [other for other in range(of_torch.gpu_count()) if other != index]
+        torch.cuda.set_device(index)
         torch.ones(1, device=self.torch_device).item()  # a GPU that cannot run a kernel fails here
         self._variables = {name: os.environ.get(name) for name in _READ_ONCE}
         # Each copy of ours has one, for its target.
@@ -67,7 +70,22 @@ class TorchGPU(Device):
         return super().record_fence()
 
     def synchronize(self) -> None:
+        if self._others:
+            torch.cuda.set_device(self._index)  # a task may have chosen another
+            self._wait_for_others()
         of_torch.synchronize()
+
+    def _others_in_use(self) -> list[int]:
+        """Touching any other would make a context there, which takes memory."""
+        return list(filter(of_torch.has_context, self._others))
+
+    def _wait_for_others(self) -> None:
+        for index in self._others_in_use():
+            torch.cuda.synchronize(index)
+
+    def _total(self, figure: str, kind: str) -> int:
+        """One of the allocator's figures, over all the GPUs."""
+        return sum([_allocator_figures(index)[figure]["all"][kind] for index in (self._index, *self._others_in_use())])
 
     def pin(self, segment: Segment) -> bool:
         return False
@@ -76,8 +94,7 @@ class TorchGPU(Device):
         raise GPUPoolError("share(..., writable=True) reaches a GPU only through NVIDIA's driver. Share it read-only.")
 
     def count_uses(self) -> int:
-        allocations: int = _allocator_figures()["allocation"]["all"]["allocated"]
-        return allocations - self._own_allocations
+        return self._total("allocation", "allocated") - self._own_allocations
 
     def variables_set_too_late(self) -> list[str]:
         changed = [name for name, value in self._variables.items() if os.environ.get(name) != value]
@@ -85,15 +102,16 @@ class TorchGPU(Device):
         return changed
 
     def free_memory(self) -> int:
-        figures = _allocator_figures()
+        """Where our own copies go."""
+        figures = _allocator_figures(self._index)
         cached: int = figures["reserved_bytes"]["all"]["current"] - figures["allocated_bytes"]["all"]["current"]
-        return torch.cuda.mem_get_info()[0] + cached
+        return torch.cuda.mem_get_info(self._index)[0] + cached
 
     def reserved_memory(self) -> int | None:
-        return _allocator_figures()["reserved_bytes"]["all"]["current"]  # type: ignore[no-any-return]
+        return self._total("reserved_bytes", "current")
 
     def allocated_memory(self) -> int:
-        return _allocator_figures()["allocated_bytes"]["all"]["current"]  # type: ignore[no-any-return]
+        return self._total("allocated_bytes", "current")
 
     def empty_cache(self) -> None:
-        torch.cuda.empty_cache()
+        torch.cuda.empty_cache()  # of every GPU

@@ -11,9 +11,11 @@ from typing import Any
 from gpupool import _ipython
 from gpupool._code.introspect import script_file
 from gpupool._launch import discovery
+from gpupool._launch.cores import choose_cores
 from gpupool._launch.devices import CPU, place_workers
 from gpupool._launch.launcher import Launcher
 from gpupool._launch.process import Notify, Process
+from gpupool._options import Options
 from gpupool._os import machine
 from gpupool._protocol.messages import Setup
 from gpupool._serialize import encode
@@ -62,34 +64,40 @@ class LocalBackend(Backend):
 
     by_reference = ByReference.ALL
 
-    def __init__(self, launcher: Launcher, devices: Any, max_workers: int | None, per_device: int | None) -> None:
+    def __init__(self, launcher: Launcher, devices: Any, options: Options) -> None:
         self._launcher = launcher
         self._arena = Arena()
         environment = launcher.environment
         find_gpus = functools.cache(functools.partial(discovery.find_gpus, launcher))
-        places = place_workers(devices, max_workers, per_device, find_gpus)
+        places = place_workers(devices, options, find_gpus)
         if devices is None and places[0] is CPU and discovery.has_unused_gpu(environment):
             warn(
                 f"this machine has a GPU that torch cannot use ({find_gpus().why_none}), so gpupool will "
                 "run on the CPU. Install a build of torch that suits the driver, or pass devices='cpu'."
             )
         count = len(places)
-        threads = None if "OMP_NUM_THREADS" in environment else max(1, machine.cores() // count)
+        pool_cores = machine.cores()
+        share = max(1, pool_cores // count)
+        threads = None if "OMP_NUM_THREADS" in environment else share
         max_pinned = machine.max_pinned_bytes(environment, count)
+        self.places = places
         self.devices = [place.label for place in places]
         self.setups = [
             Setup(
-                discovery.with_gpu_assigned(environment, entry),
+                discovery.with_gpu_assigned(environment, place.entry),
                 list(sys.argv),
                 rank,
                 count,
-                index,
+                place.gpu_index,
                 threads,
                 max_pinned,
                 script_file(),
                 has_ipython=_ipython.shell() is not None,
+                gpu_uuids=tuple(gpu.identity.uuid for gpu in place.gpus),
+                cores=cores,
+                pool_cores=pool_cores,
             )
-            for rank, (index, entry) in enumerate(places)
+            for rank, (place, cores) in enumerate(zip(places, choose_cores(places, share), strict=True))
         ]
 
     def launch(self, rank: int, notify: Notify) -> Process:

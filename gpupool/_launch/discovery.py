@@ -1,12 +1,19 @@
 """Which GPUs the caller can see, found without initialising CUDA in it."""
 
 import contextlib
+import functools
+import itertools
+import json
 import subprocess
 import sys
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import torch
 
+from gpupool._launch import identity
+from gpupool._launch.identity import Identity
 from gpupool._launch.launcher import Launcher
 from gpupool._os import interruptible, platform
 from gpupool._protocol.messages import GPUCount, Probe
@@ -15,33 +22,38 @@ _CUDA = "CUDA_VISIBLE_DEVICES"
 _HIP = "HIP_VISIBLE_DEVICES"
 _PROBE_SECONDS = 300
 _ATTEMPTS = 2
-# A program that prints each GPU's UUID, or none if the driver fails or is too old for torch's major version of CUDA.
-_LIST_GPUS = """
-import ctypes, uuid
-driver, version, count = ctypes.CDLL({!r}), ctypes.c_int(), ctypes.c_int()
-if not (driver.cuInit(0) or driver.cuDriverGetVersion(ctypes.byref(version))) and version.value // 1000 >= {}:
-    driver.cuDeviceGetCount(ctypes.byref(count))
-for index in range(count.value):
-    driver.cuDeviceGetUuid(name := ctypes.create_string_buffer(16), index)
-    print(uuid.UUID(bytes=name.raw))
-"""
+
+
+class GPU(NamedTuple):
+    """One that the caller can see."""
+
+    # The caller's index for it.
+    number: int
+    # The entry of CUDA_VISIBLE_DEVICES that makes a process see it alone.
+    entry: str
+    identity: Identity
 
 
 class GPUs(NamedTuple):
-    """The GPUs that the caller can see, or why there is none."""
+    """The GPUs that the caller can see, by its indices, or why there is none."""
 
-    # For each of the caller's indices, the entry of CUDA_VISIBLE_DEVICES that makes a process see that GPU alone.
     entries: list[str]
     why_none: str = ""
+    # Empty where only torch could count them, as on ROCm.
+    identities: Sequence[Identity] = ()
+
+    def all(self) -> list[GPU]:
+        identities = self.identities or [Identity()] * len(self.entries)
+        return [GPU(index, entry, identities[index]) for index, entry in enumerate(self.entries)]
 
 
 # By the values of the variables that hide GPUs. A count of 0 is not kept, so the next pool looks again.
 _found: dict[tuple[str | None, ...], GPUCount] = {}
-_uuids: dict[tuple[str | None, ...], list[str]] = {}
+_identities: dict[tuple[str | None, ...], list[Identity]] = {}
 
 
 def with_gpu_assigned(environment: dict[str, str], entry: str) -> dict[str, str]:
-    """A copy of `environment` under which a process sees only the GPU of `entry`, or none if that is empty."""
+    """A copy of `environment` under which a process sees only the GPUs of `entry`, or none if that is empty."""
     visible = entry or platform.NO_GPU
     assigned = {**environment, _CUDA: visible}
     if torch.version.hip:
@@ -62,39 +74,58 @@ def find_gpus(launcher: Launcher) -> GPUs:
     environment = launcher.environment
     if torch.version.cuda and torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
         cards = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
-        if _ask_the_driver(environment) != [str(card.uuid) for card in cards]:
+        seen = _ask_the_driver(environment)
+        if [str(card.uuid) for card in cards] not in ([one.uuid for one in seen], [one.card for one in seen]):
             # The variable has changed since CUDA read it. Otherwise we keep its entries: vLLM needs numbers.
-            return GPUs([f"{'MIG' if 'MIG' in card.name else 'GPU'}-{card.uuid}" for card in cards])
-    key = tuple(environment.get(name) for name in (_CUDA, _HIP, "ROCR_VISIBLE_DEVICES"))
-    found = _found.get(key) or _probe(launcher)
-    if found.gpus:
-        _found[key] = found
+            entries = [f"{'MIG' if 'MIG' in card.name else 'GPU'}-{card.uuid}" for card in cards]
+            return _identify_each(entries, environment) or GPUs(entries)
     variable = _HIP if torch.version.hip and _HIP in environment else _CUDA
     visible = environment.get(variable)
-    entries = map(str, range(found.gpus)) if visible is None else visible.split(",")[: found.gpus]
-    why_none = found.why_none or ("torch finds no GPU" if visible is None else f"{variable} is {visible!r}")
-    return GPUs([entry.strip() for entry in entries], why_none)
+    listed = [] if visible is None else [entry.strip() for entry in visible.split(",")]
+    # CUDA shows a process only one MIG instance, however many are listed.
+    if any(entry.startswith("MIG-") for entry in listed) and (instances := _identify_each(listed, environment)):
+        return instances
+    identities = _ask_the_driver(environment)
+    count, why_none = GPUCount(len(identities), "") if identities else _count_through_torch(launcher)
+    entries = list(map(str, range(count))) if visible is None else listed[:count]
+    why_none = why_none or ("torch finds no GPU" if visible is None else f"{variable} is {visible!r}")
+    return GPUs(entries, why_none, identities)
 
 
-def _ask_the_driver(environment: dict[str, str]) -> list[str]:
-    """The GPUs' UUIDs, from a child without torch, while the fork server is still importing it.
+def _identify_each(entries: list[str], environment: dict[str, str]) -> GPUs | None:
+    """Ask about each entry alone. Like CUDA, it stops at the first that is no GPU."""
+    with ThreadPoolExecutor(thread_name_prefix="gpupool-probe") as threads:
+        answers = threads.map(_ask_the_driver, map(functools.partial(with_gpu_assigned, environment), entries))
+        identities = [one for one, *_ in itertools.takewhile(bool, answers)]
+    return GPUs(entries[: len(identities)], "", identities) if identities else None
+
+
+def _ask_the_driver(environment: dict[str, str]) -> list[Identity]:
+    """The GPUs that a child without torch sees, while the fork server is still importing it.
 
     There are none if only torch can tell.
     """
     key = environment.get(_CUDA), environment.get("CUDA_DEVICE_ORDER")
-    if torch.version.cuda and not _uuids.get(key):
+    if torch.version.cuda and not _identities.get(key):
         major_version, _, _ = torch.version.cuda.partition(".")
-        command = [sys.executable, "-I", "-S", "-c", _LIST_GPUS.format(platform.CUDA_DRIVER, int(major_version))]
-        with contextlib.suppress(OSError, subprocess.SubprocessError):
+        command = [sys.executable, "-I", "-S", identity.__file__, platform.CUDA_DRIVER, major_version]
+        with contextlib.suppress(OSError, ValueError, subprocess.SubprocessError):
             child = subprocess.run(command, input=b"", capture_output=True, env=environment, timeout=_PROBE_SECONDS)
-            _uuids[key] = child.stdout.decode().split()
-    return _uuids.get(key, [])
+            _, _, last_line = child.stdout.strip().rpartition(b"\n")  # a wrapper of the driver may have printed too
+            _identities[key] = [Identity(*fields) for fields in json.loads(last_line)]
+    return _identities.get(key, [])
+
+
+def _count_through_torch(launcher: Launcher) -> GPUCount:
+    key = tuple(launcher.environment.get(name) for name in (_CUDA, _HIP, "ROCR_VISIBLE_DEVICES"))
+    found = _found.get(key) or _probe(launcher)
+    if found.gpus:
+        _found[key] = found
+    return found
 
 
 def _probe(launcher: Launcher) -> GPUCount:
-    """Count GPUs in a throwaway process: through the driver, or else through torch in a worker that then exits."""
-    if uuids := _ask_the_driver(launcher.environment):
-        return GPUCount(len(uuids), "")
+    """Count GPUs in a worker that then exits."""
     for _ in range(_ATTEMPTS):
         process = launcher.launch(launcher.environment)
         try:

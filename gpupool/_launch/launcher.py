@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from gpupool._launch.process import LocalProcess, Notify
-from gpupool._os import platform
+from gpupool._os import affinity, platform
 
 if sys.platform == "win32":
     from gpupool._launch.windows import Starter
@@ -19,7 +19,7 @@ class Launcher:
     """Starts all of one pool's workers, under the environment that the pool was made in."""
 
     def __init__(self, environment: Mapping[str, str]) -> None:
-        self.environment = dict(environment)
+        self.environment = affinity.without_binding(environment)
         self._starter: Starter | None = Starter(self.environment)
 
     def preload(self, modules: Sequence[str], environment: Mapping[str, str]) -> None:

@@ -6,7 +6,7 @@ import signal
 from collections.abc import Callable, Iterable
 from typing import NamedTuple, TypeVar
 
-from gpupool._os import forks, suspended
+from gpupool._os import forks, processes
 from gpupool._os.ipc import Source, pair, pipe
 from gpupool._os.memory import system
 from gpupool._protocol import tickets
@@ -161,7 +161,7 @@ class LocalProcess(Process):
         return tickets.take_back(self._ticket_reader)
 
     def is_suspended(self) -> bool:
-        return self.pid is not None and suspended.is_suspended(self.pid)
+        return self.pid is not None and processes.system.is_suspended(self.pid)
 
     def take_dumps(self) -> str:
         # Both processes share one position in the file.

@@ -72,7 +72,8 @@ else:
         signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
 
     def has_gpu_hardware() -> bool:
-        return bool(glob.glob("/dev/nvidia[0-9]*") or glob.glob("/dev/kfd"))
+        """Under WSL2 a GPU has no file in /dev, and Windows' driver brings the library."""
+        return any(map(glob.glob, ["/dev/nvidia[0-9]*", "/dev/kfd", f"/usr/lib/wsl/lib/{CUDA_DRIVER}"]))
 
     def c_library() -> ctypes.CDLL:
         return ctypes.CDLL(None, use_errno=True)

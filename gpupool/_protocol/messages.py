@@ -93,6 +93,13 @@ class Setup(NamedTuple):
     module_server: tuple[str, bytes, int] | None = None
     # There too: the name of the file by which it knows a folder for the caller's, and not just one of the same path.
     folder_mark: str | None = None
+    # For each GPU that it should see, in order: its UUID, or "" if that is unknown.
+    gpu_uuids: tuple[str, ...] = ()
+    # Which of those its arguments go to. `gpu_index` is the caller's index for that one.
+    own_gpu: int = 0
+    # The cores that it keeps to, if any, and how many the pool's workers have between them, if that is known.
+    cores: tuple[int, ...] = ()
+    pool_cores: int = 0
 
 
 @message

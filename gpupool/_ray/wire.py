@@ -10,7 +10,7 @@ from gpupool._protocol.payloads import PICKLE, BlockId, InBlock, Payload
 from gpupool._protocol.wire_format import message
 
 # Raise it with any change to these types or to the messages, so that another version on a node is an error.
-PROTOCOL = 5
+PROTOCOL = 6
 
 
 class ModuleRequest(NamedTuple):

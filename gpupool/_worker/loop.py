@@ -92,7 +92,7 @@ class Worker:
         self.server: Server | None = None
 
         self._is_running = True
-        self._has_a_core = 2 * setup.world_size <= machine.cores()
+        self._has_a_core = 2 * setup.world_size <= (setup.pool_cores or machine.cores())
         self._is_worth_busy_waiting = False
 
     def run(self, first_messages: list[Message]) -> None:

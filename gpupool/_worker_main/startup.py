@@ -15,9 +15,6 @@ import threadpoolctl
 import torch
 
 from gpupool._code.worker import main_module
-from gpupool._device.device import Device
-from gpupool._device.nvidia.device import NvidiaGPU
-from gpupool._device.torch_gpu import TorchGPU
 from gpupool._errors import summarise
 from gpupool._features.batched import worker as batched
 from gpupool._features.map_batches import worker as map_batches
@@ -25,7 +22,7 @@ from gpupool._features.reports import worker as reports
 from gpupool._features.run_all import worker as run_all
 from gpupool._features.stream import worker as stream
 from gpupool._internals import of_python, of_torch
-from gpupool._os import forks
+from gpupool._os import affinity, forks
 from gpupool._os.ipc import Connection, Pipe
 from gpupool._protocol.channel import Channel
 from gpupool._protocol.messages import GPUCount, Probe, Setup, StartFailed
@@ -36,6 +33,7 @@ from gpupool._worker.interrupts import Interrupts
 from gpupool._worker.loop import Worker
 from gpupool._worker_info import WorkerInfo, set_current_worker
 from gpupool._worker_main import preload
+from gpupool._worker_main.own_device import open_device
 
 # Those with a part in the worker. Each has an `install`, which joins it to the core.
 _FEATURES = batched, map_batches, run_all, stream
@@ -87,12 +85,13 @@ def _run(fds: WorkerFds, caller: int, prepare: Callable[[], None]) -> None:
         channel.flush(wait=True)
         return
     tickets = forks.close_in_forks(Pipe(fds.tickets))
+    affinity.keep_to(setup.cores)
     try:
         if setup.module_server is not None:
             RemoteImporter(*setup.module_server).install()
         preload.import_all(setup.preload)
         _make_own(setup)
-        device = _open_device(setup, interrupts.status_page)
+        device = open_device(setup, interrupts.status_page)
     except Exception as error:
         channel.put(StartFailed(summarise(error), traceback.format_exc()))
         channel.flush(wait=True)
@@ -108,12 +107,6 @@ def _run(fds: WorkerFds, caller: int, prepare: Callable[[], None]) -> None:
     for output in (sys.stdout, sys.stderr):
         with contextlib.suppress(Exception):
             output.flush()
-
-
-def _open_device(setup: Setup, status_page: StatusPage) -> Device:
-    if setup.gpu_index is None:
-        return Device(status_page)
-    return NvidiaGPU(status_page, setup.max_pinned) if torch.version.cuda else TorchGPU(status_page)
 
 
 def _probe() -> GPUCount:

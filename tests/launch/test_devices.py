@@ -8,6 +8,7 @@ import torch
 
 from gpupool._launch import discovery
 from gpupool._launch.devices import place_workers
+from gpupool._options import Options
 from gpupool._protocol.messages import GPUCount
 
 CUDA, HIP = "CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES"
@@ -34,27 +35,28 @@ def three_gpus():
     ids=str,
 )
 def test_workers_are_dealt_round_the_devices(devices, max_workers, per_device, labels):
-    places = place_workers(devices, max_workers, per_device, three_gpus)
+    places = place_workers(devices, Options(max_workers=max_workers, workers_per_device=per_device), three_gpus)
     assert [(place.label, place.entry) for place in places] == [(label, PINS[label]) for label in labels.split()]
 
 
 @pytest.mark.parametrize("index", [3, -1])
 def test_an_index_out_of_range_is_refused_with_the_choices(index):
     with pytest.raises(ValueError, match=r"\[0, 1, 2\]"):
-        place_workers([index], None, None, three_gpus)
+        place_workers([index], Options(), three_gpus)
 
 
 def test_asking_for_the_cpu_looks_for_no_gpu():
-    assert [place.entry for place in place_workers("cpu", 2, None, pytest.fail)] == ["", ""]
+    assert [place.entry for place in place_workers("cpu", Options(max_workers=2), pytest.fail)] == ["", ""]
 
 
 @pytest.fixture
 def find(monkeypatch):
-    """`find(count, environment)`: what discovery makes of a throwaway child that sees `count` GPUs."""
+    """`find(count, environment)`: what discovery makes of a torch that sees `count` GPUs."""
     monkeypatch.setattr(torch.version, "cuda", "12.8")
     monkeypatch.setattr(torch.version, "hip", None)
     monkeypatch.setattr(torch.cuda, "is_initialized", lambda: False)
     monkeypatch.setattr(discovery, "_found", {})
+    monkeypatch.setattr(discovery, "_ask_the_driver", lambda environment: [])
     monkeypatch.setattr(discovery, "_probe", lambda launcher: GPUCount(launcher.count, ""))
     return lambda count, environment: discovery.find_gpus(types.SimpleNamespace(count=count, environment=environment))
 
@@ -75,23 +77,12 @@ def test_index_k_is_assigned_by_the_kth_visible_entry(find, visible, entries):
 
 
 def test_hidden_gpus_are_explained(find):
-    assert find(0, {CUDA: ""}) == ([], f"{CUDA} is ''")
+    assert find(0, {CUDA: ""}) == ([], f"{CUDA} is ''", [])
 
 
 def test_only_gpus_found_under_the_same_variable_are_remembered(find):
     assert [len(find(count, {}).entries) for count in (0, 4, 1)] == [0, 4, 4]
     assert find(1, {CUDA: "3,9"}).entries == ["3"]
-
-
-def test_a_caller_that_has_initialised_cuda_keeps_its_entries_unless_they_have_changed_meaning(find, monkeypatch):
-    cards = [types.SimpleNamespace(name="H200", uuid="ab"), types.SimpleNamespace(name="H200 MIG 1g", uuid="cd")]
-    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
-    monkeypatch.setattr(torch.cuda, "device_count", lambda: len(cards))
-    monkeypatch.setattr(torch.cuda, "get_device_properties", cards.__getitem__)
-    meanings = {"7,2": ["ab", "cd"], "2,7": ["cd", "ab"]}
-    monkeypatch.setattr(discovery, "_ask_the_driver", lambda environment: meanings[environment[CUDA]])
-    assert find(2, {CUDA: "7,2"}).entries == ["7", "2"]
-    assert find(2, {CUDA: "2,7"}).entries == ["GPU-ab", "MIG-cd"]
 
 
 def test_the_hip_variable_counts_only_on_rocm(find, monkeypatch):

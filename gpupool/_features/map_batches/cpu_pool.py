@@ -36,17 +36,18 @@ _ONE_THREAD = {
 
 def default_size(setup: Setup) -> int:
     """A GPU worker's share of the cores, but for its own."""
-    return max(1, (setup.threads or machine.cores() // setup.world_size) - 1)
+    return max(1, (setup.threads or (setup.pool_cores or machine.cores()) // setup.world_size) - 1)
 
 
 class _Backend(LocalBackend):
     """CPU workers beside the worker that has this `setup`."""
 
-    def __init__(self, setup: Setup, count: int, imports: list[str]) -> None:
+    def __init__(self, setup: Setup, options: Options, imports: list[str]) -> None:
         launcher = Launcher(setup.environment)
         environment = discovery.with_gpu_assigned(setup.environment, "") | _ONE_THREAD
         launcher.preload([*setup.preload, *imports], environment)
-        super().__init__(launcher, "cpu", count, None)
+        super().__init__(launcher, "cpu", options)
+        count = len(self.devices)
         self.setups = [
             setup._replace(environment=environment, rank=rank, world_size=count, gpu_index=None, threads=1)
             for rank in range(count)
@@ -174,8 +175,8 @@ class CPUWorkers:
         pool = self._pool
         if pool is None or pool.supervisor.dispatcher.broken or (len(pool.backend.setups) != count and not is_in_use):
             self.close()
-            options = Options(count, None, None, (), None, 0, task_timeout, False, ())
-            pool = self._pool = Pool(options, lambda: _Backend(self._setup, count, imports), self)
+            options = Options(max_workers=count, task_timeout=task_timeout, to_device=False)
+            pool = self._pool = Pool(options, lambda: _Backend(self._setup, options, imports), self)
             supervisor = pool.supervisor
             supervisor.mailbox.post(lambda: supervisor.add_hooks(_InPlace()))
         return pool

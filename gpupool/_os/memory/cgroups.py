@@ -2,10 +2,11 @@
 
 import contextlib
 import math
-import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+
+from gpupool._os import affinity
 
 if sys.platform != "linux":
     raise ImportError("this module is for Linux")
@@ -49,7 +50,7 @@ def sizes() -> Iterator[tuple[int, int]]:
 
 def cores() -> int:
     """How many cores this process may run on, or fewer if a control group's quota of CPU time amounts to fewer."""
-    count = len(os.sched_getaffinity(0))
+    count = len(affinity.allowed())
     for folder in _cgroups("cpu"):
         for files in (["cpu.max"], ["cpu.cfs_quota_us", "cpu.cfs_period_us"]):
             with contextlib.suppress(OSError, ValueError):

@@ -7,6 +7,7 @@
     may_have_descendants    False spares a listing
     recent_ids              has the id of each descendant that has just started, and of none that is about to
     list_all, command       the processes, and one's command line
+    is_suspended            as by SIGSTOP, which tells a frozen worker from one that is only slow
 """
 
 import contextlib

@@ -58,14 +58,27 @@ def recent_ids() -> Container[int]:
     return range(last - _RECENT_IDS, last + 1)
 
 
+def _status(pid: int) -> list[bytes]:
+    """The fields that follow its command, which is in brackets and may hold anything."""
+    with open(f"/proc/{pid}/stat", "rb", buffering=0) as file:
+        return file.read(1024).rpartition(b")")[2].split()
+
+
 def list_all() -> list[Listed]:
     found = []
-    for name in filter(str.isdigit, os.listdir("/proc")):
-        with contextlib.suppress(OSError, ValueError), open(f"/proc/{name}/stat", "rb", buffering=0) as file:
-            # The fields follow the command, which is in brackets and may hold anything.
-            state, parent, _, session, *rest = file.read(1024).rpartition(b")")[2].split()
-            found.append(Listed(int(name), int(parent), int(session), int(rest[15]) * _TICK, state == b"Z"))
+    for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
+        with contextlib.suppress(OSError, ValueError):
+            state, parent, _, session, *rest = _status(pid)
+            found.append(Listed(pid, int(parent), int(session), int(rest[15]) * _TICK, state == b"Z"))
     return found
+
+
+def is_suspended(pid: int) -> bool:
+    """A debugger's or a profiler's hold on it does not count."""
+    try:
+        return _status(pid)[:1] == [b"T"]
+    except OSError:  # it has ended
+        return False
 
 
 def command(pid: int) -> str:

@@ -80,6 +80,13 @@ def list_all() -> list[Listed]:
     return found
 
 
+def is_suspended(pid: int) -> bool:
+    try:
+        return bool(psutil.Process(pid).status() == psutil.STATUS_STOPPED)
+    except (psutil.Error, OSError):
+        return False
+
+
 def command(pid: int) -> str:
     try:
         return " ".join(psutil.Process(pid).cmdline())

@@ -8,7 +8,6 @@ import socket
 import sys
 import uuid
 import weakref
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +17,7 @@ import torch
 from gpupool import _ipython
 from gpupool._code.introspect import script_file
 from gpupool._launch.backend import Backend
+from gpupool._launch.devices import label_of
 from gpupool._launch.process import Notify
 from gpupool._options import Options
 from gpupool._protocol.messages import Setup
@@ -61,35 +61,43 @@ class RayBackend(Backend):
         """By rank. It also sets `devices` and `setups`, of which an actor fills in the rest for its own machine."""
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
         gpus = _count(nodes, "GPU")
+        size = options.gpus_per_worker
         if kind == "cuda" and not gpus:
             raise ValueError("devices asks for cuda, but the Ray cluster has no GPU. See `ray status`")
-        indices: Sequence[int | None]
-        if gpus and kind != "cpu":
-            count = options.max_workers or gpus * (options.workers_per_device or 1)
-            indices = gpu_indices = [rank % gpus for rank in range(count)]
-            reservations = self._reserve_gpus(gpu_indices)
+        # By rank, the pool's own numbers for the worker's GPUs.
+        indices: list[range]
+        if size > 1 or (gpus and kind != "cpu"):
+            groups = gpus if size == 1 else sum(_count([node], "GPU") // size for node in nodes)
+            if kind == "cpu" or not groups:
+                where = "devices is 'cpu'" if kind == "cpu" else "no node of the Ray cluster has so many"
+                raise ValueError(f"gpus_per_worker={size} needs {size} GPUs on one machine, and {where}")
+            count = options.max_workers or groups * (options.workers_per_device or 1)
+            indices = [range(rank % groups * size, (rank % groups + 1) * size) for rank in range(count)]
+            reservations = self._reserve_gpus(indices)
         else:
             machines = max(1, len([node for node in nodes if node.get("CPU", 0) >= 1]))
             count = options.max_workers or machines * (options.workers_per_device or 1)
-            indices = [None] * count
+            indices = [range(0)] * count
             reservations = self._reserve_cpus(count, _count(nodes, "CPU"), machines)
-        self.devices = ["cpu" if index is None else f"cuda:{index}" for index in indices]
-        setups = [
-            Setup(self._environment, list(sys.argv), rank, count, index, None, 0, script_file())
-            for rank, index in enumerate(indices)
-        ]
+        self.devices = list(map(label_of, indices))
         has_ipython = _ipython.shell() is not None
-        self.setups = [setup._replace(has_ipython=has_ipython, folder_mark=self._folder_mark) for setup in setups]
+        self.setups = []
+        for rank, own in enumerate(indices):
+            first = own[0] if own else None
+            setup = Setup(self._environment, list(sys.argv), rank, count, first, None, 0, script_file())
+            self.setups.append(
+                setup._replace(has_ipython=has_ipython, folder_mark=self._folder_mark, gpu_uuids=("",) * len(own))
+            )
         return reservations
 
-    def _reserve_gpus(self, indices: list[int]) -> list[Reservation]:
-        """Ranks with the same index share one reservation."""
+    def _reserve_gpus(self, indices: list[range]) -> list[Reservation]:
+        """Ranks with the same GPUs share one reservation."""
         free = ray.available_resources().get("GPU", 0)
-        by_index = {
-            index: Reservation(self._session, "GPU", workers, per_node=0, fits=index + 1 <= free, preload=self._preload)
-            for index, workers in collections.Counter(indices).items()
+        by_indices = {
+            own: Reservation(self._session, len(own), workers, per_node=0, fits=own.stop <= free, preload=self._preload)
+            for own, workers in collections.Counter(indices).items()
         }
-        return [by_index[index] for index in indices]
+        return [by_indices[own] for own in indices]
 
     def _reserve_cpus(self, count: int, cpus: int, machines: int) -> list[Reservation]:
         if count > cpus:
@@ -99,7 +107,7 @@ class RayBackend(Backend):
         free = ray.available_resources().get("CPU", 0)
         per_node = math.ceil(count / machines)
         return [
-            Reservation(self._session, "CPU", 1, per_node, fits=rank + 1 <= free, preload=self._preload)
+            Reservation(self._session, 0, 1, per_node, fits=rank + 1 <= free, preload=self._preload)
             for rank in range(count)
         ]
 

@@ -19,19 +19,19 @@ _SECONDS_IF_IT_FITS = 30.0
 
 
 class Reservation:
-    """A pool's claim to one GPU or CPU. It owns the actor that holds it, and replaces one that has been given up.
+    """A pool's claim to one CPU, or to the GPUs of one worker.
 
-    The device's workers all share it, from any thread.
+    It owns the actor that holds it, and replaces one that has been given up. The device's workers all share it, from
+    any thread.
     """
 
     def __init__(
-        self, session: Session, resource: str, workers: int, per_node: int, fits: bool, preload: tuple[str, ...]
+        self, session: Session, gpus: int, workers: int, per_node: int, fits: bool, preload: tuple[str, ...]
     ) -> None:
-        """`resource` is "GPU" or "CPU", and `fits` says whether one seems to be free. `DeviceActor` has the rest."""
+        """Without `gpus` it claims a CPU. `fits` says whether there seems to be room. `DeviceActor` has the rest."""
         self.session = session
-        self._resource = resource
-        has_gpu = resource == "GPU"
-        self._arguments = wire.PROTOCOL, has_gpu, workers, per_node, preload
+        self._gpus = gpus
+        self._arguments = wire.PROTOCOL, gpus, workers, per_node, preload
         self._threads = workers * _THREADS_PER_WORKER
         self.seconds_until_asking = _SECONDS_IF_IT_FITS if fits else _SECONDS_UNTIL_ASKING
         self._actor: Any = None
@@ -47,7 +47,7 @@ class Reservation:
             return self._actor
 
     def _create(self) -> Any:
-        options: dict[str, Any] = {"num_gpus": 1, "num_cpus": 0} if self._resource == "GPU" else {"num_cpus": 1}
+        options: dict[str, Any] = {"num_gpus": self._gpus, "num_cpus": 0} if self._gpus else {"num_cpus": 1}
         options |= {"scheduling_strategy": "SPREAD", "max_concurrency": self._threads, "max_restarts": 0}
         return ray.remote(DeviceActor).options(**options).remote(*self._arguments)
 
@@ -67,11 +67,14 @@ class Reservation:
 
     def shortage(self) -> str | None:
         """If no such device is free: the end of a sentence that begins "The worker is waiting for"."""
+        resource = "GPU" if self._gpus else "CPU"
         with self.session.in_use():
-            if ray.available_resources().get(self._resource, 0) >= 1:
-                return None
-            total = ray.cluster_resources().get(self._resource, 0)
-        return (
-            f"a {self._resource}: the Ray cluster has {total:g}, and none is free. It will start when there is room, "
-            "and meanwhile any other workers go on. See `ray status`."
-        )
+            free = ray.available_resources().get(resource, 0)
+            total = ray.cluster_resources().get(resource, 0)
+        if self._gpus > 1:  # even where enough are free, they may be on different nodes
+            shortage = f"{self._gpus} GPUs on one node: the Ray cluster has {total:g}, with {free:g} free"
+        elif free < 1:
+            shortage = f"a {resource}: the Ray cluster has {total:g}, and none is free"
+        else:
+            return None
+        return f"{shortage}. It will start when there is room, and meanwhile any other workers go on. See `ray status`."

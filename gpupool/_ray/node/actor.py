@@ -8,7 +8,7 @@ from typing import Any
 import ray
 
 from gpupool._launch.launcher import Launcher
-from gpupool._os import machine, platform, suspended
+from gpupool._os import machine, platform, processes
 from gpupool._protocol.messages import Setup
 from gpupool._ray import wire
 from gpupool._ray.node.module_server import ModuleServer
@@ -28,7 +28,9 @@ def _interface_of(address: str) -> str | None:
 def _environment(has_gpu: bool) -> dict[str, str]:
     environment = dict(os.environ)
     environment.pop("OMP_NUM_THREADS", None)  # Ray has set it to the CPUs that we reserved
-    if not has_gpu:
+    if has_gpu:  # Ray can be told not to set it, and every actor would then take the node's first GPU
+        environment["CUDA_VISIBLE_DEVICES"] = ",".join(sorted(map(str, ray.get_gpu_ids())))
+    else:
         environment["CUDA_VISIBLE_DEVICES"] = environment["HIP_VISIBLE_DEVICES"] = platform.NO_GPU
     # Gloo would go by the machine's name, which often stands for loopback.
     if interface := _interface_of(ray.util.get_node_ip_address()):
@@ -42,15 +44,15 @@ class DeviceActor:
     Ray calls its methods on several threads at once.
     """
 
-    def __init__(self, protocol: int, has_gpu: bool, workers: int, per_node: int, preload: tuple[str, ...]) -> None:
+    def __init__(self, protocol: int, gpus: int, workers: int, per_node: int, preload: tuple[str, ...]) -> None:
         """`workers` are its own. Without a GPU, a node has about `per_node` in all."""
         if protocol != wire.PROTOCOL:
             raise RuntimeError(f"{socket.gethostname()} has another version of gpupool than the caller")
         self._node_id = ray.get_runtime_context().get_node_id()
         resources = next(node["Resources"] for node in ray.nodes() if node["NodeID"] == self._node_id)
         # The node's cores and pinned memory are divided among as many workers as it is likely to have.
-        neighbours = workers * max(1, int(resources.get("GPU", 1))) if has_gpu else per_node
-        self._launcher = Launcher(_environment(has_gpu))
+        neighbours = workers * max(1, int(resources.get("GPU", 1)) // gpus) if gpus else per_node
+        self._launcher = Launcher(_environment(has_gpu=gpus > 0))
         self._launcher.preload(preload, self._launcher.environment)
         self._threads = max(1, min(machine.cores(), int(resources.get("CPU", 1))) // neighbours)
         self._max_pinned = machine.max_pinned_bytes(self._launcher.environment, neighbours)
@@ -77,7 +79,7 @@ class DeviceActor:
         return report, arrays
 
     def is_suspended(self, pid: int) -> bool:
-        return suspended.is_suspended(pid)
+        return processes.system.is_suspended(pid)
 
     def tell(self, key: int, method: str, *arguments: Any) -> Any:
         """Call one of a relay's other methods, unless its worker has ended."""
