@@ -241,6 +241,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         prog="python -m gpupool",
         description="Start a worker on each GPU, and say how to fix whatever is wrong. "
         "The exit status is 1 if anything is.",
+        epilog="To run a file of shell commands, each on one GPU, see `%(prog)s run --help`.",
     )
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
     as_json = parser.parse_args(arguments).json

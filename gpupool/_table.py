@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 
-def _printable(cell: object) -> str:
+def printable(cell: object) -> str:
     """The cell as text, with control characters escaped."""
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in str(cell))
 
@@ -19,14 +19,14 @@ class Table(NamedTuple):
     footer: str = ""
 
     def as_text(self) -> str:
-        rows = [[_printable(cell) for cell in row] for row in (self.header, *self.rows)]
+        rows = [[printable(cell) for cell in row] for row in (self.header, *self.rows)]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
         return "\n".join(filter(None, [self.title, *lines, self.footer]))
 
     def as_html(self) -> str:
         def row(tag: str, cells: Sequence[object]) -> str:
-            return "<tr>" + "".join(f"<{tag}>{html.escape(_printable(cell))}</{tag}>" for cell in cells) + "</tr>"
+            return "<tr>" + "".join(f"<{tag}>{html.escape(printable(cell))}</{tag}>" for cell in cells) + "</tr>"
 
         body = "".join(row("td", cells) for cells in self.rows)
         head = f"<caption>{html.escape(self.title)}</caption><thead>{row('th', self.header)}</thead>"

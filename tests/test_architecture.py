@@ -12,7 +12,7 @@ from tests.support.scripts import ROOT
 # From the top. A module may import its own entry and those of lower rows, and no other of its own row.
 LAYERS = [
     "__main__",
-    "_doctor joblib ray",
+    "_commands _doctor joblib ray",
     "__init__",
     "_ray _worker_main",
     "_executor",

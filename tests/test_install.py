@@ -1,5 +1,6 @@
 """The package as a user gets it, away from the checkout. Its dependencies are the ones already installed."""
 
+import os
 import subprocess
 import sys
 
@@ -51,3 +52,6 @@ def test_it_installs_and_runs_a_pool(source, tmp_path):
     totals, *files = run_script(tmp_path, SCRIPT, PYTHONPATH=str(target)).stdout.splitlines()
     assert totals == "[100000, 100000]"
     assert files == [str(target / "gpupool/__init__.py")] * 2
+    environment = {**os.environ, "PYTHONPATH": str(target)}
+    subprocess.run([target / "bin/gpupool", "run", "-"], input=b"echo hi", cwd=tmp_path, env=environment, check=True)
+    assert (tmp_path / "gpupool-logs/stdin/line-1.log").read_text() == "$ echo hi\nhi\n"

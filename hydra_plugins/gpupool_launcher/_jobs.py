@@ -42,12 +42,12 @@ class Sweep:
         # Hydra's stored configs and settings, and OmegaConf's resolvers. The script does not run again to make them.
         state = Singleton.get_state()
         jobs: dict[Future[JobReturn], DictConfig] = {}
-        with GPUPoolExecutor(max_tasks_per_child=1, to_device=False, **pool_options) as pool:
+        with GPUPoolExecutor(to_device=False, **pool_options) as pool:
             log.info(f"Launching {len(batch)} jobs with gpupool")
             for number, overrides in enumerate(batch, first_number):
                 log.info(f"\t#{number} : {' '.join(filter_overrides(overrides))}")
                 config = self._config_of(number, overrides)
-                view = pool.options(name=f"#{number}", log_dir=log_dir)
+                view = pool.options(name=f"#{number}", fresh=True, log_dir=log_dir)
                 future = view.submit(_run_job, state, self.context, self.function, config, _named_in(config))
                 jobs[future] = config
             returns = {future: _job_return(future, jobs[future]) for future in as_completed(jobs)}
