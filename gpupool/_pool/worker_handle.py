@@ -147,25 +147,23 @@ class WorkerHandle:
         label: Label | None = None,
     ) -> Run:
         """Send whatever the worker needs first, and return the message for the task itself."""
-        channel = self.channel
         module_facts: tuple[ModuleFact, ...] = ()
         if call.id != self._last_call:
             self._last_call = call.id
             module_facts = call.module_facts
             for definition in call.definitions:
-                if channel.introduce(definition):
+                if self.channel.introduce(definition):
                     for segment in definition.outgoing.segments:
-                        channel.attach(segment)
-                    channel.put(definition.message)
+                        self.channel.attach(segment)
+                    self.channel.put(definition.message)
         payloads = []
         for item in items:
             payloads.append(item.payload)
             for segment in item.segments:
-                channel.attach(segment)
-        context = call.origin.context
+                self.channel.attach(segment)
         fields = (
             ticket,
-            context,
+            call.origin.context,
             call.definition_ids,
             call.deleted_globals,
             call.looks_by_name,

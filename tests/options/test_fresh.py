@@ -157,3 +157,17 @@ def test_gpu_memory_does_not_pass_between_fresh_tasks(solo):
     solo.submit(keep_some, 0).result()
     assert solo.submit(keep_some, 0).result() >= 1 << 28
     assert max(solo.options(fresh=True).map(keep_some, range(2))) < 1 << 28
+
+
+def test_a_map_batches_that_is_closed_while_it_gives_way_holds_up_no_shutdown(new_pool, gate):
+    pool = new_pool()
+    results = pool.map_batches(lambda batch: gate.hold(batch) if batch[0] else batch, range(100), batch_size=1)
+    next(results)
+    gate.wait_for()
+    future = pool.options(fresh=True).submit(abs, -1)
+    eventually(lambda: [lane.is_leaving for lane in pool._pool.supervisor.workers[0].open_streams] == [True])
+    pool.shutdown(wait=False)
+    results.close()
+    gate.open()
+    pool.shutdown()
+    assert future.result() == 1

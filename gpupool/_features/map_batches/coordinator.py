@@ -193,7 +193,8 @@ class Coordinator(Hooks):
 
     def on_left(self, lane: Lane) -> None:
         """It has given way to a fresh task. The next opens behind that task."""
-        if self._lanes.pop(lane.id, None):
+        if not self._is_over and lane.id in self._lanes:
+            del self._lanes[lane.id]
             self._open(lane.rank)
 
     def _recover(self, lane: Lane) -> None:
@@ -222,7 +223,7 @@ class Coordinator(Hooks):
             self._feed()
             for lane in list(self._lanes.values()):
                 if lane.is_leaving and not lane.load:
-                    lane.close()
+                    lane.leave()
                 while lane.ready and lane.running < _BATCHES_SENT_AHEAD:
                     lane.running += 1
                     _, id = heapq.heappop(lane.ready)

@@ -55,8 +55,9 @@ class Lane:
         self._tasks: dict[Task, Then] = {}
         self._is_registered = False
         self.is_over = False
-        # A fresh task needs its worker replaced, so it is given no more pieces.
+        # A fresh task needs its worker replaced, so it is given no more pieces. And whether it has closed for that.
         self.is_leaving = False
+        self._has_left = False
         self._blames: list[BaseException] = []
         # How many processes prepare its pieces. 0 until it has opened.
         self.preparers = 0
@@ -113,6 +114,12 @@ class Lane:
             self._tasks = dict.fromkeys(self._tasks, lambda value, error: None)
             self._send_close()
 
+    def leave(self) -> None:
+        """Close, and tell the owner once the worker is free of it."""
+        if not self.is_over:
+            self._has_left = True
+            self.close()
+
     def withdraw_all(self) -> None:
         for task in list(self._tasks):
             self._dispatcher.withdraw(task)
@@ -122,12 +129,13 @@ class Lane:
             self._unregister()
         elif self._is_registered:
             self.send(self._bare, (CLOSE,), lambda value, error: self._unregister())
+        elif self._has_left:  # and its worker has died since
+            self._unregister()
 
     def _unregister(self) -> None:
         self._is_registered = False
         self._dispatcher.close_stream(self.rank, self)
-        if self.is_leaving:
-            self.is_leaving = False
+        if self._has_left:
             self.owner.on_left(self)
 
     # What the core calls.
