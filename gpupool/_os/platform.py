@@ -1,7 +1,6 @@
 """How signals, forks and libraries differ from one system to another."""
 
 import ctypes
-import faulthandler
 import glob
 import os
 import signal
@@ -28,9 +27,6 @@ if sys.platform == "win32":
     def at_fork(**hooks: Callable[[], object]) -> None:
         """Nothing forks."""
 
-    def dump_on_request(fd: int) -> None:
-        """There is no signal for it. A thread in `_worker_main.windows` writes the stack instead."""
-
     def interrupt_main_thread() -> None:
         with _raising:
             signal.raise_signal(signal.SIGINT)  # unlike `_thread.interrupt_main`, it also ends a `time.sleep`
@@ -51,22 +47,6 @@ else:
 
     def at_fork(**hooks: Callable[[], object]) -> None:
         os.register_at_fork(**hooks)
-
-    def dump_on_request(fd: int) -> None:
-        """Have `DUMP_SIGNAL` write the stack of the thread that gets it to `fd`."""
-        if PORTABLE:
-            signal.signal(DUMP_SIGNAL, _after_dump)
-        faulthandler.register(DUMP_SIGNAL, fd, all_threads=False, chain=PORTABLE)
-        if PORTABLE:
-            signal.siginterrupt(DUMP_SIGNAL, True)
-
-    def _after_dump(*_: object) -> None:
-        """Interrupt the task, in the portable form, where the caller sends `DUMP_SIGNAL` and no SIGINT.
-
-        It cannot choose a thread there. One signal goes to the main thread, but two at once may go to any.
-        """
-        signal.siginterrupt(DUMP_SIGNAL, True)  # each dump has system calls restart again
-        interrupt_main_thread()
 
     def interrupt_main_thread() -> None:
         signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGINT)
