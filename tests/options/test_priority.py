@@ -1,5 +1,6 @@
 """`priority`, and a task's own `retries` and `task_timeout`."""
 
+import functools
 import os
 import signal
 import time
@@ -7,11 +8,16 @@ import time
 import pytest
 
 from gpupool import TaskTimeoutError, WorkerCrashedError
+from tests.support.gates import eventually
 from tests.support.skips import not_on_windows
 
 
 def now(_=None):
     return time.perf_counter()
+
+
+def sent_ahead(futures):
+    return sum(future.task.sent_to is not None for future in futures)
 
 
 def crash(gate):
@@ -25,11 +31,12 @@ def test_higher_starts_first_also_past_tasks_sent_ahead_and_lazy_maps(solo, gate
     gate.wait_for()
     last = solo.options(priority=-1).submit(now)
     ahead = [solo.submit(now) for _ in range(3)]
+    eventually(lambda: sent_ahead(ahead) == 3 and not sent_ahead([last]))
     lazy = solo.map(now, range(300))
     second = solo.options(priority=1).map(now, [[number] for number in range(5)])
     equal = solo.options(name="equal").submit(now)
     first = solo.options(priority=2).submit(now)
-    assert solo.submit(now).cancel()  # so the pool has seen all of the above
+    eventually(lambda: sent_ahead([first]) and not sent_ahead(ahead))
     gate.open()
     assert running.result() == "not stopped"
     starts = [first.result(), *second, *(one.result() for one in ahead), *lazy, equal.result(), last.result()]
@@ -42,8 +49,9 @@ def test_the_first_worker_to_come_free_takes_the_higher_task(pool, gates):
         running = [pool.submit(one.hold) for one in held]
         assert all(one.wait_for() for one in held)
         low = [pool.submit(now) for _ in range(8)]
+        eventually(functools.partial(sent_ahead, low))
         high = pool.options(priority=1).submit(now)
-        assert pool.submit(now).cancel()
+        eventually(lambda low=low, high=high: sent_ahead([high]) and not sent_ahead(low))
         held[opened].open()
         assert high.result(timeout=30) < min(one.result(timeout=30) for one in low)
         held[1 - opened].open()
