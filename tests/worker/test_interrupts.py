@@ -12,6 +12,7 @@ import pytest
 from gpupool import TaskInterruptedError, report
 from tests.support.forms import SLOWNESS
 from tests.support.gates import eventually
+from tests.support.skips import not_on_windows
 
 
 def test_an_interrupt_waits_for_an_import_to_finish(new_pool, gate, tmp_path, monkeypatch):
@@ -83,3 +84,25 @@ def test_a_task_with_its_own_handler_of_sigint_is_left_to_stop_itself(solo):
     future.interrupt(grace=60)
     assert list(future.reports()) == [{"step": 0}, {"step": 1}]
     assert isinstance(future.exception(), TaskInterruptedError) and future.exception().__cause__ is None
+
+
+@not_on_windows("a wait in C costs the worker there")
+@pytest.mark.also_portable
+def test_an_interrupt_that_comes_during_the_dump_of_the_stack_still_ends_a_system_call(solo):
+    def wait(depth):
+        """A deep stack takes long to dump."""
+        if depth:
+            return wait(depth - 1)
+        reader, writer = os.pipe()
+        with open(reader, "rb", buffering=0) as pipe, open(writer, "wb"):
+            report()
+            pipe.read(1)
+
+    pid = solo.submit(os.getpid).result()
+    for _ in range(100):
+        future = solo.submit(wait, 90)
+        next(future.reports())
+        time.sleep(0.002)  # for it to reach the call, which nothing shows
+        future.interrupt(grace=5)
+        assert isinstance(future.exception(), TaskInterruptedError)
+        assert solo.submit(os.getpid).result() == pid

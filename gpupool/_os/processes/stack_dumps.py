@@ -38,8 +38,8 @@ else:
         def _install(self) -> None:
             faulthandler.enable(self._fd, all_threads=False)
             faulthandler.register(platform.DUMP_SIGNAL, self._fd, all_threads=False, chain=platform.PORTABLE)
-            if platform.PORTABLE:
-                signal.siginterrupt(platform.DUMP_SIGNAL, True)
+            # Or a system call would restart after the dump, and Python not see an interrupt that had come meanwhile.
+            signal.siginterrupt(platform.DUMP_SIGNAL, True)
 
         def mend(self) -> None:
             """Put them back if such code has run. A handler of the user's own stays."""
