@@ -61,6 +61,7 @@ class TaskOptions(NamedTuple):
     fresh: bool = False
     # Absolute, so that it stays the same folder when the caller or a task changes its own.
     log_dir: str | None = None
+    ranks: int | None = None
 
     def updated(self, **arguments: Any) -> "TaskOptions":
         checks: dict[str, Callable[[Any], Any]] = {
@@ -70,6 +71,7 @@ class TaskOptions(NamedTuple):
             "task_timeout": lambda value: optional_seconds("task_timeout", value),
             "fresh": _fresh,
             "log_dir": _log_dir,
+            "ranks": lambda value: optional_count("ranks", value),
         }
         return self._replace(**{key: checks[key](value) for key, value in arguments.items() if value is not UNCHANGED})
 

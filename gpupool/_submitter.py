@@ -111,9 +111,11 @@ class Submitter:
             checkpoint=checkpoint,
             task_options=self._task_options,
         )
-        if options.chunksize > 1 and self._task_options is not None and self._task_options.fresh:
+        own = self._task_options
+        if options.chunksize > 1 and own is not None and (own.fresh or own.ranks):
+            option = f"ranks={own.ranks}" if own.ranks else "fresh=True"
             raise ValueError(
-                f"with chunksize={chunksize}, items would share a process, and fresh=True gives each its own: "
+                f"with chunksize={chunksize}, items would share a process, and {option} gives each its own: "
                 "leave out one of the two"
             )
         self._pool.check_open()
@@ -129,6 +131,7 @@ class Submitter:
         task_timeout: float | None = UNCHANGED,
         fresh: bool = UNCHANGED,
         log_dir: str | os.PathLike[str] | None = UNCHANGED,
+        ranks: int | None = UNCHANGED,
     ) -> ExecutorView:
         """A view of the same pool, whose tasks carry these options. What is not given stays as it is here.
 
@@ -139,11 +142,20 @@ class Submitter:
             task_timeout: In place of the pool's. None is no limit.
             fresh: Run each task in a new process, which runs the initializer first and ends after the task.
             log_dir: A folder in which each task gets a `.log` file, for all that it writes.
+            ranks: Run each task as `torchrun` would, in so many new processes. Its result is a list by rank.
         """
         base = self._task_options or TaskOptions(retries=self._pool.retries, task_timeout=self._pool.task_timeout)
         options = base.updated(
-            name=name, priority=priority, retries=retries, task_timeout=task_timeout, fresh=fresh, log_dir=log_dir
+            name=name,
+            priority=priority,
+            retries=retries,
+            task_timeout=task_timeout,
+            fresh=fresh,
+            log_dir=log_dir,
+            ranks=ranks,
         )
+        if options.ranks is not None:
+            self._pool.backend.check_ranks(options.ranks)
         return ExecutorView(self, options)
 
 

@@ -9,7 +9,10 @@ if TYPE_CHECKING:
 
 @dataclasses.dataclass(frozen=True)
 class WorkerInfo:
-    """A worker's device, and its place among the pool's workers. `current_worker()` returns one."""
+    """A worker's device, and its place among the pool's workers. `current_worker()` returns one.
+
+    In a task that has `ranks`, it is a place in that group instead, and `device` is `cuda:LOCAL_RANK`.
+    """
 
     # `cuda:0` or `cpu`: a worker sees only its own GPUs, and this is the first.
     device: "torch.device"

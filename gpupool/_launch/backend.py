@@ -8,6 +8,8 @@ import sys
 import tempfile
 from typing import Any
 
+import torch
+
 from gpupool import _ipython
 from gpupool._code.introspect import script_file
 from gpupool._launch import discovery
@@ -35,6 +37,17 @@ class Backend(abc.ABC):
     @abc.abstractmethod
     def launch(self, rank: int, notify: Notify) -> Process:
         """Start the worker of this rank, without waiting for it. Raises `OSError` if no worker can ever be started."""
+
+    def check_ranks(self, count: int) -> None:
+        """Raise unless `options(ranks=count)` can work here."""
+        raise NotImplementedError(
+            f"ranks={count} belongs to one machine, and this pool is on a cluster. For a group across nodes, use "
+            "run_all(fn, process_group=True)."
+        )
+
+    def launch_in_group(self, setup: Setup, notify: Notify) -> Process:
+        """As `launch`, for a process that takes a worker's place as a rank of a group."""
+        raise NotImplementedError
 
     @abc.abstractmethod
     def pack(self, value: encode.Unpacked) -> encode.OutgoingPayload:
@@ -102,6 +115,18 @@ class LocalBackend(Backend):
 
     def launch(self, rank: int, notify: Notify) -> Process:
         return self._launcher.launch(self.setups[rank].environment, notify)
+
+    def check_ranks(self, count: int) -> None:
+        if count > len(self.setups):
+            raise ValueError(
+                f"ranks={count} needs {count} workers at once, and this pool has {len(self.setups)}. "
+                f"Ask for fewer, or make the pool with max_workers={count}: ranks can share a GPU, or the CPU."
+            )
+        if not torch.distributed.is_available():
+            raise NotImplementedError(f"ranks={count} needs torch.distributed, which torch {torch.__version__} lacks")
+
+    def launch_in_group(self, setup: Setup, notify: Notify) -> Process:
+        return self._launcher.launch(setup.environment, notify)
 
     def pack(self, value: encode.Unpacked) -> encode.OutgoingPayload:
         return encode.pack(value, self._arena)

@@ -5,6 +5,7 @@ All of it runs on the supervisor's thread.
 
 import bisect
 import collections
+import functools
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import CancelledError
@@ -14,14 +15,17 @@ from gpupool._errors import BrokenPoolError
 from gpupool._pool import error_messages
 from gpupool._pool.errands.delivery import Delivery
 from gpupool._pool.errands.threads import Errands
+from gpupool._pool.groups.driver import GroupDriver
+from gpupool._pool.groups.job import Member, call_behind
 from gpupool._pool.shut_out import PATIENCE, ShutOut
 from gpupool._pool.task import CANCELLED, QUEUED, SCHEDULED, OpenStream, ResultReceiver, Task, TaskSource
 from gpupool._pool.worker_handle import WorkerHandle
-from gpupool._protocol.messages import Done, Failed
+from gpupool._protocol.messages import Done, Failed, Setup
 from gpupool._scheduler import events as ev
+from gpupool._scheduler.groups import GroupScheduler
 from gpupool._scheduler.lifecycle import EXIT_GRACE, NEVER
-from gpupool._scheduler.model import CAPACITY, HEAVY, OUT, Instruction, Retire, Send, TakeBack, Wake
-from gpupool._scheduler.ordering import NOTHING, OrderingScheduler
+from gpupool._scheduler.model import CAPACITY, HEAVY, OUT, Instruction, Refuse, Retire, Send, TakeBack, Wake
+from gpupool._scheduler.ordering import NOTHING
 from gpupool._warnings import warn_without_raising
 
 # How long to go on making tasks before looking for results again.
@@ -59,6 +63,10 @@ def everything(receiver: ResultReceiver) -> bool:
     return True
 
 
+def _is_chosen(chosen: Callable[[ResultReceiver], bool], receiver: ResultReceiver) -> bool:
+    return chosen(call_behind(receiver))
+
+
 class Dispatcher:
     """Holds the pool's queue of work, and sends, completes, retries and cancels its tasks."""
 
@@ -66,13 +74,19 @@ class Dispatcher:
     lifecycles: Lifecycles
 
     def __init__(
-        self, scheduler: OrderingScheduler, workers: dict[int, WorkerHandle], errands: Errands, delivery: Delivery
+        self,
+        scheduler: GroupScheduler,
+        workers: dict[int, WorkerHandle],
+        errands: Errands,
+        delivery: Delivery,
+        setups: list[Setup],
     ) -> None:
         """`workers` is the supervisor's, by rank, and is only read here."""
         self.scheduler = scheduler
         self._workers = workers
         self._errands = errands
         self._delivery = delivery
+        self.groups = GroupDriver(scheduler, self, errands, setups)
         # Work that the scheduler has not been given, for want of room, by priority; and tasks that skip that wait.
         self._queue: collections.deque[Task | TaskSource] = collections.deque()
         self._urgent: collections.deque[Task] = collections.deque()
@@ -155,7 +169,7 @@ class Dispatcher:
                 scheduler.add_to(slot, task)
                 self._send(self._workers[slot.rank], task)
             else:
-                self._schedule(task)
+                self._schedule_with_peers(task)
             if time.perf_counter() > until:
                 return True
         if len(queue) == self._passed:
@@ -166,6 +180,7 @@ class Dispatcher:
         """The scheduler has to see each task before it can say where that goes, so it is given a few at a time."""
         scheduler = self.scheduler
         until = time.perf_counter() + _DISPATCH_SECONDS
+        self.groups.advance()
         while True:
             head = self._head()
             while instructions := scheduler.plan_in_order(NOTHING if head is None else head.priority):
@@ -181,7 +196,7 @@ class Dispatcher:
             scheduler.withdraw(set(hopeless))
             for task in hopeless:
                 task.fail(error_messages.shut_out(task, PATIENCE))
-        self.deadline = min(self.deadline, self._shut_out.deadline)
+        self.deadline = min(self.deadline, self._shut_out.deadline, self.groups.deadline())
         self._is_ordering = bool(self._queued_with_options) or not scheduler.is_plain()
         return bool(self._urgent or hopeless)
 
@@ -196,12 +211,19 @@ class Dispatcher:
             if len(self._queue) < length and not head.is_plain:
                 self._queued_with_options -= 1
             if task is not None:
-                self._schedule(task)
+                self._schedule_with_peers(task)
             weight += 1 if task is None else task.weight()
 
     def add_urgent(self, task: Task) -> None:
         """Ahead of the queue: its place in line was taken when its stream began."""
         self._urgent.append(task)
+
+    def _schedule_with_peers(self, task: Task) -> None:
+        """The ranks of a `run_all` may wait for each other, so nothing may come between them and leave some here."""
+        self._schedule(task)
+        while task.rank is not None and isinstance(head := self._head(), Task) and head.receiver is task.receiver:
+            if peer := self._next_task():
+                self._schedule(peer)
 
     def _schedule(self, task: Task) -> None:
         task.stage = SCHEDULED
@@ -253,6 +275,10 @@ class Dispatcher:
                     self.lifecycles.wake(rank)
                 case Retire(rank):
                     self.lifecycles.report(self._workers[rank], ev.Dismiss(EXIT_GRACE))
+                case Refuse(group):
+                    cast(Task, group).fail(self._too_few_workers_error(cast(Task, group)))
+                case _:
+                    self.groups.carry_out(instruction)
 
     def _send(self, worker: WorkerHandle, task: Task) -> None:
         worker.send(task)
@@ -321,6 +347,8 @@ class Dispatcher:
         if task.is_over:
             return False
         task.retries = 0
+        if (was_running := self.groups.interrupt(task, grace)) is not None:
+            return was_running
         worker = next((one for one in self._workers.values() if task in one.tasks.values()), None)
         if worker is not None:
             self.take_back(worker)
@@ -337,12 +365,14 @@ class Dispatcher:
 
     def cancel(self, chosen: Callable[[ResultReceiver], bool], grace: float | None = None) -> None:
         """Cancel the chosen tasks that have not started. With a `grace`, stop those that have."""
+        chosen = functools.partial(_is_chosen, chosen)
         for worker in self._workers.values():
             if any(chosen(task.receiver) for task in worker.tasks.values()):
                 self.take_back(worker)
         self._cancel_waiting(chosen, retries_too=grace is not None or self.terminated)
         if grace is not None:
             self._delivery.hurry(chosen)
+            self.groups.forbid_retries(chosen)
             for worker in self._workers.values():
                 # Only the last task claimed can still be running. The results of the others are on their way.
                 ticket = worker.last_ticket()
@@ -353,18 +383,19 @@ class Dispatcher:
 
     def _cancel_waiting(self, chosen: Callable[[ResultReceiver], bool], retries_too: bool) -> None:
         self._end_waiting(
-            [one for one in self._waiting() if chosen(one.receiver) and (retries_too or not one.attempts)]
+            [one for one in self._waiting() if chosen(one.receiver) and (retries_too or not one.has_begun)]
         )
         for work in [*self._queue, *self._urgent]:
             if chosen(work.receiver):
                 work.cancel()
 
     def _end_waiting(self, waiting: list[Task]) -> None:
-        """To its user, a task that waits for a retry is running."""
+        """To its user, a task that waits for a retry is running, as is a rank of a group that has started."""
         self.scheduler.withdraw(set(waiting))
         for task in waiting:
-            if task.attempts:
-                task.fail(error_messages.interrupted(task, task.avoid_device or ""))
+            if task.has_begun:
+                device = task.avoid_device if task.rank is None else self.scheduler.slots[task.rank].device
+                task.fail(error_messages.interrupted(task, device or ""))
             else:
                 task.cancel()
 
@@ -381,6 +412,8 @@ class Dispatcher:
 
     def retry(self, rank: int, task: Task) -> bool:
         """`task` has failed on `rank`. Returns whether it will run again."""
+        if isinstance(task, Member):  # only its whole group can
+            task.is_worth_retrying = True
         if task.is_over or self.terminated or not self.scheduler.retry(rank, task):
             return False
         task.attempts += 1
@@ -404,7 +437,7 @@ class Dispatcher:
         stranded = [task for task in self._waiting() if task.rank == rank]
         self.scheduler.withdraw(set(stranded))
         for task in stranded:
-            task.fail(self._out_of_service_error(rank))
+            task.fail(self._too_few_workers_error(task) if task.is_member else self._out_of_service_error(rank))
         if not self.terminated:
             warn_without_raising(
                 f"gpupool's worker {rank}, on {device}, is out of service, and the others go on: "
@@ -413,6 +446,12 @@ class Dispatcher:
 
     def _out_of_service_error(self, rank: int) -> BaseException:
         return error_messages.out_of_service(rank, self.scheduler.slots[rank].device, *self._out_of_service[rank])
+
+    def _too_few_workers_error(self, task: Task) -> BaseException:
+        rank, cause = next(reversed(self._out_of_service.items()))
+        slots = self.scheduler.slots
+        left = len(slots) - len(self._out_of_service)
+        return error_messages.too_few_workers(task, left, rank, slots[rank].device, *cause)
 
     def abandon(self, reason: str, traceback: str) -> None:
         """Fail all that is unfinished, and all that comes later."""
@@ -423,7 +462,7 @@ class Dispatcher:
             waiting += [*worker.tasks.values(), *worker.downloading_tasks().values()]
         for stream in self._open_streams():
             stream.lose_worker(self.broken_error())
-        for work in [*waiting, *self._queue, *self._urgent]:
+        for work in [*waiting, *self.groups.running(), *self._queue, *self._urgent]:
             work.fail(self.broken_error())
         self._queue.clear()
         self._urgent.clear()

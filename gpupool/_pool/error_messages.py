@@ -111,8 +111,12 @@ def killed_after_interrupt(task: Task, device: str, stack: str) -> TaskInterrupt
 
 
 def shut_out(task: Task, seconds: float) -> GPUPoolError:
+    if task.ranks:
+        need = f"a new worker for each of its ranks={task.ranks}, and too few can be replaced: each of the others"
+    else:
+        need = "a new worker, for fresh=True, and none can be replaced: each"
     return GPUPoolError(
-        f"{task.name} needs a new worker, for fresh=True, and none can be replaced: each has an open stream or "
+        f"{task.name} needs {need} has an open stream or "
         f"map_batches, which nobody has read for {seconds:g} s. Close one first, or use more workers."
     )
 
@@ -135,6 +139,15 @@ def lost_stream(function: str, device: str, exit_status: ExitStatus) -> WorkerCr
 
 def out_of_service(rank: int, device: str, reason: str, traceback: str) -> GPUPoolError:
     error = GPUPoolError(f"run_all needs every worker, and rank {rank}, on {device}, is out of service: {reason}")
+    _set_cause(error, traceback)
+    return error
+
+
+def too_few_workers(task: Task, left: int, rank: int, device: str, reason: str, traceback: str) -> GPUPoolError:
+    error = GPUPoolError(
+        f"{task.name} cannot have a worker for each of its ranks, since the pool is down to {left}. "
+        f"Worker {rank}, on {device}, is out of service: {reason}"
+    )
     _set_cause(error, traceback)
     return error
 

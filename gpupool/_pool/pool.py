@@ -21,7 +21,7 @@ from gpupool._pool.dispatcher import everything
 from gpupool._pool.future import TaskFuture
 from gpupool._pool.reporting import task_logs
 from gpupool._pool.supervisor import Supervisor, WorkerSettings
-from gpupool._pool.task import INTERRUPT_GRACE, ResultReceiver, Task, TaskSource, TaskWithOptions
+from gpupool._pool.task import INTERRUPT_GRACE, ResultReceiver, Task, TaskSource, task_with
 from gpupool._pool.trace_buffer import TraceBuffer
 from gpupool._protocol.messages import Clear
 from gpupool._warnings import warn
@@ -115,7 +115,7 @@ class Pool:
                 task = future.task = Task(call, [item], future, self.retries)
             else:
                 self.make_log_dir(options)
-                task = future.task = TaskWithOptions(call, [item], future, options)
+                task = future.task = task_with(options, call, [item], future)
             self.post(task)
         return future
 

@@ -59,9 +59,9 @@ from gpupool._protocol.messages import (
 )
 from gpupool._protocol.wire_format import Message
 from gpupool._scheduler import events as ev
+from gpupool._scheduler.groups import GroupScheduler
 from gpupool._scheduler.lifecycle import EXIT_GRACE, NEVER
 from gpupool._scheduler.model import OUT
-from gpupool._scheduler.ordering import OrderingScheduler
 from gpupool._serialize.encode import OutgoingPayload
 from gpupool._warnings import UnreadFailures, leave_warnings_to, warn_without_raising
 
@@ -133,8 +133,8 @@ class Supervisor:
             OutputQueue(self.errands, functools.partial(self._hold_output, rank)) for rank in range(len(backend.setups))
         ]
         self.unread = UnreadFailures()
-        self.scheduler = OrderingScheduler(backend.devices, settings.max_tasks_per_child)
-        self.dispatcher = Dispatcher(self.scheduler, self.workers, self.errands, self._delivery)
+        self.scheduler = GroupScheduler(backend.devices, settings.max_tasks_per_child)
+        self.dispatcher = Dispatcher(self.scheduler, self.workers, self.errands, self._delivery, backend.setups)
         self.driver = LifecycleDriver(
             self.dispatcher, settings.task_timeout, HistoryLog(self.callbacks), self._launch, self._on_out_of_service
         )
@@ -308,6 +308,7 @@ class Supervisor:
             self._close_hooks()
             for output in [*self.outputs, self._delivery.warnings]:
                 output.close()
+            self.dispatcher.groups.close()
             self._selector.close()
             self._settings = self._settings._replace(initializer=None)  # its arguments hold shared memory
             self._encoder.close()
@@ -321,8 +322,12 @@ class Supervisor:
     # Workers.
 
     def _launch(self, rank: int) -> None:
+        in_group = self.dispatcher.groups.setup_for(rank)
         try:
-            process = self._backend.launch(rank, self.mailbox.wake)
+            if in_group is None:
+                process = self._backend.launch(rank, self.mailbox.wake)
+            else:
+                process = self._backend.launch_in_group(in_group, self.mailbox.wake)
         except (OSError, MemoryError) as error:
             self.driver.on_launch_failure(rank, f"no worker can be started: {summarise(error)}")
             return
@@ -335,7 +340,7 @@ class Supervisor:
             self._settings.trace_buffer,
         )
         self.driver.report(worker, ev.Launched())
-        worker.begin(self._backend.setups[rank], self._settings.initializer)
+        worker.begin(in_group or self._backend.setups[rank], self._settings.initializer)
         for hooks in self._hooks:
             hooks.on_worker_start(worker)
         self._selector.watch(process.messages, (self._on_channel, worker))

@@ -134,6 +134,11 @@ class Task(Schedulable):
         label = self.label
         return label.name if label is not None and label.is_named else self.call.origin.name
 
+    @property
+    def has_begun(self) -> bool:
+        """Of one that waits for a worker: whether it is too late to cancel it."""
+        return bool(self.attempts) or self.is_member
+
     def is_being_copied(self) -> bool:
         return any(item.copying is not None and not item.copying.is_done() for item in self.items)
 
@@ -209,12 +214,34 @@ class TaskWithOptions(Task):
         self.options = options
         self.timeout = options.task_timeout or math.inf
         self.priority = options.priority
-        self.is_fresh = options.fresh
+        self.ranks = options.ranks or 0
+        self.is_fresh = options.fresh or bool(self.ranks)
         if options.name is not None or options.log_dir is not None:
             stem = options.name or call.origin.name
             item_names = tuple(f"{stem}-{number}" for number in item_indices) or (stem,)
             name = item_names[0] if len(item_names) == 1 else f"{item_names[0]}..{item_indices[-1]}"
             self.label = Label(name, item_names, options.name is not None, options.log_dir)
+
+
+class GroupTask(TaskWithOptions):
+    """A task that has `ranks`. No worker is sent it: `gpupool._pool.groups` makes a task for each of its ranks."""
+
+    has_started = False
+
+    def is_running(self) -> bool:
+        return self.has_started
+
+
+def task_with(
+    options: TaskOptions,
+    call: Call,
+    items: list[OutgoingPayload],
+    receiver: ResultReceiver,
+    index: int | None = None,
+    item_indices: Sequence[int] = (),
+) -> TaskWithOptions:
+    kind = TaskWithOptions if options.ranks is None else GroupTask
+    return kind(call, items, receiver, options, index, item_indices)
 
 
 class OpenStream(ResultReceiver, Protocol):

@@ -100,6 +100,8 @@ class Setup(NamedTuple):
     # The cores that it keeps to, if any, and how many the pool's workers have between them, if that is known.
     cores: tuple[int, ...] = ()
     pool_cores: int = 0
+    # It is started for a task that has `ranks`. `rank` and `world_size` are then the group's.
+    is_in_group: bool = False
 
 
 @message

@@ -1,6 +1,6 @@
 """Decisions without I/O: no threads, clocks, sockets or torch.
 
-`scheduler` decides which task goes to which worker, and `ordering` does so where tasks have options. `lifecycle`
-decides when a worker is stopped, killed or replaced, and which task pays for that. Each takes events and returns
-instructions, which `gpupool._pool` carries out.
+`scheduler` decides which task goes to which worker, `ordering` does so where tasks have options, and `groups` where one
+needs several workers. `lifecycle` decides when a worker is stopped, killed or replaced, and which task pays for that.
+Each takes events and returns instructions, which `gpupool._pool` carries out.
 """

@@ -39,6 +39,9 @@ class Schedulable:
     priority = 0
     # It needs a worker that has run nothing, and that ends after it.
     is_fresh = False
+    # If it is a group, and so fresh too: how many workers it needs at once. A *member* is one rank's part of a group.
+    ranks = 0
+    is_member = False
 
     def __init__(self, estimate: DurationEstimate, nbytes: int, retries: int) -> None:
         self.estimate = estimate
@@ -115,6 +118,9 @@ class WorkerSlot:
         # The worker is for one task, and serves no clients. Any other that `had_clients` may have run their calls.
         self.is_reserved = False
         self.had_clients = False
+        # The group that holds it, and whether its worker is started as one of that group's ranks.
+        self.group: Schedulable | None = None
+        self.is_for_group = False
         # It is on a task so long that nothing should wait behind it.
         self.stalled = False
         # The scheduler's count of finished weight when this worker last moved on.
@@ -154,4 +160,29 @@ class Retire(NamedTuple):
     rank: int
 
 
-Instruction = Send | TakeBack | Wake | Retire
+class Form(NamedTuple):
+    """The group holds these slots. Launch each, while it `is_for_group`, as the rank that it has in this list."""
+
+    group: Schedulable
+    ranks: list[int]
+
+
+class Start(NamedTuple):
+    """The group's workers are all ready. Make a member for each, and `hold` those."""
+
+    group: Schedulable
+
+
+class Disband(NamedTuple):
+    """The group no longer holds its slots, and never started in them."""
+
+    group: Schedulable
+
+
+class Refuse(NamedTuple):
+    """The group has more ranks than are left in service, and is out of the line. Fail it."""
+
+    group: Schedulable
+
+
+Instruction = Send | TakeBack | Wake | Retire | Form | Start | Disband | Refuse

@@ -76,7 +76,7 @@ class OrderingScheduler(Scheduler):
 
     def plan_in_order(self, next_priority: float) -> list[Instruction]:
         """Ask again until the answer is empty. `next_priority` is the highest among the tasks that the driver holds."""
-        self._open = {slot: next_priority for slot in self.slots if slot.state is not OUT}
+        self._open = {slot: next_priority for slot in self.slots if slot.state is not OUT and slot.group is None}
         self._lowest = {}
         for slot in self.slots:
             kinds = {(task.priority, task.rank, task.avoid_device, task.avoid_rank): task for task in _sent_ahead(slot)}
@@ -173,4 +173,4 @@ class OrderingScheduler(Scheduler):
         return None, self._overtake(task.priority, slots)
 
     def _idle(self, slots: list[WorkerSlot]) -> list[WorkerSlot]:
-        return [slot for slot in slots if slot.state is READY and not slot.queue]
+        return [slot for slot in slots if slot.state is READY and not slot.queue and slot.group is None]

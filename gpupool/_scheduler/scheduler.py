@@ -100,7 +100,8 @@ class Scheduler:
         return self._retire_if_spent(self.slots[rank])
 
     def _retire_if_spent(self, slot: WorkerSlot) -> list[Instruction]:
-        if slot.finished >= slot.max_tasks and slot.state is READY and not (slot.open_streams or slot.queue):
+        is_in_use = slot.open_streams or slot.queue or slot.is_for_group
+        if slot.finished >= slot.max_tasks and slot.state is READY and not is_in_use:
             return [self._retire(slot)]
         return []
 

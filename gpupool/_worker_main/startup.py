@@ -29,6 +29,7 @@ from gpupool._protocol.messages import GPUCount, Probe, Setup, StartFailed
 from gpupool._protocol.status_page import StatusPage
 from gpupool._protocol.worker_fds import WorkerFds
 from gpupool._ray.node.remote_importer import RemoteImporter
+from gpupool._worker import group_libraries
 from gpupool._worker.interrupts import Interrupts
 from gpupool._worker.loop import Worker
 from gpupool._worker_info import WorkerInfo, set_current_worker
@@ -102,6 +103,8 @@ def _run(fds: WorkerFds, caller: int, prepare: Callable[[], None]) -> None:
     for feature in _FEATURES:
         feature.install(worker)
     reports.install(worker, fds.reports)
+    if setup.is_in_group:
+        group_libraries.enter_group()
     worker.run(messages[1:])
     of_python.finish_as_at_exit()
     for output in (sys.stdout, sys.stderr):

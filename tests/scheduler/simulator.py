@@ -12,9 +12,10 @@ import math
 
 from gpupool._scheduler import events as ev
 from gpupool._scheduler.events import Fault
+from gpupool._scheduler.groups import GroupScheduler
 from gpupool._scheduler.lifecycle import HISTORY_LENGTH, Lifecycle
 from gpupool._scheduler.model import CAPACITY, HEAVY, DurationEstimate, Retire, Schedulable, Send, TakeBack, Wake
-from gpupool._scheduler.ordering import NOTHING, OrderingScheduler
+from gpupool._scheduler.ordering import NOTHING
 
 QUICK, SLOW = 1e-5, 1.0
 MOST_ROUNDS = 20
@@ -33,6 +34,8 @@ class Task(Schedulable):
         self.number = self.ticket = self.starts = self.reruns = 0
         self.allowance = retries
         self.is_expendable = False
+        # The tasks that must all have started before it can return, as the ranks of a process group must.
+        self.peers = []
         self.failed_on = self.short_of_memory_on = self.outcome = None
 
     def with_options(self, priority=0, is_fresh=False, timeout=None):
@@ -86,7 +89,7 @@ class Worker:
 
 class Simulator:
     def __init__(self, devices, lifetime=None, timeout=None, has_clients=False):
-        self.scheduler = OrderingScheduler(devices, lifetime)
+        self.scheduler = GroupScheduler(devices, lifetime)
         self.scheduler.set_has_clients(has_clients)
         self.is_ordering = False
         self.lifecycles = [Lifecycle(slot, self.scheduler.slots, timeout) for slot in self.scheduler.slots]
@@ -308,7 +311,8 @@ class Simulator:
             return self.finish_batch
         if task := worker.running:
             is_stuck = task.hangs is FOR_EVER or (task.hangs is UNTIL_SIGNALLED and worker.signalled is not task)
-            return None if is_stuck else self.finish
+            waits_for_peers = any(not (peer.starts or peer.outcome) for peer in task.peers)
+            return None if is_stuck or (waits_for_peers and worker.signalled is not task) else self.finish
         if worker.claimed:
             return self.start
         return self.claim if worker.unclaimed else None
@@ -346,7 +350,7 @@ class Simulator:
         """Do what the user would have to, where the pool has promised nothing."""
         if self._patience(worker) == math.inf:
             worker.suspended_since = math.inf
-        hangs = worker.running and self._limit(worker.running) == math.inf == worker.die_by
+        hangs = worker.running and worker.running.hangs and self._limit(worker.running) == math.inf == worker.die_by
         if hangs and not self._ends_by_shutdown(worker):
             self.interrupt(worker)
 
@@ -681,6 +685,9 @@ class Simulator:
                 idle.append(worker)
         places = [task for task in [*self.queue, *scheduled, *downloading] if task.outcome != "interrupted"]
         assert len(places) == len(self.unfinished) and set(places) == self.unfinished, "a task is lost or doubled"
+        self._check_use(scheduled, waiting, behind, idle)
+
+    def _check_use(self, scheduled, waiting, behind, idle):
         assert self.scheduler.is_idle() == (not scheduled)
         # A fresh task may leave a worker idle, but only to wait for one that is starting.
         kept = [slot for slot in self.scheduler.slots if slot.is_kept]

@@ -68,11 +68,11 @@ def go_on(rng, sim, worker, scarcity):
                 step(worker)
 
 
-def live_through(rng):
+def live_through(rng, simulator=Simulator, submit_some=submit_some):
     gpus = rng.randint(1, 3)
     devices = [f"cuda:{rank % gpus}" for rank in range(rng.choice([1, 2, 2, 3, 4, 7]))]
     lifetime, timeout = rng.choice([None, None, 1, 2, 5]), rng.choice([None, 0.25, 3.0])
-    sim = Simulator(devices, lifetime, timeout, has_clients=rng.random() < 0.2)
+    sim = simulator(devices, lifetime, timeout, has_clients=rng.random() < 0.2)
     kinds = [(seconds, DurationEstimate()) for seconds in (QUICK, 1e-3, SLOW)]
     demand, trouble, scarcity = rng.choice([0.05, 0.2]), rng.choice([0.02, 0.1, 0.4]), rng.choice([0.3, 0.8])
     options_share = rng.choice([0, 0.2, 0.8])
@@ -98,7 +98,8 @@ def shut_down(rng, sim):
     sim.closing = True
     sim.drain()
     while sim.unfinished and (streaming := [worker for worker in sim.workers.values() if worker.streams]):
-        assert all(task.is_fresh for task in sim.unfinished), "only a fresh task may wait for a stream to close"
+        are_fresh = all(task.is_fresh for task in sim.unfinished)
+        assert are_fresh or any(task.ranks for task in sim.unfinished), "a task waits for a stream to close"
         sim.close_stream(streaming[0])
         sim.drain()
     assert not sim.unfinished, "a task never ended"

@@ -31,6 +31,9 @@ _MANY_ITEMS = 1_000_000
 # By their ids: the maps that may yet be read.
 _open: "weakref.WeakValueDictionary[int, Map]" = weakref.WeakValueDictionary()
 
+# Results depend on `ranks`, so a checkpoint takes that for a constant argument, at a position that no other has.
+_RANKS = -1
+
 
 class MapOptions(NamedTuple):
     """The arguments of `map`, checked. `deadline` is its `timeout`, as a time of `time.perf_counter`."""
@@ -68,7 +71,10 @@ class Map:
         self._queue = ResultQueue(pool, name)
         try:
             if options.checkpoint is not None:
-                self._queue.checkpoint = Checkpoint(options.checkpoint, pool, function, items.constants)
+                constants = items.constants
+                if options.task_options is not None and options.task_options.ranks is not None:
+                    constants = constants | {_RANKS: options.task_options.ranks}
+                self._queue.checkpoint = Checkpoint(options.checkpoint, pool, function, constants)
             if options.progress:
                 self._queue.bar = ProgressBar(name, items.likely_count)
             self._tasks = tasks = MapTasks(pool, function, items, options.chunksize, options.task_options, self._queue)

@@ -15,7 +15,7 @@ from gpupool._features.map.items import Arguments, Items
 from gpupool._features.map.result_queue import ResultQueue
 from gpupool._options import TaskOptions
 from gpupool._pool.pool import Pool
-from gpupool._pool.task import Result, Task, TaskWithOptions
+from gpupool._pool.task import Result, Task, task_with
 from gpupool._serialize.encode import ATOMS
 
 # An errand pickles this far ahead of the workers' room: so many small tasks, or two large ones.
@@ -112,7 +112,7 @@ class _ChunkMaker:
         else:
             first = self._index * self._chunksize
             indices = [number for number in range(first, self.items_read) if number - first not in known]
-            task = TaskWithOptions(encoder.call, payloads, self._receiver, self._options, self._index, indices)
+            task = task_with(self._options, encoder.call, payloads, self._receiver, self._index, indices)
         self._index += 1
         if began is not None:
             self._trace_buffer.add_own("read and copy arguments", began)

@@ -16,6 +16,7 @@ import torch
 
 from gpupool import _ipython
 from gpupool._code.introspect import script_file
+from gpupool._distributed.store import serve_on
 from gpupool._launch.backend import Backend
 from gpupool._launch.devices import label_of
 from gpupool._launch.process import Notify
@@ -125,15 +126,12 @@ class RayBackend(Backend):
         mark.touch()
 
     def rendezvous(self, until: contextlib.ExitStack) -> tuple[str, int]:
-        """On the one address that Ray uses. Left to itself, a `TCPStore` listens on all."""
+        """On the one address that Ray uses."""
         with self._session.in_use():
             host = ray.util.get_node_ip_address()
         listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
         port = listener.getsockname()[1]
-        store = torch.distributed.TCPStore(  # type: ignore[attr-defined]
-            host, port, world_size=None, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
-        )
-        kept = [store]  # it has no `close`, and stops with its last reference
+        kept = [serve_on(listener)]
         until.callback(kept.clear)
         return host, port
 

@@ -1,0 +1,26 @@
+"""What the ranks of these tests do, as a script for `torchrun` would."""
+
+import datetime
+import os
+
+import torch
+import torch.distributed as dist
+
+from tests.support.gates import PATIENCE
+
+
+def rank():
+    return int(os.environ["RANK"])
+
+
+def join(backend="gloo"):
+    dist.init_process_group(backend, timeout=datetime.timedelta(seconds=PATIENCE))
+
+
+def add_up(value=1):
+    """The sum over the ranks of `value` times one more than the rank."""
+    if not dist.is_initialized():
+        join()
+    total = torch.tensor(value * (rank() + 1))
+    dist.all_reduce(total)
+    return total.item()
