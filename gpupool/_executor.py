@@ -33,8 +33,9 @@ class GPUPoolExecutor(Submitter, Executor):
 
     Args:
         max_workers: Exactly this many workers, assigned round-robin to the devices. By default, one for each device.
-        devices: `"cuda"`, `"cpu"`, or a list of GPU indices, `"cuda:1"`, `torch.device` and `"cpu"`.
+        devices: `"cuda"`, `"free"`, `"cpu"`, or a list of GPU indices, `"cuda:1"`, `torch.device` and `"cpu"`.
             By default every visible GPU, or the CPU if there is none. A list within the list is one worker's GPUs.
+            `"free"` takes those that nobody else is using, and with none, waits.
         gpus_per_worker: Give each worker this many of those GPUs, as `cuda:0` and up. Arguments land on the first.
         workers_per_device: The other way to say `max_workers`.
         initializer: Called with `initargs` in each worker before its first task.

@@ -33,7 +33,7 @@ from gpupool._code.caller import importable
 from gpupool._code.settings.watcher import watch
 from gpupool._executor import GPUPoolExecutor
 from gpupool._launch import discovery
-from gpupool._launch.devices import place_workers
+from gpupool._launch.devices import asks_for_free, place_workers
 from gpupool._launch.launcher import Launcher
 from gpupool._options import Options
 from gpupool._pool.task import INTERRUPT_GRACE
@@ -84,6 +84,10 @@ class GPUPoolBackend(ParallelBackendBase):  # type: ignore[misc]
         """How many workers `n_jobs=-1` means."""
         if self._given_executor is not None:
             return _size(self._given_executor)
+        if asks_for_free(self._options.get("devices")):  # only taking them tells
+            with self._lock:
+                self._own_executor = self._own_executor or self._new_executor()
+                return _size(self._own_executor)
         sizes = Options(**{name: self._options[name] for name in _SIZES if name in self._options})
         find_gpus = functools.cache(lambda: discovery.find_gpus(Launcher(os.environ)))
         return len(place_workers(self._options.get("devices"), sizes, find_gpus))
@@ -119,9 +123,13 @@ class GPUPoolBackend(ParallelBackendBase):  # type: ignore[misc]
             # Only the latest is kept: an idle worker holds GPU memory.
             if self._own_executor is None or _size(self._own_executor) != count:
                 size = {} if self._has_fixed_size else {"max_workers": count}
-                options: dict[str, Any] = {"to_device": False, **self._options, **size}
-                self._own_executor = GPUPoolExecutor(**options)
+                self._own_executor = None  # first, since the next may be waiting for its GPUs
+                self._own_executor = self._new_executor(**size)
             return self._own_executor
+
+    def _new_executor(self, **size: Any) -> GPUPoolExecutor:
+        options: dict[str, Any] = {"to_device": False, **self._options, **size}
+        return GPUPoolExecutor(**options)
 
 
 def _size(executor: GPUPoolExecutor) -> int:

@@ -14,14 +14,17 @@ from gpupool import _ipython
 from gpupool._code.introspect import script_file
 from gpupool._launch import discovery
 from gpupool._launch.cores import choose_cores
-from gpupool._launch.devices import CPU, place_workers
+from gpupool._launch.devices import CPU, asks_for_free, place_workers, take_free
+from gpupool._launch.free.reservations import Reservations
 from gpupool._launch.launcher import Launcher
 from gpupool._launch.process import Notify, Process
 from gpupool._options import Options
 from gpupool._os import machine
+from gpupool._os.memory import Segment
 from gpupool._protocol.messages import Setup
 from gpupool._serialize import encode
 from gpupool._serialize.layout import ByReference
+from gpupool._shm import common_pages
 from gpupool._shm.arena import Arena
 from gpupool._warnings import warn
 
@@ -73,15 +76,26 @@ class Backend(abc.ABC):
 
 
 class LocalBackend(Backend):
-    """Workers on this machine. It owns their launcher, and the shared memory that arguments are copied into."""
+    """Workers on this machine. It owns their launcher, the shared memory for their arguments, and any reservations."""
 
     by_reference = ByReference.ALL
 
     def __init__(self, launcher: Launcher, devices: Any, options: Options) -> None:
         self._launcher = launcher
-        self._arena = Arena()
-        environment = launcher.environment
-        find_gpus = functools.cache(functools.partial(discovery.find_gpus, launcher))
+        self._arena = Arena(create=lambda size: common_pages.add(Segment.create(size)))
+        self._reservations = Reservations() if asks_for_free(devices) else None
+        try:
+            self._place(devices, options)
+        except BaseException:
+            self.close()
+            raise
+
+    def _place(self, devices: Any, options: Options) -> None:
+        """It sets `places`, `devices` and `setups`."""
+        environment = self._launcher.environment
+        find_gpus = functools.cache(functools.partial(discovery.find_gpus, self._launcher))
+        if self._reservations is not None:
+            devices = take_free(self._reservations, options, find_gpus)
         places = place_workers(devices, options, find_gpus)
         if devices is None and places[0] is CPU and discovery.has_unused_gpu(environment):
             warn(
@@ -109,6 +123,7 @@ class LocalBackend(Backend):
                 gpu_uuids=tuple(gpu.identity.uuid for gpu in place.gpus),
                 cores=cores,
                 pool_cores=pool_cores,
+                pinning_with=machine.workers_under_one_cap(environment, count),
             )
             for rank, (place, cores) in enumerate(zip(places, choose_cores(places, share), strict=True))
         ]
@@ -145,3 +160,5 @@ class LocalBackend(Backend):
     def close(self) -> None:
         self._arena.close()
         self._launcher.close()
+        if self._reservations is not None:
+            self._reservations.close()

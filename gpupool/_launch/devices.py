@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 import torch
 
 from gpupool._launch.discovery import GPU, GPUs
+from gpupool._launch.free.reservations import Reservations
 from gpupool._options import Options
 
-_CHOICES = "'cuda', 'cpu', or a list of GPU indices, 'cuda:N', torch.device, 'cpu' and lists of GPUs"
+_CHOICES = "'cuda', 'free', 'cpu', or a list of GPU indices, 'cuda:N', torch.device, 'cpu' and lists of GPUs"
 
 
 def label_of(gpu_indices: Iterable[int]) -> str:
@@ -119,6 +120,19 @@ def _check(places: list[Placement], size: int) -> None:
                 f"devices gives one worker {one.label} and another {other.label}. Two workers have either the same "
                 "GPUs in the same order, or none in common"
             )
+
+
+def asks_for_free(devices: Any) -> bool:
+    return isinstance(devices, str) and devices == "free"
+
+
+def take_free(reservations: Reservations, options: Options, find_gpus: Callable[[], GPUs]) -> list[int]:
+    """What "free" stands for. It may wait."""
+    if not find_gpus().entries:
+        raise ValueError(f"devices asks for a free GPU, but there is no GPU: {find_gpus().why_none}")
+    size = options.gpus_per_worker
+    _in_runs(["cuda"], size, find_gpus)  # it raises if there are too few ever to be free
+    return [gpu.number for gpu in reservations.wait_for(find_gpus().all(), size, options.max_workers)]
 
 
 def place_workers(devices: Any, options: Options, find_gpus: Callable[[], GPUs]) -> list[Placement]:

@@ -36,9 +36,19 @@ def require_memory(nbytes: int) -> None:
         )
 
 
+def pinnable_memory() -> int:
+    """How many bytes a pool pins (page-locks) by default."""
+    return total_memory() // 4
+
+
+def workers_under_one_cap(environment: Mapping[str, str], workers: int) -> int:
+    """How many divide the cost of pages that they all pin. A cap that the user has set is for each worker alone."""
+    return 1 if _MAX_PINNED_VARIABLE in environment else workers
+
+
 def max_pinned_bytes(environment: Mapping[str, str], workers: int) -> int:
-    """How many bytes each of a machine's workers may pin (page-lock). By default they share a quarter of its memory."""
-    cap = environment.get(_MAX_PINNED_VARIABLE, str(total_memory() // 4 // workers))
+    """How many bytes each of a machine's workers may pin."""
+    cap = environment.get(_MAX_PINNED_VARIABLE, str(pinnable_memory() // workers))
     if not cap.isdecimal():
         raise ValueError(f"{_MAX_PINNED_VARIABLE} must be a number of bytes, not {cap!r}")
     return int(cap)

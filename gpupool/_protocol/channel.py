@@ -110,7 +110,7 @@ class Channel(BaseChannel):
 
     def attach(self, segment: Segment) -> None:
         if self.introduce(segment):
-            self.put_with_descriptor(Attach(segment.id, segment.size, -1, segment.sharing), segment)
+            self.put_with_descriptor(Attach(segment.id, segment.size, -1, segment.sharing, segment.is_common), segment)
 
     def put_with_descriptor(self, message: Any, holder: HasDescriptor) -> None:
         """The peer finds its own copy of the descriptor in the message's `fd`."""

@@ -38,6 +38,7 @@ class Attach(NamedTuple):
     fd: int
     # For data from `share`: READ_ONLY or WRITABLE.
     sharing: str
+    is_common: bool = False
 
 
 @message
@@ -102,6 +103,8 @@ class Setup(NamedTuple):
     pool_cores: int = 0
     # It is started for a task that has `ranks`. `rank` and `world_size` are then the group's.
     is_in_group: bool = False
+    # Of a segment that `is_common`, one part in this many counts against `max_pinned`.
+    pinning_with: int = 1
 
 
 @message

@@ -121,6 +121,7 @@ class Borrower:
             self._refused[message.id] = str(error)
         else:
             segment.sharing = message.sharing
+            segment.is_common = message.is_common
             if not segment.sharing:
                 segment.close_descriptor()
             self._mapped[message.id] = _Mapped(message.id, segment)

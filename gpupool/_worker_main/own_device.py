@@ -7,6 +7,7 @@ import torch
 from gpupool._device.device import Device
 from gpupool._device.nvidia import driver
 from gpupool._device.nvidia.device import NvidiaGPU
+from gpupool._device.nvidia.pinning import PinnedSegments
 from gpupool._device.nvidia.several_gpus import SeveralGPUs
 from gpupool._device.torch_gpu import TorchGPU
 from gpupool._errors import GPUPoolError
@@ -23,7 +24,7 @@ def open_device(setup: Setup, status_page: StatusPage) -> Device:
     if setup.own_gpu or not torch.version.cuda:
         return TorchGPU(status_page, setup.own_gpu)
     kind = SeveralGPUs if len(setup.gpu_uuids) > 1 else NvidiaGPU
-    return kind(status_page, setup.max_pinned)
+    return kind(status_page, PinnedSegments(setup.max_pinned, setup.pinning_with))
 
 
 def _visible_uuids() -> list[str]:

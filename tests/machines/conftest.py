@@ -6,6 +6,7 @@ import types
 import pytest
 
 from gpupool._launch.backend import LocalBackend
+from gpupool._launch.free import reservations
 from gpupool._options import Options
 from gpupool._os import affinity
 from tests.machines.simulated import Machine
@@ -20,6 +21,15 @@ def new_machine(monkeypatch, tmp_path):
 def machine(new_machine):
     """Eight GPUs, four on each of two sockets of 32 cores."""
     return new_machine()
+
+
+@pytest.fixture
+def nvml(machine, monkeypatch):
+    """NVML on that machine, which a waiting pool asks often."""
+    pynvml = pytest.importorskip("pynvml")
+    machine.answer_for(pynvml, monkeypatch)
+    monkeypatch.setattr(reservations, "_SECONDS_BETWEEN_LOOKS", 0.01)
+    return pynvml
 
 
 @pytest.fixture

@@ -32,6 +32,13 @@ class Card:
     # New in each test, since reservations are the real machine's.
     uuid: "uuid.UUID" = dataclasses.field(default_factory=uuid.uuid4)
 
+    # As NVML has them: the bytes of each process that it shows, by id, and those of all the rest.
+    computing: dict = dataclasses.field(default_factory=dict)
+    drawing: dict = dataclasses.field(default_factory=dict)
+    hidden: int = 4 << 20
+    # An error of NVML's that asking about it gives.
+    error: int = 0
+
     @property
     def name(self):
         return f"{'MIG' if self.parent else 'GPU'}-{self.uuid}"
@@ -104,6 +111,30 @@ class Machine:
         patch.setattr(discovery, "subprocess", children)
         setup = backend.Setup
         patch.setattr(backend, "Setup", lambda *fields, **more: setup(*fields, **more)._replace(gpu_index=None))
+
+    def answer_for(self, nvml, patch):
+        """Have the real `pynvml` module describe this machine."""
+
+        def handle(name):
+            (card,) = [card for card in self.cards + self.instances if card.name == name.decode()]
+            if card.error:
+                raise nvml.NVMLError(card.error)
+            return card
+
+        def listed(processes):
+            return [types.SimpleNamespace(pid=pid, usedGpuMemory=nbytes) for pid, nbytes in processes.items()]
+
+        def memory(card, version=None):
+            reserved = 0 if version == nvml.nvmlMemory_v2 else 500 << 20
+            shown = sum(filter(None, (card.computing | card.drawing).values()))
+            return types.SimpleNamespace(total=80 << 30, used=reserved + card.hidden + shown)
+
+        patch.setattr(nvml, "nvmlInit", lambda: None)
+        patch.setattr(nvml, "nvmlShutdown", lambda: None)
+        patch.setattr(nvml, "nvmlDeviceGetHandleByUUID", handle)
+        patch.setattr(nvml, "nvmlDeviceGetComputeRunningProcesses", lambda card: listed(card.computing))
+        patch.setattr(nvml, "nvmlDeviceGetGraphicsRunningProcesses", lambda card: listed(card.drawing))
+        patch.setattr(nvml, "nvmlDeviceGetMemoryInfo", memory)
 
     def split(self, index, count):
         """Make MIG instances of a card, and return them."""

@@ -32,13 +32,13 @@ class _DeviceView:
 class NvidiaGPU(TorchGPU):
     """Copies through the driver. `Device` says what each method promises."""
 
-    def __init__(self, status_page: StatusPage, max_pinned: int) -> None:
+    def __init__(self, status_page: StatusPage, pinned: PinnedSegments) -> None:
         super().__init__(status_page)
         self._driver = driver.load()
         self._context = driver.new("cuCtxGetCurrent")
         self._clear_error = driver.find_error_reader()
         self._captures = Captures(self._clear_error)
-        self._pinned = PinnedSegments(max_pinned)
+        self._pinned = pinned
         self._streams = CopyStreams(status_page)
         self._current_stream_done = Event(lambda: check(self._driver.cuStreamSynchronize(current_stream())))
         # Where small results arrive.

@@ -18,17 +18,22 @@ class PinnedSegments:
     pages for whatever is next mapped at that address.
     """
 
-    def __init__(self, cap: int) -> None:
+    def __init__(self, cap: int, workers: int = 1) -> None:
+        """That many `workers` divide the cost of each common segment."""
         self._room = cap
+        self._workers = workers
         self._pinned: set[Segment] = set()
         self._refused: set[Segment] = set()
 
     def __contains__(self, segment: Segment) -> bool:
         return segment in self._pinned
 
+    def _cost(self, segment: Segment) -> int:
+        return segment.size // self._workers if segment.is_common else segment.size
+
     def pin(self, segment: Segment) -> bool:
         """Returns whether it is pinned."""
-        if segment not in self._pinned and segment.size <= self._room and segment not in self._refused:
+        if segment not in self._pinned and self._cost(segment) <= self._room and segment not in self._refused:
             self._register(segment, flags=0)
         return segment in self._pinned
 
@@ -49,7 +54,7 @@ class PinnedSegments:
         """Returns the driver's error code."""
         parallel_copy.finish([(segment.populate, segment.size)])
         self._pinned.add(segment)  # first, in case the task is interrupted just here
-        self._room -= segment.size
+        self._room -= self._cost(segment)
         code: int = driver.load().cuMemHostRegister_v2(segment.address, segment.size, flags)
         if code:
             self._forget(segment)
@@ -63,4 +68,4 @@ class PinnedSegments:
 
     def _forget(self, segment: Segment) -> None:
         self._pinned.remove(segment)
-        self._room += segment.size
+        self._room += self._cost(segment)

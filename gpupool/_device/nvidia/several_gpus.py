@@ -4,6 +4,7 @@ import torch
 
 from gpupool._device.device import Event, Fence, Target
 from gpupool._device.nvidia.device import NvidiaGPU
+from gpupool._device.nvidia.pinning import PinnedSegments
 from gpupool._internals import of_torch
 from gpupool._protocol.status_page import StatusPage
 from gpupool._serialize import encode
@@ -19,8 +20,8 @@ def _is_on_another_gpu(span: Span) -> bool:
 class SeveralGPUs(NvidiaGPU):
     """The driver's calls go to the current GPU, which a task may have changed. So they first return to `cuda:0`."""
 
-    def __init__(self, status_page: StatusPage, max_pinned: int) -> None:
-        super().__init__(status_page, max_pinned)
+    def __init__(self, status_page: StatusPage, pinned: PinnedSegments) -> None:
+        super().__init__(status_page, pinned)
         self.read_small = None  # it is given only an address, which does not say which GPU
 
     def upload(

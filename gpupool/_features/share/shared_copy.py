@@ -17,7 +17,7 @@ from gpupool._serialize import decode
 from gpupool._serialize.encode import ATOMS
 from gpupool._serialize.layout import Leaf, holds_only_bytes, lay_out
 from gpupool._serialize.reducers import torch_reducers
-from gpupool._shm import memmap
+from gpupool._shm import common_pages, memmap
 from gpupool._shm.shared_ranges import ALIGNMENT, SharedMapping
 
 _T = TypeVar("_T")
@@ -72,7 +72,7 @@ def _copy_in(leaves: list[Leaf], sharing: str) -> list[Leaf]:
         offsets.append(size)
         size += round_up(span.nbytes, ALIGNMENT)
     machine.require_memory(size)
-    segment = Segment.create(round_up(size + 1))
+    segment = common_pages.add(Segment.create(round_up(size + 1)))
     segment.sharing = sharing
     for span, offset in zip(spans, offsets, strict=True):
         segment.value_ranges.add((offset, span.nbytes))

@@ -64,6 +64,8 @@ class Segment(Mapping):
         super().__init__(size, lambda: system.map_memory(fd, size, 0, private=False))
         # Whether `share` made it read-only or writable. Empty for any other segment.
         self.sharing = ""
+        # Whether the workers that pin it divide its cost: see `_shm/common_pages.py`.
+        self.is_common = False
         # Only in the process where `share` made it: the offset and size of each value's bytes in it.
         self.value_ranges: set[tuple[int, int]] = set()
 

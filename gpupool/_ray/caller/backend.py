@@ -18,7 +18,7 @@ from gpupool import _ipython
 from gpupool._code.introspect import script_file
 from gpupool._distributed.store import serve_on
 from gpupool._launch.backend import Backend
-from gpupool._launch.devices import label_of
+from gpupool._launch.devices import asks_for_free, label_of
 from gpupool._launch.process import Notify
 from gpupool._options import Options
 from gpupool._protocol.messages import Setup
@@ -42,6 +42,8 @@ class RayBackend(Backend):
     by_reference = ByReference.READ_ONLY
 
     def __init__(self, address: str | None, devices: Any, options: Options) -> None:
+        if asks_for_free(devices):
+            raise ValueError("devices='free' belongs to one machine. With 'cuda', Ray gives out GPUs that it has free")
         if devices is not None and (not isinstance(devices, str | torch.device) or str(devices) not in ("cuda", "cpu")):
             raise ValueError(f"Ray chooses the GPUs, so devices is 'cuda' or 'cpu', not {devices!r}. Use max_workers")
         # Workers have their node's variables, but Ray overwrites this one, there and here.

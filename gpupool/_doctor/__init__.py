@@ -4,15 +4,17 @@ Torch is imported late, because one that will not load is among the things to re
 """
 
 import argparse
+import contextlib
 import dataclasses
 import importlib
 import importlib.metadata
 import json
 import os
 import platform
+import threading
 import time
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import TimeoutError
 
 from gpupool._errors import summarise
@@ -45,6 +47,15 @@ _FIXES = {
 }
 _CHECK_DRIVER = (
     "Check that `nvidia-smi` works. After an update of the driver, reboot; in a container, start it with `--gpus all`."
+)
+_TOGETHER_FAILURES = {
+    "distinct": "the workers do not each have a GPU of their own",
+    "collective": "a sum across all GPUs failed",
+    "one_worker": "one worker with all GPUs failed",
+}
+_CHECK_LINKS = (
+    "Run again with NCCL_DEBUG=INFO. If NCCL_P2P_DISABLE=1 cures a sum, or a copy between GPUs is wrong, ask the "
+    "administrator about ACS and the IOMMU. In a container, raise --shm-size."
 )
 _CHECK_TORCH = "Check that `python -c 'import torch; print(torch.ones(1))'` works, and if not, reinstall torch."
 
@@ -79,6 +90,8 @@ class Report:
     devices: list[DeviceReport] = dataclasses.field(default_factory=list)
     notes: list[str] = dataclasses.field(default_factory=list)
     problems: list[Problem] = dataclasses.field(default_factory=list)
+    # With several GPUs that work: whether each check of them all has passed.
+    together: dict[str, bool] = dataclasses.field(default_factory=dict)
 
     def add(self, what: str, fix: str) -> None:
         self.problems.append(Problem(what, fix))
@@ -143,22 +156,23 @@ def _check_machine(report: Report) -> None:
         report.add(f"only {machine.size_in_words(free)} of memory is free, and tensors travel through it", _FREE_MEMORY)
 
 
-def _find_devices(report: Report) -> list[str]:
+def _find_devices(report: Report) -> tuple[list[str], bool]:
+    """Their names, and whether any is a MIG instance."""
     from gpupool._launch import discovery
     from gpupool._launch.launcher import Launcher
 
     try:
-        entries, why_none, _ = discovery.find_gpus(Launcher(os.environ))
+        entries, why_none, identities = discovery.find_gpus(Launcher(os.environ))
     except Exception as error:
         report.add_error("the search for GPUs failed", summarise(error), _CHECK_DRIVER)
-        return ["cpu"]
+        return ["cpu"], False
     if entries:
-        return [f"cuda:{index}" for index in range(len(entries))]
+        return [f"cuda:{index}" for index in range(len(entries))], any(one.is_mig for one in identities)
     if discovery.has_unused_gpu(dict(os.environ)):
         report.add_error("this machine has a GPU that torch cannot use", why_none, _CHECK_DRIVER)
     else:
         report.notes.append(f"No GPU is visible ({why_none}), so pools will run on the CPU.")
-    return ["cpu"]
+    return ["cpu"], False
 
 
 def _describe_gpu() -> tuple[str, int, int]:
@@ -225,21 +239,65 @@ def _check_device(report: Report, device: str) -> None:
         report.add_error(f"the worker on {device} failed", summarise(error), usual_fix)
 
 
+@contextlib.contextmanager
+def _pool_with_time_limit(devices: Sequence[str | list[str]]) -> Iterator[GPUPoolExecutor]:
+    """A collective may hang where no `task_timeout` runs, in joining its group."""
+    with GPUPoolExecutor(devices=devices) as executor:
+        deadline = time.perf_counter() + _STEP_TIMEOUT
+        timer = threading.Timer(_STEP_TIMEOUT, executor.kill_workers)
+        timer.start()
+        try:
+            yield executor
+        except Exception:
+            if time.perf_counter() >= deadline:
+                raise RuntimeError(f"there was no answer in {_STEP_TIMEOUT:g} s") from None
+            raise
+        finally:
+            timer.cancel()
+
+
+def _check_together(report: Report, gpus: list[str], has_mig: bool) -> None:
+    from gpupool._doctor import together
+
+    shown = []
+
+    def run(key: str, devices: Sequence[str | list[str]], check: Callable[[GPUPoolExecutor], str], fix: str) -> None:
+        report.together[key] = False
+        try:
+            with _pool_with_time_limit(devices) as executor:
+                shown.append(check(executor))
+            report.together[key] = True
+        except Exception as error:
+            report.add_error(_TOGETHER_FAILURES[key], summarise(error), fix)
+
+    run("distinct", gpus, together.check_distinct, _FIXES["_VISIBLE_DEVICES"])
+    run("collective", gpus, together.check_collective, _CHECK_LINKS)
+    if not has_mig:  # of which a process sees only one
+        as_seen = [f"cuda:{index}" for index in range(len(gpus))]
+        run("one_worker", [gpus], lambda executor: together.check_one_worker(executor, as_seen), _CHECK_LINKS)
+    if shown:
+        report.notes.append(f"Together: {'; '.join(shown)}.")
+
+
 def examine() -> Report:
     report = Report()
     _check_machine(report)
     if _check_packages(report):
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", RuntimeWarning)  # a pool's warnings would repeat the report
-            for device in _find_devices(report):
+            devices, has_mig = _find_devices(report)
+            for device in devices:
                 _check_device(report, device)
+            working = [found.device for found in report.devices if found.works]
+            if len(working) > 1:
+                _check_together(report, working, has_mig)
     return report
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(
         prog="python -m gpupool",
-        description="Start a worker on each GPU, and say how to fix whatever is wrong. "
+        description="Start a worker on each GPU, try them all together, and say how to fix whatever is wrong. "
         "The exit status is 1 if anything is.",
         epilog="To run a file of shell commands, each on one GPU, see `%(prog)s run --help`.",
     )
