@@ -15,7 +15,7 @@ import torch
 import gpupool.joblib  # noqa: F401
 from gpupool import GPUPoolError
 from gpupool._internals import of_torch
-from gpupool._os import name_lock
+from gpupool._os.ipc import name_lock
 from tests.machines.simulated import CUDA
 from tests.support.gates import eventually
 from tests.support.scripts import environment
@@ -185,7 +185,13 @@ def test_what_can_never_be_free_is_refused(machine, plan, monkeypatch):
         plan("free")
 
 
-HOLDER = "import sys; from gpupool._os.name_lock import try_lock; print(bool(lock := try_lock(sys.argv[1])), flush=True); input()"  # noqa: E501
+HOLDER = """
+import sys
+from gpupool._os.ipc.name_lock import try_lock
+lock = try_lock(sys.argv[1])
+print(bool(lock), flush=True)
+input()
+"""
 
 
 @pytest.mark.also_windows

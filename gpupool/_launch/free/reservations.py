@@ -11,7 +11,8 @@ from collections.abc import Iterable, Sequence
 from gpupool._errors import GPUPoolError
 from gpupool._launch.discovery import GPU
 from gpupool._launch.free import usage
-from gpupool._os import forks, name_lock, platform
+from gpupool._os import forks, platform
+from gpupool._os.ipc import name_lock
 from gpupool._warnings import warn
 
 _SECONDS_BETWEEN_LOOKS = 1.0
