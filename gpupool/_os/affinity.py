@@ -12,11 +12,17 @@ from gpupool._os import platform
 _SYS = Path("/sys")
 # Under each of these, OpenMP binds threads to cores as it loads, starting from the first core in every process.
 _BINDING_VARIABLES = "OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY"
+# Except with these values. Where the system cannot describe its cores, as under Wine, OpenMP aborts without "disabled".
+_NOT_BINDING = "disabled", "none", "false"
 
 
 def without_binding(environment: Mapping[str, str]) -> dict[str, str]:
     """A copy under which processes that run side by side do not all crowd onto the same cores."""
-    return {name: value for name, value in environment.items() if name not in _BINDING_VARIABLES}
+    return {
+        name: value
+        for name, value in environment.items()
+        if name not in _BINDING_VARIABLES or value.lower() in _NOT_BINDING
+    }
 
 
 def _openmp_places() -> list[set[int]]:

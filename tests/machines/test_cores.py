@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from gpupool._features.map_batches.cpu_pool import default_size
+from gpupool._os import affinity
 from tests.support.scripts import run_python
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="only Linux says which cores a process has")
@@ -120,3 +121,8 @@ def test_a_new_pool_has_the_callers_new_cores(new_pool):
     finally:
         os.sched_setaffinity(0, before)
     assert narrow.submit(own_cores).result() == before[-1:]
+
+
+def test_a_variable_that_turns_binding_off_reaches_workers():
+    off = {"KMP_AFFINITY": "disabled", "OMP_PROC_BIND": "FALSE"}
+    assert affinity.without_binding({**off, "OMP_PLACES": "cores"}) == off
