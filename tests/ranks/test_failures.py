@@ -46,14 +46,15 @@ def test_one_ranks_failure_is_the_error_and_ends_the_others(pool, gates, failing
     assert not never.was_given_up_on()
 
 
-def test_a_peers_lost_connection_does_not_hide_a_cause_that_arrives_after_it(pool, gate, monkeypatch):
+@pytest.mark.parametrize("effect", [add_up, os.abort], ids=["gloo raises", "NCCL's watchdog aborts"])
+def test_a_peers_lost_connection_does_not_hide_a_cause_that_arrives_after_it(pool, gate, monkeypatch, effect):
     def task():
         add_up()
         if rank() == 1:
             dist.destroy_process_group()  # as a `finally` would
             gate.hold()
             raise KeyError("real")
-        add_up()
+        effect()
 
     settle = job.Job.settle
     monkeypatch.setattr(job.Job, "settle", lambda *args: (settle(*args), gate.open()))

@@ -1,10 +1,11 @@
 """A task that has `ranks`, one try at it, and its ranks' own tasks."""
 
 import math
+import signal
 import time
 from typing import Any, NamedTuple
 
-from gpupool._errors import SECONDS_FOR_THE_CAUSE, RemoteTraceback, is_lost_peer
+from gpupool._errors import SECONDS_FOR_THE_CAUSE, RemoteTraceback, WorkerCrashedError, is_lost_peer
 from gpupool._pool.reporting.report_log import KeepsReports, ReportLog
 from gpupool._pool.task import SCHEDULED, GroupTask, ResultReceiver, Results, Task
 from gpupool._protocol.messages import Label, Setup
@@ -76,8 +77,8 @@ class Job(KeepsReports):
         return receiver.report_log if isinstance(receiver, KeepsReports) else ReportLog()
 
     def cause(self) -> Failure | None:
-        """The first failure that does not just echo another, or else the first. None if no rank has failed."""
-        return min(self._failures, key=lambda failure: is_lost_peer(failure.error), default=None)
+        """The first failure of those least likely to be only the effect of another. None if no rank has failed."""
+        return min(self._failures, key=lambda failure: _doubt(failure.error), default=None)
 
     def settle(self, task: Task, results: Results) -> None:
         assert isinstance(task, Member)
@@ -86,7 +87,7 @@ class Job(KeepsReports):
         if error is not None and not self.is_stopping:
             _name_the_rank(error, task.index)
             self._failures.append(Failure(task.rank, error, task.is_worth_retrying))
-            patience = SECONDS_FOR_THE_CAUSE if is_lost_peer(error) else 0.0
+            patience = SECONDS_FOR_THE_CAUSE if _doubt(error) else 0.0
             self.stop_at = min(self.stop_at, time.perf_counter() + patience)
 
     def withdrawn(self, task: Task) -> None:
@@ -99,6 +100,13 @@ class Job(KeepsReports):
 def call_behind(receiver: ResultReceiver) -> ResultReceiver:
     """The receiver by which a task's call is known. For a member, that is its group's."""
     return receiver.group.receiver if isinstance(receiver, Job) else receiver
+
+
+def _doubt(error: BaseException) -> int:
+    """How likely a rank's error is to follow from another's. Torch aborts a process whose NCCL has lost a peer."""
+    if type(error) is WorkerCrashedError and error.exitcode == -signal.SIGABRT:
+        return 1
+    return 2 if is_lost_peer(error) else 0
 
 
 def _name_the_rank(error: BaseException, index: int) -> None:
