@@ -13,7 +13,8 @@ STEPS, BATCH_SIZE = 250, 64
 
 
 def train(model: nn.Module, images: torch.Tensor, labels: torch.Tensor) -> dict[str, torch.Tensor]:
-    # The process group is ready, and the arguments are on this worker's device.
+    # As under torchrun, except that the arguments are on this rank's device already.
+    dist.init_process_group("nccl" if images.is_cuda else "gloo")
     shard = slice(dist.get_rank(), None, dist.get_world_size())
     images, labels = images[shard], labels[shard]
     parallel = DistributedDataParallel(model)
@@ -30,7 +31,7 @@ with GPUPoolExecutor(digits.WORKERS) as ex:
     images, test_images, labels, test_labels = digits.load()
     model = digits.new_model()
     digits.report("before", model, test_images, test_labels)
-    weights = ex.run_all(train, model, images, labels, process_group=True)
+    weights = ex.options(ranks=digits.WORKERS).submit(train, model, images, labels).result()
 
 torch.testing.assert_close(weights, [weights[0]] * len(weights))
 print(f"All {len(weights)} ranks ended with the same weights.")

@@ -3,6 +3,7 @@
 import contextlib
 import importlib.util
 import os
+import re
 import subprocess
 import sys
 
@@ -17,8 +18,9 @@ from tests.support.skips import not_on_windows
 
 SECONDS = 90
 pytestmark = [not_on_windows("torch's builds for it have no transport for gloo"), pytest.mark.timeout(SECONDS + 20)]
-# These are another in every job.
-OF_ONE_JOB = {"MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_ERROR_FILE", "NCCL_HOSTID", "OMP_NUM_THREADS"}
+ABOUT_THE_GROUP = re.compile(r"RANK|WORLD_SIZE|^MASTER_|^ROLE_|^TORCHELASTIC_|^TORCH_NCCL_|^NCCL_(HOSTID|IB_DISABLE)")
+# These differ from job to job.
+OF_ONE_JOB = {"MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_ERROR_FILE", "NCCL_HOSTID"}
 # The agent's own setting, which its children only inherit.
 NOT_FOR_RANKS = {"TORCHELASTIC_SIGNALS_TO_HANDLE"}
 
@@ -59,6 +61,6 @@ def test_the_weights_and_the_variables_are_those_under_torchrun(pool, tmp_path, 
     assert not any(map(torch.equal, trained, programs.weights_of(programs.new_model())))
     for (variables, weights), (their_variables, their_weights) in zip(ours, theirs, strict=True):
         torch.testing.assert_close([weights, their_weights], [trained, trained], rtol=0, atol=0)
-        added = their_variables.keys() - os.environ.keys() - NOT_FOR_RANKS
+        added = set(filter(ABOUT_THE_GROUP.search, their_variables)) - NOT_FOR_RANKS
         assert {"RANK", "TORCHELASTIC_RUN_ID"} <= added <= variables.keys()
-        assert all(variables[key] == their_variables[key] for key in added - OF_ONE_JOB)
+        assert [key for key in added - OF_ONE_JOB if variables[key] != their_variables[key]] == []

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 
 import psutil
 import pytest
@@ -82,6 +83,13 @@ def test_a_retry_runs_every_rank_again_in_a_new_group(pool, gate, failure):
 
     assert pool.options(ranks=2, retries=2).submit(task).result() == [(3, 1, "2")] * 2
     assert len(set(gate.arrivals())) == 4
+
+
+def test_a_rank_that_exits_with_0_has_succeeded_and_one_that_exits_with_1_has_failed(pool):
+    results = pool.options(ranks=2).map(
+        lambda code: sys.exit(code) if rank() else "saved", [0, 1], return_exceptions=True
+    )
+    assert next(results) == ["saved", None] and next(results).code == 1
 
 
 def test_a_tasks_own_exception_is_not_retried(pool, gate):

@@ -84,7 +84,7 @@ class Job(KeepsReports):
         assert isinstance(task, Member)
         ((self.values[task.index], error),) = results
         self.unsettled -= 1
-        if error is not None and not self.is_stopping:
+        if error is not None and not (self.is_stopping or _is_clean_exit(error)):
             _name_the_rank(error, task.index)
             self._failures.append(Failure(task.rank, error, task.is_worth_retrying))
             patience = SECONDS_FOR_THE_CAUSE if _doubt(error) else 0.0
@@ -100,6 +100,11 @@ class Job(KeepsReports):
 def call_behind(receiver: ResultReceiver) -> ResultReceiver:
     """The receiver by which a task's call is known. For a member, that is its group's."""
     return receiver.group.receiver if isinstance(receiver, Job) else receiver
+
+
+def _is_clean_exit(error: BaseException) -> bool:
+    """`torchrun` takes `sys.exit(0)` for success, and a script may end its other ranks so while the first saves."""
+    return type(error) is SystemExit and isinstance(error.code, int | None) and not error.code
 
 
 def _doubt(error: BaseException) -> int:
