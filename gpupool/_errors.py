@@ -131,6 +131,11 @@ def is_out_of_memory(error: BaseException) -> bool:
     return any(_OUT_OF_MEMORY.search(line) for line in text.splitlines() if not line.startswith((" ", "\t")))
 
 
+def is_gpu_full(error: BaseException) -> bool:
+    """Whether the GPU had no memory for this process, or is in exclusive mode and has another."""
+    return is_out_of_memory(error) or "busy or unavailable" in summarise(error)
+
+
 def is_lost_peer(error: BaseException) -> bool:
     """Whether a rank's error only echoes the failure of another. Asking runs none of the user's code."""
     if not issubclass(type(error), RuntimeError) or issubclass(type(error), GPUPoolError):

@@ -45,6 +45,7 @@ class GPUPoolExecutor(Submitter, Executor):
         to_device: Whether tensors among the arguments arrive on the worker's device. With `"all"`, so does every
             tensor and module that the call reaches, such as a global model, except those in datasets.
         preload: Modules to import once, before workers are forked, so that every new worker has them at once.
+        idle_timeout: End a worker that has had no work for this many seconds. The next task starts another.
     """
 
     def __init__(
@@ -61,6 +62,7 @@ class GPUPoolExecutor(Submitter, Executor):
         task_timeout: float | None = None,
         to_device: ToDevice = True,
         preload: Iterable[str] = (),
+        idle_timeout: float | None = None,
     ) -> None:
         options = Options(
             max_workers=max_workers,
@@ -73,6 +75,7 @@ class GPUPoolExecutor(Submitter, Executor):
             task_timeout=task_timeout,
             to_device=to_device,
             preload=preload,
+            idle_timeout=idle_timeout,
         )
         launcher = Launcher(os.environ)
         launcher.preload(options.preload, launcher.environment)

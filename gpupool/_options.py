@@ -25,6 +25,7 @@ class Options:
         task_timeout: float | None = None,
         to_device: ToDevice = True,
         preload: Iterable[str] = (),
+        idle_timeout: float | None = None,
     ) -> None:
         if max_workers is not None and workers_per_device is not None:
             raise ValueError("max_workers and workers_per_device both say how many workers: give only one of them")
@@ -40,6 +41,7 @@ class Options:
         self.task_timeout = optional_seconds("task_timeout", task_timeout)
         self.to_device: ToDevice = "all" if to_device == "all" else bool(to_device)
         self.preload = _module_names(preload)
+        self.idle_timeout = optional_seconds("idle_timeout", idle_timeout)
 
 
 class _Unchanged:

@@ -50,6 +50,7 @@ class RayGPUPoolExecutor(GPUPoolExecutor):
         task_timeout: float | None = None,
         to_device: ToDevice = True,
         preload: Iterable[str] = (),
+        idle_timeout: float | None = None,
     ) -> None:
         options = Options(
             max_workers=max_workers,
@@ -62,6 +63,7 @@ class RayGPUPoolExecutor(GPUPoolExecutor):
             task_timeout=task_timeout,
             to_device=to_device,
             preload=preload,
+            idle_timeout=idle_timeout,
         )
         self._open(options, lambda: RayBackend(address, devices, options))
 

@@ -26,7 +26,7 @@ def test_the_executors_methods_and_options():
     }  # fmt: skip
     assert list(inspect.signature(gpupool.GPUPoolExecutor).parameters) == [
         "max_workers", "devices", "gpus_per_worker", "workers_per_device", "initializer", "initargs",
-        "max_tasks_per_child", "retries", "task_timeout", "to_device", "preload",
+        "max_tasks_per_child", "retries", "task_timeout", "to_device", "preload", "idle_timeout",
     ]  # fmt: skip
 
 

@@ -17,7 +17,7 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import TimeoutError
 
-from gpupool._errors import summarise
+from gpupool._errors import GPUPoolError, summarise
 from gpupool._executor import GPUPoolExecutor
 from gpupool._os import machine
 from gpupool._table import Table
@@ -25,6 +25,7 @@ from gpupool._table import Table
 _PACKAGES = ("torch", "numpy", "cloudpickle", "threadpoolctl")
 # Seconds for each step in a worker. The first includes importing torch, maybe from a network disk.
 _STEP_TIMEOUT = 120.0
+_SECONDS_BETWEEN_LOOKS = 0.01
 _SAMPLE_BYTES = 32 << 20
 _SAMPLES = 16
 _LEAST_MEMORY = 512 << 20
@@ -206,7 +207,20 @@ def _copy_rate(executor: GPUPoolExecutor) -> float:
     return moved / (time.perf_counter() - began)
 
 
+def _wait_for_start(executor: GPUPoolExecutor) -> None:
+    """A pool would wait for a full GPU to have room, and that is among the things to report."""
+    (lifecycle,) = executor._pool.supervisor.driver.lifecycles
+    deadline = time.perf_counter() + _STEP_TIMEOUT
+    while executor.stats()[0].state in ("starting", "waiting for room"):
+        if lifecycle.obstacle:
+            raise GPUPoolError(lifecycle.obstacle)
+        if time.perf_counter() > deadline:
+            raise TimeoutError
+        time.sleep(_SECONDS_BETWEEN_LOOKS)
+
+
 def _try_worker(report: Report, found: DeviceReport, executor: GPUPoolExecutor) -> None:
+    _wait_for_start(executor)
     on_gpu = found.device != "cpu"
     if on_gpu:
         found.name, free, total = executor.submit(_describe_gpu).result(_STEP_TIMEOUT)

@@ -52,6 +52,13 @@ class Backend(abc.ABC):
         """As `launch`, for a process that takes a worker's place as a rank of a group."""
         raise NotImplementedError
 
+    def release(self, rank: int) -> None:  # noqa: B027
+        """No worker is on this rank's device for now, so let go of whatever keeps others off it."""
+
+    def take_again(self, rank: int) -> str | None:
+        """Before each launch: undo any `release`. Returns why that cannot be done yet, if it cannot."""
+        return None
+
     @abc.abstractmethod
     def pack(self, value: encode.Unpacked) -> encode.OutgoingPayload:
         """Copy the value's bytes to a place that the workers can reach. Any thread may ask."""
@@ -142,6 +149,13 @@ class LocalBackend(Backend):
 
     def launch_in_group(self, setup: Setup, notify: Notify) -> Process:
         return self._launcher.launch(setup.environment, notify)
+
+    def release(self, rank: int) -> None:
+        if self._reservations is not None:
+            self._reservations.release(self.places[rank].gpus)
+
+    def take_again(self, rank: int) -> str | None:
+        return None if self._reservations is None else self._reservations.take_again(self.places[rank].gpus)
 
     def pack(self, value: encode.Unpacked) -> encode.OutgoingPayload:
         return encode.pack(value, self._arena)

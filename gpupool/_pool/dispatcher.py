@@ -6,6 +6,7 @@ All of it runs on the supervisor's thread.
 import bisect
 import collections
 import functools
+import itertools
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import CancelledError
@@ -112,6 +113,12 @@ class Dispatcher:
 
     def needs_workers(self) -> bool:
         return not self.terminated and not (self.closing and self.is_idle())
+
+    def count_queued(self) -> int:
+        """How many tasks the scheduler has yet to be given, up to one for each rank. A map counts as that many."""
+        most = len(self.scheduler.slots)
+        live = itertools.islice((work for work in self._queue if not work.is_over), most)
+        return min(most, sum(1 if isinstance(work, Task) else most for work in live))
 
     def is_well_ahead(self) -> bool:
         """Whether every worker has a long queue, which only quick tasks make."""

@@ -161,6 +161,15 @@ def backing_off(rank: int, device: str) -> str:
     )
 
 
+def no_room(rank: int, device: str, obstacle: str) -> str:
+    """The text of a warning."""
+    first_line, _, _ = obstacle.partition("\n")
+    return (
+        f"gpupool's worker {rank}, on {device}, is waiting for room: {first_line.rstrip('.')}. It is tried again "
+        "while tasks wait, and meanwhile any other workers go on. See who has the GPU with `nvidia-smi`."
+    )
+
+
 def model_on_cpu(name: str, device: str) -> str:
     """The text of a warning."""
     return (

@@ -14,8 +14,10 @@ from gpupool._pool.task import Task
 from gpupool._pool.worker_handle import WorkerHandle
 from gpupool._protocol.messages import Done, Stop
 from gpupool._scheduler import events as ev
+from gpupool._scheduler import waking
 from gpupool._scheduler.events import Event, Fault, Instruction
-from gpupool._scheduler.lifecycle import Lifecycle
+from gpupool._scheduler.lifecycle import NEVER, Lifecycle
+from gpupool._scheduler.model import DORMANT
 from gpupool._warnings import warn_without_raising
 
 
@@ -70,17 +72,20 @@ class LifecycleDriver:
         self,
         dispatcher: Dispatcher,
         task_timeout: float | None,
+        idle_timeout: float | None,
         log: HistoryLog,
         launch: Callable[[int], None],
+        release: Callable[[int], None],
         on_out_of_service: Callable[[int], None],
     ) -> None:
         self._dispatcher = dispatcher
         self._scheduler = dispatcher.scheduler
         self._log = log
         self._launch = launch
+        self._release = release
         self._on_out_of_service = on_out_of_service
         slots = self._scheduler.slots
-        self.lifecycles = [Lifecycle(slot, slots, task_timeout) for slot in slots]
+        self.lifecycles = [Lifecycle(slot, slots, task_timeout, idle_timeout) for slot in slots]
 
     def _handle(self, rank: int, event: Event, task: Task | None = None) -> list[Instruction]:
         """`task` is the one that it concerns, for the history."""
@@ -202,6 +207,24 @@ class LifecycleDriver:
         for instruction in self._handle(rank, ev.Needed()):
             self._carry_out_for_rank(instruction, rank, None)
 
+    def wake_for_work(self) -> float:
+        """Start workers for the sleeping ranks that tasks need. Returns when to plan again, at the latest."""
+        now = time.perf_counter()
+        sleeping = [one for one in self.lifecycles if one.slot.is_asleep and one.slot.state is DORMANT]
+        deadline = NEVER
+        for lifecycle in sleeping:
+            if lifecycle.back_off_until <= now:
+                self._handle(lifecycle.slot.rank, ev.BackOffOver())
+            deadline = min(deadline, lifecycle.back_off_until)
+        while sleeping and (slot := waking.next_to_wake(self._scheduler, self._dispatcher.count_queued())):
+            self.wake(slot.rank)
+            deadline = now
+        return deadline
+
+    def on_launch_postponed(self, rank: int, obstacle: str) -> None:
+        for instruction in self._handle(rank, ev.LaunchPostponed(obstacle)):
+            self._carry_out_for_rank(instruction, rank, None)
+
     def on_launch_failure(self, rank: int, reason: str) -> None:
         for instruction in self._handle(rank, ev.LaunchFailed()):
             self._carry_out_for_rank(instruction, rank, Cause(reason, ""))
@@ -211,6 +234,14 @@ class LifecycleDriver:
             case ev.Launch():
                 if self._dispatcher.needs_workers():
                     self._launch(rank)
+            case ev.ReleaseDevice():
+                for slot in self._scheduler.slots:
+                    if slot.device == self._scheduler.slots[rank].device:
+                        self._release(slot.rank)
+            case ev.AwaitRoom(is_first=is_first):
+                lifecycle = self.lifecycles[rank]
+                if is_first:
+                    warn_without_raising(error_messages.no_room(rank, lifecycle.slot.device, lifecycle.obstacle))
             case ev.GiveUp() if cause is not None:
                 self._on_out_of_service(rank)
                 self._dispatcher.give_up(rank, cause)

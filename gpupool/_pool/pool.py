@@ -64,7 +64,9 @@ class Pool:
                 raise
         self.initializer = Initializer(options.initializer, options.initargs)
         self.trace_buffer = TraceBuffer()
-        settings = WorkerSettings(initializer, options.max_tasks_per_child, options.task_timeout, self.trace_buffer)
+        settings = WorkerSettings(
+            initializer, options.max_tasks_per_child, options.task_timeout, options.idle_timeout, self.trace_buffer
+        )
         self.closed = False
         self._queued_bytes = 0
         self._bytes_worth_a_warning = machine.total_memory() / 4

@@ -79,6 +79,7 @@ class WorkerSettings(NamedTuple):
     initializer: tuple[Call, OutgoingPayload] | None
     max_tasks_per_child: int | None
     task_timeout: float | None
+    idle_timeout: float | None
     # Where the reading of its results is timed.
     trace_buffer: TraceBuffer
 
@@ -136,7 +137,13 @@ class Supervisor:
         self.scheduler = GroupScheduler(backend.devices, settings.max_tasks_per_child)
         self.dispatcher = Dispatcher(self.scheduler, self.workers, self.errands, self._delivery, backend.setups)
         self.driver = LifecycleDriver(
-            self.dispatcher, settings.task_timeout, HistoryLog(self.callbacks), self._launch, self._on_out_of_service
+            self.dispatcher,
+            settings.task_timeout,
+            settings.idle_timeout,
+            HistoryLog(self.callbacks),
+            self._launch,
+            backend.release,
+            self._on_out_of_service,
         )
         self.dispatcher.lifecycles = self.driver
         self.ended = interruptible.Event()
@@ -209,6 +216,7 @@ class Supervisor:
         dispatcher = self.dispatcher
         self.mailbox.run_posted()
         busy = dispatcher.dispatch()
+        wake_at = NEVER if len(self.workers) == len(self.counters) else self.driver.wake_for_work()
         self._delivery.settle_ready()
         if (dispatcher.closing or dispatcher.broken) and dispatcher.is_idle():
             if self.workers:
@@ -219,7 +227,9 @@ class Supervisor:
             self._watch_unscheduled_work()
         self.mailbox.asleep = True  # from here on, whoever leaves work for us also wakes us
         self.errands.hand_over()
-        deadline = min(self._backend.tidy() or NEVER, dispatcher.deadline, self._delivery.deadline, self._give_up_at)
+        deadline = min(
+            self._backend.tidy() or NEVER, dispatcher.deadline, self._delivery.deadline, self._give_up_at, wake_at
+        )
         downloading = []
         for worker in self.workers.values():
             self._flush(worker)
@@ -322,6 +332,9 @@ class Supervisor:
     # Workers.
 
     def _launch(self, rank: int) -> None:
+        if obstacle := self._backend.take_again(rank):
+            self.driver.on_launch_postponed(rank, obstacle)
+            return
         in_group = self.dispatcher.groups.setup_for(rank)
         try:
             if in_group is None:
@@ -368,8 +381,8 @@ class Supervisor:
         match message:
             case Ready():
                 self.driver.report(worker, ev.Ready(worker.process.pid))
-            case StartFailed(summary, remote_traceback):
-                self.driver.report(worker, ev.StartFailed(summary, remote_traceback))
+            case StartFailed():
+                self.driver.report(worker, ev.StartFailed(*message))
             case ContextLost(summary, remote_traceback):
                 self.driver.report(worker, ev.ContextLost(summary, remote_traceback))
             case Failed():

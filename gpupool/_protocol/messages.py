@@ -211,6 +211,9 @@ class StartFailed(NamedTuple):
 
     summary: str
     traceback: str
+    # Whether its GPU was out of memory, or in another's exclusive use.
+    is_gpu_full: bool = False
+    in_initializer: bool = False
 
 
 @message

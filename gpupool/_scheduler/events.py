@@ -17,6 +17,12 @@ class LaunchFailed(NamedTuple):
     """No process can be started, now or later."""
 
 
+class LaunchPostponed(NamedTuple):
+    """No process has been started, since the GPU that the pool let go of is someone else's now."""
+
+    summary: str
+
+
 class WaitingForRoom(NamedTuple):
     """The cluster has no room for it yet."""
 
@@ -32,6 +38,9 @@ class StartFailed(NamedTuple):
 
     summary: str
     traceback: str
+    # Whether its GPU was out of memory, or in another's exclusive use.
+    is_gpu_full: bool = False
+    in_initializer: bool = False
 
 
 class ContextLost(NamedTuple):
@@ -143,7 +152,11 @@ class GraceOver(NamedTuple):
 
 
 class BackOffOver(NamedTuple):
-    """It may try one task again."""
+    """It may try one task again, or a worker may be started again."""
+
+
+class IdleCheck(NamedTuple):
+    """It is time to see whether it has had any work since the last such look."""
 
 
 class TimeCheck(NamedTuple):
@@ -167,7 +180,7 @@ class ShutdownCheck(NamedTuple):
 Event = (
     Launched | LaunchFailed | WaitingForRoom | Ready | StartFailed | ContextLost | OutOfMemory | HadMemory | Stopped
     | Disconnected | Died | Needed | MayBeWorking | Interrupt | Overran | ShutdownWaits | Dismiss | Terminate
-    | GraceOver | BackOffOver | TimeCheck | FreezeCheck | ShutdownCheck
+    | GraceOver | BackOffOver | TimeCheck | FreezeCheck | ShutdownCheck | IdleCheck | LaunchPostponed
 )  # fmt: skip
 
 
@@ -279,6 +292,17 @@ class Launch(NamedTuple):
     pass
 
 
+class ReleaseDevice(NamedTuple):
+    """No rank on this device has a process, so let others have it."""
+
+
+class AwaitRoom(NamedTuple):
+    """The first time in a streak, warn the user."""
+
+    seconds: float
+    is_first: bool
+
+
 class GiveUp(NamedTuple):
     """The rank is out of service."""
 
@@ -286,5 +310,5 @@ class GiveUp(NamedTuple):
 Instruction = (
     SignalStop | SendNoMore | ConfirmOverrun | InterruptCall | FailAsInterrupted | FailAsTimedOut | DiscardStack
     | RetryIfAllowed | BackOff | AskToExit | SendSigterm | Kill | Requeue | Blame | FailStreams | CancelWaiting
-    | Launch | GiveUp
+    | Launch | ReleaseDevice | AwaitRoom | GiveUp
 )  # fmt: skip

@@ -2,7 +2,7 @@
 
     in line --Form--> forming --Start--> running --disband--> over, or in line again for a retry
        ^                 |
-       +-----Disband-----+   a slot has gone out of service
+       +-----Disband-----+   a slot has gone out of service, or has no room
 
 A group takes all its slots in one step, or none, so two groups never wait for each other. While it waits for them to
 be free together, nothing behind it in line is sent to them, so smaller tasks cannot starve it. It then *holds* them:
@@ -13,6 +13,7 @@ import collections
 from collections.abc import Collection, Iterable, Sequence
 
 from gpupool._scheduler.model import (
+    DORMANT,
     OUT,
     READY,
     Disband,
@@ -116,7 +117,7 @@ class GroupScheduler(OrderingScheduler):
 
     def _move_groups_on(self) -> list[Instruction]:
         for group in list(self._forming):
-            if any(slot.state is OUT for slot in self._held_by(group)):
+            if any(slot.state is OUT or slot.is_absent for slot in self._held_by(group)):
                 self._unform(group)
                 self._put_back([group])
             elif self._is_ready(group):
@@ -164,7 +165,7 @@ class GroupScheduler(OrderingScheduler):
         allowed = [slot for slot in allowed if not slot.open_streams]
         if _shape(allowed, count) != shape:
             self.shut_out.append(group)
-        preferred = [slot for slot in self._suitable(group, allowed) if not self._is_resting(slot)]
+        preferred = [slot for slot in self.suitable(group, allowed) if not self._is_resting(slot)]
         if _shape(preferred, count) == shape:
             allowed = preferred
         slots = [slot for slot in self._open_to(group) if slot in allowed]
@@ -183,4 +184,6 @@ class GroupScheduler(OrderingScheduler):
         for slot in slots:
             slot.group = group
             slot.max_tasks = 0
+            if slot.state is DORMANT:  # it has no worker to replace
+                self.worker_died(slot.rank, ())
         return Form(group, [slot.rank for slot in slots])

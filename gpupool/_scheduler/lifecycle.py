@@ -1,4 +1,4 @@
-"""A worker's life, as a state machine: time-outs, freezes, interrupts, OOM back-off, blame for a death, and restarts.
+"""A worker's life, as a state machine: time-outs, freezes, interrupts, back-off, sleep, blame for a death, restarts.
 
     STARTING --> READY --> ENDING
         |          |          |
@@ -26,6 +26,9 @@ LONGEST_BACK_OFF = 1024.0
 # Seconds beyond `task_timeout` that a worker which is not suspended may leave a task unstarted.
 START_PATIENCE = 300.0
 SHORTEST_FREEZE_CHECK = 0.5
+LONGEST_WAIT_FOR_ROOM = 60.0
+IDLE_CHECKS_PER_TIMEOUT = 8
+SHORTEST_IDLE_CHECK = 0.02
 
 # Deaths in a row.
 MOST_FAILED_STARTS = 3
@@ -53,20 +56,27 @@ class Record(NamedTuple):
 class Lifecycle:
     """The life of one rank's workers, one after another.
 
-    Nothing else assigns its fields, or its slot's `state`, `is_absent`, `oom_streak` and `is_backing_off`.
+    Nothing else assigns its fields, or its slot's `state`, `is_absent`, `is_asleep`, `oom_streak` and `is_backing_off`.
     """
 
-    def __init__(self, slot: WorkerSlot, all_slots: Sequence[WorkerSlot], task_timeout: float | None) -> None:
+    def __init__(
+        self, slot: WorkerSlot, all_slots: Sequence[WorkerSlot], task_timeout: float | None, idle_timeout: float | None
+    ) -> None:
         self.slot = slot
         self._other_slots = [other for other in all_slots if other is not slot]
         # The pool's, which holds for batches and for tasks that have none of their own.
         self.timeout = task_timeout or NEVER
+        self.idle_timeout = idle_timeout or NEVER
         self.history: collections.deque[Record] = collections.deque(maxlen=HISTORY_LENGTH)
         # The time of the event that is being handled.
         self.now = 0.0
         # Deaths in a row: while starting, and without having begun any work.
         self.failed_starts = 0
         self.idle_deaths = 0
+        # Whether any of its workers has been ready. How often since then its GPU has had no room, and the last reason.
+        self.has_started = False
+        self.refusals = 0
+        self.obstacle = ""
         self.back_off_until = NEVER
         self.forget_worker()
         self._summarise()
@@ -83,6 +93,10 @@ class Lifecycle:
         # What the last look for a freeze found if it was held up, and the time of the first look that found the same.
         self.last_seen: tuple[int, ev.Activity] | None = None
         self.still_since = NEVER
+        # Its slot's `last_assigned` if the last look found it idle, and the time of the first look that found the same.
+        self.idle_after: int | None = None
+        self.idle_since = NEVER
+        self.idle_check_at = NEVER
         self.fatal_error: ev.StartFailed | ev.ContextLost | None = None
         self.kill_at = NEVER
         self.time_check_at = NEVER
@@ -92,7 +106,12 @@ class Lifecycle:
     def _summarise(self) -> None:
         """What the driver reads for every task, so that an ordinary one costs no event."""
         self.deadline = min(
-            self.kill_at, self.time_check_at, self.freeze_check_at, self.shutdown_check_at, self.back_off_until
+            self.kill_at,
+            self.time_check_at,
+            self.freeze_check_at,
+            self.shutdown_check_at,
+            self.back_off_until,
+            self.idle_check_at,
         )
         # Whether to report `MayBeWorking`.
         self.needs_time_check = self.timeout != NEVER and self.time_check_at == NEVER
@@ -124,6 +143,7 @@ class Lifecycle:
             (self.back_off_until, ev.BackOffOver()),
             (self.time_check_at, ev.TimeCheck(activity)),
             (self.freeze_check_at, ev.FreezeCheck(activity)),
+            (self.idle_check_at, ev.IdleCheck()),
         ]
         return [event for deadline, event in deadlines if deadline <= now]
 
@@ -144,6 +164,9 @@ class Lifecycle:
 
     def has_healthy_peer(self) -> bool:
         return any(slot.is_healthy() for slot in self._other_slots)
+
+    def peers(self, on_same_device: bool) -> list[WorkerSlot]:
+        return [slot for slot in self._other_slots if (slot.device == self.slot.device) == on_same_device]
 
     def kill_after(self, grace: float) -> None:
         """An earlier deadline stands."""
@@ -166,8 +189,10 @@ def _was_told_to_end(life: Lifecycle, event: ev.Ready) -> bool:
 
 
 def _mark_started(life: Lifecycle, event: ev.Ready) -> Instructions:
-    life.failed_starts = 0
+    life.failed_starts = life.refusals = 0
+    life.has_started = True
     life.slot.is_absent = False
+    _plan_idle_check(life)
     return []
 
 
@@ -182,6 +207,7 @@ def _keep_fatal_error(life: Lifecycle, event: ev.StartFailed) -> Instructions:
 
 
 def _launch(life: Lifecycle, event: ev.Needed) -> Instructions:
+    life.slot.is_asleep = False
     return [ev.Launch()]
 
 
@@ -387,6 +413,71 @@ def _end_back_off(life: Lifecycle, event: ev.BackOffOver) -> Instructions:
     return []
 
 
+# Idleness. Looking now and then costs a task nothing, as setting a deadline after each would.
+
+
+def _plan_idle_check(life: Lifecycle) -> None:
+    life.idle_check_at = life.now + max(life.idle_timeout / IDLE_CHECKS_PER_TIMEOUT, SHORTEST_IDLE_CHECK)
+
+
+def _is_in_use(life: Lifecycle) -> bool:
+    """Clients count even while they are silent, since their calls could not wake it."""
+    slot = life.slot
+    return bool(slot.queue or slot.open_streams or slot.has_clients or slot.group)
+
+
+def _is_long_idle(life: Lifecycle, event: ev.IdleCheck) -> bool:
+    has_had_nothing = life.idle_after == life.slot.last_assigned and not _is_in_use(life)
+    return has_had_nothing and life.now >= life.idle_since + life.idle_timeout
+
+
+def _note_idleness(life: Lifecycle, event: ev.IdleCheck) -> Instructions:
+    if _is_in_use(life):
+        life.idle_after = None
+    elif life.idle_after != life.slot.last_assigned:
+        life.idle_after = life.slot.last_assigned
+        life.idle_since = life.now
+    _plan_idle_check(life)
+    return []
+
+
+def _send_to_sleep(life: Lifecycle, event: ev.IdleCheck) -> Instructions:
+    life.slot.is_asleep = True
+    life.idle_check_at = NEVER
+    return _ask_to_exit(life, ev.Dismiss(EXIT_GRACE))
+
+
+def _was_sent_to_sleep(life: Lifecycle, event: ev.Died) -> bool:
+    return life.slot.is_asleep
+
+
+def _release_device(life: Lifecycle) -> Instructions:
+    is_last = all(slot.state in (DORMANT, OUT) for slot in life.peers(on_same_device=True))
+    return [ev.ReleaseDevice()] if is_last else []
+
+
+# A GPU that has no room for a worker.
+
+
+def _may_have_room_later(life: Lifecycle, event: ev.Died) -> bool:
+    """Not if it seems to be the pool itself that asks too much: too many workers, or too large an initializer."""
+    error = life.fatal_error
+    if not (isinstance(error, ev.StartFailed) and error.is_gpu_full):
+        return False
+    is_ours = any(slot.state in (READY, ENDING) for slot in life.peers(on_same_device=True))
+    may_fit = not error.in_initializer or any(slot.is_healthy() for slot in life.peers(on_same_device=False))
+    return life.has_started or (may_fit and not is_ours)
+
+
+def _await_room(life: Lifecycle, event: ev.LaunchPostponed | ev.StartFailed) -> Instructions:
+    seconds = float(min(LONGEST_WAIT_FOR_ROOM, 2**life.refusals))
+    life.refusals += 1
+    life.obstacle = event.summary
+    life.slot.is_absent = life.slot.is_asleep = life.slot.is_backing_off = True
+    life.back_off_until = life.now + seconds
+    return [*_release_device(life), ev.AwaitRoom(seconds, is_first=life.refusals == 1)]
+
+
 # Ending.
 
 
@@ -451,7 +542,8 @@ def _is_last_start(life: Lifecycle, event: ev.Died) -> bool:
 
 
 def _had_worked(life: Lifecycle, event: ev.Died) -> bool:
-    return bool(_started(life, event) or event.served_clients or life.slot.finished or life.slot.is_retired)
+    slot = life.slot
+    return bool(_started(life, event) or event.served_clients or slot.finished or slot.is_retired or slot.is_asleep)
 
 
 def _always_dies_idle(life: Lifecycle, event: ev.Died) -> bool:
@@ -502,6 +594,18 @@ def _blame_and_restart(life: Lifecycle, event: ev.Died) -> Instructions:
     return [*_blame(life, event), ev.Launch()]
 
 
+def _blame_and_release(life: Lifecycle, event: ev.Died) -> Instructions:
+    return [*_blame(life, event), *_release_device(life)]
+
+
+def _blame_and_await_room(life: Lifecycle, event: ev.Died) -> Instructions:
+    error = life.fatal_error
+    assert isinstance(error, ev.StartFailed)
+    instructions = _blame(life, event)
+    life.failed_starts = 0
+    return [*instructions, *_await_room(life, error)]
+
+
 def _blame_and_give_up(life: Lifecycle, event: ev.Died) -> Instructions:
     return [*_blame(life, event), ev.GiveUp()]
 
@@ -529,56 +633,62 @@ def _once_ready_to(state: State) -> dict[State, State]:
 # fmt: off
 TRANSITIONS = [Transition(*row) for row in (
     # Starting.
-    (ev.Needed,         _always,           {DORMANT: STARTING},       _launch),
-    (ev.Launched,       _always,           {STARTING: STARTING},      _plan_freeze_check),
-    (ev.LaunchFailed,   _always,           {STARTING: OUT},           _give_up),
-    (ev.WaitingForRoom, _always,           _STAY,                     _mark_absent),
-    (ev.StartFailed,    _always,           _STAY,                     _keep_fatal_error),
-    (ev.Ready,          _was_told_to_end,  {STARTING: ENDING},        _mark_started),
-    (ev.Ready,          _always,           {STARTING: READY},         _mark_started),
+    (ev.Needed,          _always,              {DORMANT: STARTING},        _launch),
+    (ev.Launched,        _always,              {STARTING: STARTING},       _plan_freeze_check),
+    (ev.LaunchFailed,    _always,              {STARTING: OUT},            _give_up),
+    (ev.LaunchPostponed, _always,              {STARTING: DORMANT},        _await_room),
+    (ev.WaitingForRoom,  _always,              _STAY,                      _mark_absent),
+    (ev.StartFailed,     _always,              _STAY,                      _keep_fatal_error),
+    (ev.Ready,           _was_told_to_end,     {STARTING: ENDING},         _mark_started),
+    (ev.Ready,           _always,              {STARTING: READY},          _mark_started),
     # Time limits.
-    (ev.MayBeWorking,   _always,           _STAY,                     _start_watching),
-    (ev.TimeCheck,      _batch_is_overdue, _TO_ENDING,                _kill_for_batch),
-    (ev.TimeCheck,      _no_task_to_time,  _STAY,                     _watch_if_busy),
-    (ev.TimeCheck,      _has_time_left,    _STAY,                     _check_at_limit),
-    (ev.TimeCheck,      _always,           _STAY,                     _confirm_overrun),
+    (ev.MayBeWorking,    _always,              _STAY,                      _start_watching),
+    (ev.TimeCheck,       _batch_is_overdue,    _TO_ENDING,                 _kill_for_batch),
+    (ev.TimeCheck,       _no_task_to_time,     _STAY,                      _watch_if_busy),
+    (ev.TimeCheck,       _has_time_left,       _STAY,                      _check_at_limit),
+    (ev.TimeCheck,       _always,              _STAY,                      _confirm_overrun),
     # Freezes.
-    (ev.FreezeCheck,    _is_frozen,        _TO_ENDING,                _kill_frozen),
-    (ev.FreezeCheck,    _is_held_up,       _STAY,                     _note_hold_up),
-    (ev.FreezeCheck,    _always,           _STAY,                     _forget_hold_up),
+    (ev.FreezeCheck,     _is_frozen,           _TO_ENDING,                 _kill_frozen),
+    (ev.FreezeCheck,     _is_held_up,          _STAY,                      _note_hold_up),
+    (ev.FreezeCheck,     _always,              _STAY,                      _forget_hold_up),
     # Stopping a task.
-    (ev.Overran,        _always,           _STAY,                     _stop_overdue),
-    (ev.Interrupt,      _is_awaited,       _STAY,                     _stop_and_wait),
-    (ev.Interrupt,      _always,           _STAY,                     _stop_and_fail),
-    (ev.Stopped,        _always,           {READY: READY},            _end_stop_and_spare),
-    (ev.Stopped,        _always,           {ENDING: ENDING},          _end_stop),
+    (ev.Overran,         _always,              _STAY,                      _stop_overdue),
+    (ev.Interrupt,       _is_awaited,          _STAY,                      _stop_and_wait),
+    (ev.Interrupt,       _always,              _STAY,                      _stop_and_fail),
+    (ev.Stopped,         _always,              {READY: READY},             _end_stop_and_spare),
+    (ev.Stopped,         _always,              {ENDING: ENDING},           _end_stop),
     # OOM back-off.
-    (ev.OutOfMemory,    _is_backing_off,   _STAY,                     _retry),
-    (ev.OutOfMemory,    _should_back_off,  _STAY,                     _back_off_and_retry),
-    (ev.OutOfMemory,    _always,           _STAY,                     _count_and_retry),
-    (ev.HadMemory,      _is_backing_off,   _STAY,                     _nothing),
-    (ev.HadMemory,      _always,           _STAY,                     _end_oom_streak),
-    (ev.BackOffOver,    _always,           _STAY,                     _end_back_off),
+    (ev.OutOfMemory,     _is_backing_off,      _STAY,                      _retry),
+    (ev.OutOfMemory,     _should_back_off,     _STAY,                      _back_off_and_retry),
+    (ev.OutOfMemory,     _always,              _STAY,                      _count_and_retry),
+    (ev.HadMemory,       _is_backing_off,      _STAY,                      _nothing),
+    (ev.HadMemory,       _always,              _STAY,                      _end_oom_streak),
+    (ev.BackOffOver,     _always,              _STAY | {DORMANT: DORMANT}, _end_back_off),
+    # Idleness.
+    (ev.IdleCheck,       _is_long_idle,        {READY: ENDING},            _send_to_sleep),
+    (ev.IdleCheck,       _always,              _STAY,                      _note_idleness),
     # Ending.
-    (ev.ShutdownWaits,  _always,           _STAY,                     _plan_shutdown_check),
-    (ev.ShutdownCheck,  _runs_expendable,  _STAY,                     _stop_expendable),
-    (ev.ShutdownCheck,  _always,           _STAY,                     _let_it_run),
-    (ev.Dismiss,        _always,           _TO_ENDING,                _ask_to_exit),
-    (ev.Terminate,      _always,           _TO_ENDING,                _terminate),
-    (ev.Disconnected,   _always,           _TO_ENDING,                _kill),
-    (ev.ContextLost,    _always,           _TO_ENDING,                _kill_for_error),
-    (ev.GraceOver,      _always,           _TO_ENDING,                _kill_for_delay),
+    (ev.ShutdownWaits,   _always,              _STAY,                      _plan_shutdown_check),
+    (ev.ShutdownCheck,   _runs_expendable,     _STAY,                      _stop_expendable),
+    (ev.ShutdownCheck,   _always,              _STAY,                      _let_it_run),
+    (ev.Dismiss,         _always,              _TO_ENDING,                 _ask_to_exit),
+    (ev.Terminate,       _always,              _TO_ENDING,                 _terminate),
+    (ev.Disconnected,    _always,              _TO_ENDING,                 _kill),
+    (ev.ContextLost,     _always,              _TO_ENDING,                 _kill_for_error),
+    (ev.GraceOver,       _always,              _TO_ENDING,                 _kill_for_delay),
     # Death and restarts.
-    (ev.Died,           _raised_at_start,  dict.fromkeys(_STAY, OUT), _blame_and_give_up),
-    (ev.Died,           _is_last_start,    {STARTING: OUT},           _blame_and_give_up),
-    (ev.Died,           _always,           {STARTING: STARTING},      _blame_and_restart),
-    (ev.Died,           _had_worked,       _once_ready_to(STARTING),  _blame_and_restart),
-    (ev.Died,           _always_dies_idle, _once_ready_to(OUT),       _blame_and_give_up),
-    (ev.Died,           _often_dies_idle,  _once_ready_to(DORMANT),   _blame),
-    (ev.Died,           _always,           _once_ready_to(STARTING),  _blame_and_restart),
+    (ev.Died,            _may_have_room_later, {STARTING: DORMANT},        _blame_and_await_room),
+    (ev.Died,            _raised_at_start,     dict.fromkeys(_STAY, OUT),  _blame_and_give_up),
+    (ev.Died,            _was_sent_to_sleep,   {ENDING: DORMANT},          _blame_and_release),
+    (ev.Died,            _is_last_start,       {STARTING: OUT},            _blame_and_give_up),
+    (ev.Died,            _always,              {STARTING: STARTING},       _blame_and_restart),
+    (ev.Died,            _had_worked,          _once_ready_to(STARTING),   _blame_and_restart),
+    (ev.Died,            _always_dies_idle,    _once_ready_to(OUT),        _blame_and_give_up),
+    (ev.Died,            _often_dies_idle,     _once_ready_to(DORMANT),    _blame),
+    (ev.Died,            _always,              _once_ready_to(STARTING),   _blame_and_restart),
 )]
 # fmt: on
 
 _BY_EVENT = {row.event: [other for other in TRANSITIONS if other.event is row.event] for row in TRANSITIONS}
 # These recur while all is well, and would push the rest out of the history. They are kept if they lead to something.
-_ROUTINE = ev.MayBeWorking, ev.TimeCheck, ev.FreezeCheck, ev.ShutdownWaits, ev.ShutdownCheck
+_ROUTINE = ev.MayBeWorking, ev.TimeCheck, ev.FreezeCheck, ev.ShutdownWaits, ev.ShutdownCheck, ev.IdleCheck

@@ -73,7 +73,7 @@ class State(enum.Enum):
     READY = "ready"
     # It takes no more tasks, and will be replaced when it has ended.
     ENDING = "ending"
-    # No process: its workers keep dying idle, so the next is started only when there is work.
+    # No process until there is work: it `is_asleep`, or its workers keep dying idle.
     DORMANT = "dormant"
     OUT = "out of service"
 
@@ -95,9 +95,11 @@ class WorkerSlot:
 
         # The rank's `Lifecycle` assigns these, and the scheduler reads them.
         self.state = STARTING
-        # Its worker is waiting for room in a cluster, which may never come.
+        # It is waiting for room, in a cluster or on its GPU, which may never come.
         self.is_absent = False
-        # Tasks in a row that ran out of memory here, and whether it is being left alone for that.
+        # Its worker was ended for being idle, or found no room, and the next has not been launched.
+        self.is_asleep = False
+        # Tasks in a row that ran out of memory here, and whether it is left alone, for that or for want of room.
         self.oom_streak = 0
         self.is_backing_off = False
 
@@ -118,6 +120,8 @@ class WorkerSlot:
         # The worker is for one task, and serves no clients. Any other that `had_clients` may have run their calls.
         self.is_reserved = False
         self.had_clients = False
+        # Whether the pool has clients now.
+        self.has_clients = False
         # The group that holds it, and whether its worker is started as one of that group's ranks.
         self.group: Schedulable | None = None
         self.is_for_group = False
@@ -125,7 +129,7 @@ class WorkerSlot:
         self.stalled = False
         # The scheduler's count of finished weight when this worker last moved on.
         self.progress = 0
-        # When it was last given a task, by the scheduler's serial numbers. Equal loads take turns by this.
+        # When it was last given work, by the scheduler's serial numbers. Equal loads take turns by this.
         self.last_assigned = 0
 
     def is_new(self) -> bool:

@@ -92,7 +92,7 @@ class OrderingScheduler(Scheduler):
 
     def _note_sent_ahead(self, slot: WorkerSlot, task: Schedulable) -> None:
         self._lowest[slot] = min(task.priority, self._lowest.get(slot, task.priority))
-        for other in self._suitable(task, list(self._open)):
+        for other in self.suitable(task, list(self._open)):
             self._open[other] = max(self._open[other], task.priority)
 
     def _overtake(self, priority: float, slots: list[WorkerSlot]) -> list[Instruction]:
@@ -141,7 +141,7 @@ class OrderingScheduler(Scheduler):
 
     def _place(self, task: Schedulable) -> tuple[WorkerSlot | None, list[Instruction]]:
         """The slot to send it to, if any, or else what has to be done first."""
-        slots = self._suitable(task, self._open_to(task))
+        slots = self.suitable(task, self._open_to(task))
         if take_backs := self._overtake(task.priority, slots):
             return None, take_backs
         by_rank = task.rank is not None
@@ -157,7 +157,7 @@ class OrderingScheduler(Scheduler):
         replaceable = [slot for slot in self.slots if slot.state is not OUT and not slot.open_streams]
         if not replaceable:
             self.shut_out.append(task)
-        allowed = self._suitable(task, replaceable) or replaceable
+        allowed = self.suitable(task, replaceable) or replaceable
         slots = [slot for slot in self._open_to(task) if slot in allowed and not self._is_resting(slot)]
         idle = sorted(self._idle(slots), key=lambda slot: slot.last_assigned)
         if new := [slot for slot in idle if slot.is_new()]:

@@ -141,6 +141,9 @@ class Scheduler:
     def set_has_clients(self, has_clients: bool) -> None:
         self.has_clients = has_clients
         for slot in self.slots:
+            if slot.has_clients != has_clients:
+                slot.has_clients = has_clients
+                slot.last_assigned = self._serial()
             slot.had_clients |= has_clients and not slot.is_reserved
 
     def stalled(self, rank: int) -> None:
@@ -176,7 +179,7 @@ class Scheduler:
                 return retire
         if more_to_come or self.has_clients or not self.is_idle():
             for slot in self.slots:
-                if slot.state is DORMANT:
+                if slot.state is DORMANT and not slot.is_asleep:
                     return [Wake(slot.rank)]
         return []
 
@@ -199,7 +202,7 @@ class Scheduler:
         for slot in crowded:
             for task, weight in itertools.islice(slot.queue.items(), max(1, slot.claimed), None):
                 # A quick task's turn comes sooner than it could be moved, if there is other work to do.
-                if (weight == HEAVY or not other_work) and self._suitable(task, idle):
+                if (weight == HEAVY or not other_work) and self.suitable(task, idle):
                     # From everyone, so that the oldest tasks are the next to start.
                     return [TakeBack(slot.rank) for slot in crowded]
         return []
@@ -207,7 +210,7 @@ class Scheduler:
     def _assign_waiting(self) -> list[Instruction]:
         sends: list[Instruction] = []
         for task in sorted(self._constrained, key=lambda task: task.order) if self._constrained else ():
-            if slot := self._least_loaded(self._suitable(task, self.slots), by_rank=task.rank is not None):
+            if slot := self._least_loaded(self.suitable(task, self.slots), by_rank=task.rank is not None):
                 self._constrained.remove(task)
                 sends.append(self._send(slot, task))
         while self._backlog and (slot := self._least_loaded(self.slots)):
@@ -215,7 +218,8 @@ class Scheduler:
             sends.append(self._send(slot, task))
         return sends
 
-    def _suitable(self, task: Schedulable, slots: list[WorkerSlot]) -> list[WorkerSlot]:
+    def suitable(self, task: Schedulable, slots: list[WorkerSlot]) -> list[WorkerSlot]:
+        """Those that may run it, now or once they have room."""
         if task.rank is not None:
             return [slot for slot in slots if slot.rank == task.rank]
         if task.avoid_device is not None and any(s.device != task.avoid_device and s.is_healthy() for s in self.slots):

@@ -8,7 +8,7 @@ from gpupool._code import per_worker
 from gpupool._code.worker.definitions import DefinitionStore
 from gpupool._device.device import Device
 from gpupool._device.transfers import Transfers
-from gpupool._errors import summarise
+from gpupool._errors import is_gpu_full, summarise
 from gpupool._os import machine
 from gpupool._os.ipc import Connection, Pipe
 from gpupool._os.ipc.busy_wait import busy_wait
@@ -224,7 +224,10 @@ class Worker:
             self._send(Ready())
         else:
             tracebacks.annotate(error)
-            self._send(StartFailed(f"the initializer raised {summarise(error)}", tracebacks.format_traceback(error)))
+            summary = f"the initializer raised {summarise(error)}"
+            self._send(
+                StartFailed(summary, tracebacks.format_traceback(error), is_gpu_full(error), in_initializer=True)
+            )
             self._is_running = False
 
     def _stop(self, message: Stop) -> None:

@@ -15,7 +15,7 @@ import threadpoolctl
 import torch
 
 from gpupool._code.worker import main_module
-from gpupool._errors import summarise
+from gpupool._errors import is_gpu_full, summarise
 from gpupool._features.batched import worker as batched
 from gpupool._features.map_batches import worker as map_batches
 from gpupool._features.reports import worker as reports
@@ -94,7 +94,7 @@ def _run(fds: WorkerFds, caller: int, prepare: Callable[[], None]) -> None:
         _make_own(setup)
         device = open_device(setup, interrupts.status_page)
     except Exception as error:
-        channel.put(StartFailed(summarise(error), traceback.format_exc()))
+        channel.put(StartFailed(summarise(error), traceback.format_exc(), is_gpu_full(error)))
         channel.flush(wait=True)
         return
     set_current_worker(WorkerInfo(device.torch_device, setup.gpu_index, setup.rank, setup.world_size))

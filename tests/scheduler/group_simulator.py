@@ -80,9 +80,10 @@ class GroupSimulator(Simulator):
         assert len(used) == min(group.ranks, len(in_service)), "ranks share a GPU for no reason"
         self._check_nobody_is_passed(group, ranks)
         for rank in ranks:
-            worker = self.workers[rank]
-            assert not (worker.held() or worker.streams), "a group takes a busy worker"
-            self.spent.add(worker)
+            if rank not in self.asleep:
+                worker = self.workers[rank]
+                assert not (worker.held() or worker.streams), "a group takes a busy worker"
+                self.spent.add(worker)
         self.held[group] = list(ranks)
         self.formed += 1
 
@@ -154,7 +155,7 @@ class GroupSimulator(Simulator):
         """Retries and the ranks of a `run_all` may pass a group. A worker that it would rather not have is anyone's."""
         if task.failed_on is not None or (task.rank is not None and not task.opens_stream):
             return
-        workers = [self.workers[rank] for rank in ranks]
+        workers = [self.workers[rank] for rank in ranks if rank in self.workers]
         is_wanted = any(not worker.streams and self.oom_streaks[worker.rank] < 2 for worker in workers)
         for group in self._groups_in_line() if is_wanted else ():
             is_ahead = (-group.priority, group.order) < (-task.priority, task.order)

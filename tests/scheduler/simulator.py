@@ -11,6 +11,7 @@ import itertools
 import math
 
 from gpupool._scheduler import events as ev
+from gpupool._scheduler import waking
 from gpupool._scheduler.events import Fault
 from gpupool._scheduler.groups import GroupScheduler
 from gpupool._scheduler.lifecycle import HISTORY_LENGTH, Lifecycle
@@ -22,7 +23,7 @@ MOST_ROUNDS = 20
 # The manual's seconds, written out again so that a change to the code's does not pass unnoticed.
 INTERRUPT_GRACE, OVERDUE_GRACE, EXIT_GRACE, STEP_PATIENCE = 2.0, 0.5, 5.0, 1.0
 START_PATIENCE, SHORTEST_FREEZE_CHECK = 300.0, 0.5
-LONGEST_OWN_TIMEOUT = 8.0
+LONGEST_OWN_TIMEOUT, LONGEST_WAIT_FOR_ROOM = 8.0, 60.0
 # How a task hangs, if it does.
 UNTIL_SIGNALLED, FOR_EVER = "it obeys an interrupt", "it ignores an interrupt"
 
@@ -69,6 +70,9 @@ class Worker:
         # The task whose interrupt waits for it to stop; and whether it was sent a fresh one, or has been retired.
         self.awaited = None
         self.had_fresh = self.is_retired = False
+        # When it became ready, was last sent a task, or was last seen in use; and whether it was ended for being idle.
+        self.worked_at = self.used_at = math.inf
+        self.was_sent_to_sleep = False
 
     def is_frozen(self):
         return min(self.suspended_since, self.wedged_since) < math.inf
@@ -88,17 +92,23 @@ class Worker:
 
 
 class Simulator:
-    def __init__(self, devices, lifetime=None, timeout=None, has_clients=False):
+    def __init__(self, devices, lifetime=None, timeout=None, has_clients=False, idle_timeout=None):
         self.scheduler = GroupScheduler(devices, lifetime)
         self.scheduler.set_has_clients(has_clients)
         self.is_ordering = False
-        self.lifecycles = [Lifecycle(slot, self.scheduler.slots, timeout) for slot in self.scheduler.slots]
+        self.lifecycles = [
+            Lifecycle(slot, self.scheduler.slots, timeout, idle_timeout) for slot in self.scheduler.slots
+        ]
         self.devices, self.lifetime, self.timeout = devices, lifetime or math.inf, timeout or math.inf
         self.now = 0.0
         self.workers = {}
         self.out, self.absent = set(), set()
         # Ranks on which no process can be started.
         self.unlaunchable = set()
+        self.idle_timeout = idle_timeout or math.inf
+        # Ranks that have no process, for being idle or for want of room; until when each of the latter has to wait;
+        # those whose GPU someone else will be found to have taken; and those that have had a worker.
+        self.asleep, self.room_pauses, self.taken, self.has_started = set(), {}, set(), set()
         self.oom_streaks = collections.Counter()
         # By rank: the back-off that a retired worker has left to the next.
         self.inherited_back_offs = {}
@@ -173,6 +183,7 @@ class Simulator:
             self.now = max(self.now, min(end, deadline))
             for worker in self.workers.values():
                 self._on_deadline(worker)
+            self._end_room_pauses()
             if deadline >= end:
                 return
         raise AssertionError("a deadline never moves on")
@@ -183,8 +194,18 @@ class Simulator:
         self.absent.add(worker.rank)
         self._report(worker, ev.WaitingForRoom())
 
+    def find_gpu_full(self, worker, in_initializer=False):
+        neighbours = [other for other in self.workers.values() if other.device == worker.device and other.ready]
+        elsewhere = [rank for rank in self._healthy_ranks() if self.devices[rank] != worker.device]
+        may_wait = worker.rank in self.has_started or (not neighbours and (elsewhere or not in_initializer))
+        self._report(worker, ev.StartFailed("out of memory", "", True, in_initializer))
+        self.die(worker)
+        assert worker.rank in (self.room_pauses if may_wait else self.out)
+
     def become_ready(self, worker):
         worker.ready = True
+        worker.worked_at = worker.used_at = self.now
+        self.has_started.add(worker.rank)
         self.absent.discard(worker.rank)
         self._report(worker, ev.Ready(pid=None))
 
@@ -280,6 +301,8 @@ class Simulator:
         held, downloading = (tuple(task.ticket for task in some) for some in (worker.held(), worker.downloading))
         event = ev.Died("died", held, worker.started, downloading, worker.served)
         blamed = {}
+        if worker.was_sent_to_sleep and not final:
+            self.asleep.add(worker.rank)
         if worker.is_retired:
             self.inherited_back_offs[worker.rank] = worker.back_off_until
         for instruction in self.lifecycles[worker.rank].handle(event, self.now):
@@ -336,7 +359,7 @@ class Simulator:
         for _ in range(10_000):
             if not [worker for worker in list(self.workers.values()) if self.work(worker)]:
                 stuck = [one for one in self.workers.values() if one.running or one.dismissed or one.is_frozen()]
-                if not stuck:
+                if not stuck and not (self.room_pauses and self.unfinished):
                     return
                 for worker in stuck:
                     self._unstick(worker)
@@ -367,6 +390,9 @@ class Simulator:
                 self._add(self.queue.popleft())
             if not self.queue:
                 self._plan()
+        if self._wake_for_work():
+            self.settle()
+            return
         self._set_deadlines()
         self._check()
         self.is_ordering = not (self.scheduler.is_plain() and all(task.is_plain for task in self.queue))
@@ -405,6 +431,7 @@ class Simulator:
                     if not worker.moved_at:
                         worker.moved_at = self.now
                     worker.unclaimed.append(task)
+                    worker.worked_at = worker.used_at = self.now
                     if self.lifecycles[rank].needs_time_check or task.timeout is not None:
                         self._report(worker, ev.MayBeWorking(task.timeout))
                 case TakeBack():
@@ -456,6 +483,24 @@ class Simulator:
 
     # What the supervisor and the lifecycle driver do.
 
+    def _wake_for_work(self):
+        """Returns whether it woke any."""
+        woken = []
+        while slot := waking.next_to_wake(self.scheduler, len(self.queue)):
+            assert self.unfinished or slot.queue or self.scheduler.has_clients or slot.group, "woken for nothing"
+            assert slot.rank not in self.room_pauses, "a full GPU is tried again too soon"
+            self.asleep.remove(slot.rank)
+            woken.append(slot)
+            self._carry_out([Wake(slot.rank)])
+        return bool(woken)
+
+    def _end_room_pauses(self):
+        for rank, until in list(self.room_pauses.items()):
+            assert self.lifecycles[rank].deadline == until
+            if until <= self.now:
+                del self.room_pauses[rank]
+                self.lifecycles[rank].handle(ev.BackOffOver(), self.now)
+
     def _set_deadlines(self):
         for worker in self.workers.values():
             if self.scheduler.has_clients and self.lifecycles[worker.rank].needs_time_check:
@@ -464,11 +509,13 @@ class Simulator:
                 self._report(worker, ev.ShutdownWaits())
 
     def _next_deadline(self):
-        return min((self.lifecycles[rank].deadline for rank in self.workers), default=math.inf)
+        return min((self.lifecycles[rank].deadline for rank in [*self.workers, *self.room_pauses]), default=math.inf)
 
     def _on_deadline(self, worker):
         if worker.back_off_until is not None and self.now >= worker.back_off_until:
             worker.back_off_until = None
+        if self._is_in_use(worker):
+            worker.used_at = self.now
         lifecycle = self.lifecycles[worker.rank]
         if lifecycle.deadline <= self.now:
             for event in lifecycle.due(self.now, worker.activity()):
@@ -483,6 +530,11 @@ class Simulator:
             assert is_long_suspended or is_long_late, "a worker that is only slow is taken for frozen"
             worker.was_found_frozen = True
             self._expect_exit(worker, within=0)
+        if isinstance(event, ev.IdleCheck) and instructions:
+            assert not self._is_in_use(worker), "a worker that is in use is taken for idle"
+            assert self.now >= worker.worked_at + self.idle_timeout, "a worker has not been idle for long enough"
+            worker.was_sent_to_sleep = True
+            self._expect_exit(worker)
         for instruction in instructions:
             ticket = getattr(instruction, "ticket", None)
             task = ended or next((task for task in worker.held() if task.ticket == ticket), None)
@@ -534,6 +586,16 @@ class Simulator:
             if not (self.terminated or (self.closing and not self.unfinished and self.scheduler.is_idle())):
                 self._launch(rank)
             return
+        if isinstance(instruction, ev.ReleaseDevice):
+            assert all(worker.device != self.devices[rank] for worker in self.workers.values()), "it is in use"
+            return
+        if isinstance(instruction, ev.AwaitRoom):
+            assert 1 <= instruction.seconds <= LONGEST_WAIT_FOR_ROOM
+            self.room_pauses[rank] = self.now + instruction.seconds
+            self.inherited_back_offs.pop(rank, None)
+            self.absent.add(rank)
+            self.asleep.add(rank)
+            return
         assert isinstance(instruction, ev.GiveUp)
         self.out.add(rank)
         hopeless = set(filter(self._is_hopeless, self.scheduler.waiting()))
@@ -542,7 +604,11 @@ class Simulator:
             self._end(task, "no worker")
 
     def _launch(self, rank):
-        if rank in self.unlaunchable:
+        if rank in self.taken:
+            self.taken.remove(rank)
+            for instruction in self.lifecycles[rank].handle(ev.LaunchPostponed("it is taken"), self.now):
+                self._carry_out_for_rank(rank, instruction)
+        elif rank in self.unlaunchable:
             (instruction,) = self.lifecycles[rank].handle(ev.LaunchFailed(), self.now)
             self._carry_out_for_rank(rank, instruction)
         else:
@@ -556,6 +622,9 @@ class Simulator:
     def _expect_exit(self, worker, within=EXIT_GRACE):
         worker.ending = True
         worker.die_by = min(worker.die_by, self.now + within)
+
+    def _is_in_use(self, worker):
+        return worker.held() or worker.streams or self.scheduler.has_clients or self.scheduler.slots[worker.rank].group
 
     def serves_clients(self, worker):
         return self.scheduler.has_clients and not worker.is_reserved
@@ -649,6 +718,8 @@ class Simulator:
         return worker.rank != task.short_of_memory_on or healthy in ([], [worker.rank])
 
     def _check_time(self, worker):
+        if worker.ready and not worker.ending:
+            assert self.now <= worker.used_at + 1.25 * self.idle_timeout, "an idle worker stays"
         assert worker.killed or self.now < worker.die_by, "a worker has outlived its grace"
         assert worker.killed or self.now < worker.thaw_by, "a frozen worker goes unnoticed"
         if worker.is_in_batch and not worker.killed:  # it is looked at once in each time limit
@@ -675,7 +746,7 @@ class Simulator:
             if worker is None:
                 to_run = self.unfinished.difference(*(other.downloading for other in self.workers.values()))
                 has_work = to_run and not self.terminated
-                assert slot.rank in self.out or not has_work, "a rank has no worker, and there is work"
+                assert slot.rank in self.out | self.asleep or not has_work, "a rank has no worker, and there is work"
                 continue
             assert not self._is_spent(worker), "a worker has outlived its time"
             scheduled += held
@@ -686,6 +757,16 @@ class Simulator:
         places = [task for task in [*self.queue, *scheduled, *downloading] if task.outcome != "interrupted"]
         assert len(places) == len(self.unfinished) and set(places) == self.unfinished, "a task is lost or doubled"
         self._check_use(scheduled, waiting, behind, idle)
+        self._check_sleepers([*self.queue, *waiting, *behind])
+
+    def _check_sleepers(self, unstarted):
+        """While a rank could be woken, each task that it could run has another worker on its way."""
+        sleepers = self.asleep - self.room_pauses.keys()
+        if sleepers and not self.terminated:
+            assert not self.scheduler.has_clients, "a rank sleeps while clients may call"
+            anywhere = [task for task in unstarted if task.rank is task.failed_on is None and not task.is_fresh]
+            coming = [worker for worker in self.workers.values() if worker.ending or not worker.ready]
+            assert len(anywhere) <= len(coming), "a task waits, and a rank sleeps"
 
     def _check_use(self, scheduled, waiting, behind, idle):
         assert self.scheduler.is_idle() == (not scheduled)

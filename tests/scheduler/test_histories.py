@@ -37,6 +37,10 @@ def disturb(rng, sim, worker):
         sim.lose_context(worker)
     elif choice < 0.6 and not worker.ready:
         sim.find_no_room(worker)
+    elif choice < 0.75 and not worker.ready and not worker.is_frozen():
+        sim.find_gpu_full(worker, in_initializer=rng.random() < 0.5)
+    elif choice < 0.61:
+        sim.taken.add(worker.rank)
     elif choice < 0.62:
         sim.unlaunchable.add(worker.rank)
     elif choice < 0.67:
@@ -72,13 +76,17 @@ def live_through(rng, simulator=Simulator, submit_some=submit_some):
     gpus = rng.randint(1, 3)
     devices = [f"cuda:{rank % gpus}" for rank in range(rng.choice([1, 2, 2, 3, 4, 7]))]
     lifetime, timeout = rng.choice([None, None, 1, 2, 5]), rng.choice([None, 0.25, 3.0])
-    sim = simulator(devices, lifetime, timeout, has_clients=rng.random() < 0.2)
+    sim = simulator(
+        devices, lifetime, timeout, has_clients=rng.random() < 0.2, idle_timeout=rng.choice([None, None, 1.0, 4.0])
+    )
     kinds = [(seconds, DurationEstimate()) for seconds in (QUICK, 1e-3, SLOW)]
     demand, trouble, scarcity = rng.choice([0.05, 0.2]), rng.choice([0.02, 0.1, 0.4]), rng.choice([0.3, 0.8])
     options_share = rng.choice([0, 0.2, 0.8])
     for _ in range(STEPS):
         worker = rng.choice(list(sim.workers.values())) if sim.workers else None
-        if worker is None or rng.random() < demand:
+        if worker is None and sim.room_pauses:
+            sim.wait(1.0)
+        elif worker is None or rng.random() < demand:
             submit_some(rng, sim, kinds, options_share)
         elif rng.random() < trouble:
             disturb(rng, sim, worker)

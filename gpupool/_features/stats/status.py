@@ -25,7 +25,9 @@ class WorkerStatus(NamedTuple):
 def worker_status(pool: Pool, slot: WorkerSlot) -> WorkerStatus:
     worker = pool.supervisor.workers.get(slot.rank)
     if worker is None:
-        return WorkerStatus("ended" if pool.closed and slot.state is not State.OUT else slot.state.value)
+        if slot.state is not State.OUT and (pool.closed or slot.is_absent):
+            return WorkerStatus("ended" if pool.closed else "waiting for room")
+        return WorkerStatus(slot.state.value)
     if task := worker.tasks.get(worker.process.status_page.started):
         return WorkerStatus("running", worker.process.pid, task.name, bool(task.label and task.label.is_named))
     if slot.is_absent:

@@ -119,6 +119,10 @@ class RayBackend(Backend):
         self._processes.add(process)
         return process
 
+    def release(self, rank: int) -> None:
+        """The next launch asks Ray for another."""
+        self._reservations[rank].give_up()
+
     def pack(self, value: encode.Unpacked) -> encode.OutgoingPayload:
         return self._store.pack(value)
 
