@@ -2,8 +2,11 @@
 
 import inspect
 
+import pytest
+from packaging.requirements import Requirement
+
 import gpupool
-from tests.support.scripts import run_python
+from tests.support.scripts import ROOT, run_python
 
 
 def public(thing):
@@ -33,3 +36,16 @@ def test_the_executors_methods_and_options():
 def test_importing_the_package_loads_no_torch_and_starts_no_thread():
     program = "import gpupool, sys, threading; print({'torch', 'numpy'} & set(sys.modules), threading.active_count())"
     assert run_python("-c", program).stdout == "set() 1\n"
+
+
+def test_the_dev_extra_asks_for_ray_only_where_there_is_one():
+    project = pytest.importorskip("tomllib").loads((ROOT / "pyproject.toml").read_text("utf-8"))["project"]
+
+    def needs(extra, python):
+        for one in map(Requirement, project["optional-dependencies"][extra]):
+            if one.marker is None or one.marker.evaluate({"python_version": python}):
+                yield one.name
+                for inner in one.extras if one.name == "gpupool" else ():
+                    yield from needs(inner, python)
+
+    assert ["ray" in needs("dev", python) for python in ("3.10", "3.11")] == [False, True]

@@ -22,10 +22,11 @@ def setups_for(workers: list[Setup], port: int, tries: Tries) -> list[Setup]:
     size = len(workers)
     run_id = uuid.uuid4().hex
     gpus = [entry for one in workers if one.gpu_uuids for entry in one.environment[_CUDA].split(",")]
-    share_a_gpu = len(set(gpus)) < len(gpus)
+    has_mig = any(entry.startswith("MIG-") for entry in gpus)
+    share_a_gpu = len(set(gpus)) < len(gpus) or has_mig  # instances may be of one card
     # Only then can `cuda:LOCAL_RANK` be each rank's own GPU. A process cannot use two MIG instances.
     have_one_each = len(gpus) == size and not share_a_gpu and all(one.gpu_uuids for one in workers)
-    is_one_node = not gpus or (have_one_each and not any(entry.startswith("MIG-") for entry in gpus))
+    is_one_node = not gpus or have_one_each
     per_node = size if is_one_node else 1
     common = _of_the_job(size, port, run_id, tries) | variables.ON_LOOPBACK
     if not gpus:

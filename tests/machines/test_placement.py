@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from gpupool import GPUPoolError
+from gpupool._distributed import torchrun
 from gpupool._launch import discovery, identity
 from gpupool._os import platform
 from gpupool._worker_main.own_device import check_gpus
@@ -102,6 +103,15 @@ def test_each_listed_mig_instance_gets_a_worker(machine, plan, monkeypatch):
     start_each(machine, backend)
     with pytest.raises(GPUPoolError, match="sees 1 GPUs, and should see 3"):
         start_each(machine, plan(gpus_per_worker=3))
+
+
+def test_groups_on_mig_instances_do_not_ask_nccl_for_what_it_refuses(machine, plan, new_pool, monkeypatch):
+    monkeypatch.setenv(CUDA, ",".join(instance.name for instance in machine.split(0, 2)))
+    setups = torchrun.setups_for(plan().setups, 1, torchrun.Tries(0, 0))
+    assert len({setup.environment["NCCL_HOSTID"] for setup in setups}) == 2
+    monkeypatch.setattr(torch.distributed, "is_nccl_available", lambda: True)
+    executor = new_pool(None, devices="cuda")
+    assert executor.run_all(torch.distributed.get_backend, process_group=True) == ["gloo"] * 2
 
 
 def test_a_worker_notices_that_the_gpus_have_been_renumbered(machine, plan):

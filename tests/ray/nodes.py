@@ -32,10 +32,11 @@ class Nodes:
         self.other = self.add()
         self.address = self._cluster.address
 
-    def add(self, **options):
+    def add(self, variables=(), **options):
         first = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0] or "0"
         options = {"num_cpus": CPUS, "num_gpus": self._gpus, "object_store_memory": self._store, **options}
-        with mock.patch.dict(os.environ, CUDA_VISIBLE_DEVICES=",".join([first] * options["num_gpus"])):
+        variables = {"CUDA_VISIBLE_DEVICES": ",".join([first] * options["num_gpus"]), **dict(variables)}
+        with mock.patch.dict(os.environ, variables):
             return self._cluster.add_node(**options)
 
     def kill(self, node):

@@ -23,6 +23,8 @@ def free(resource):
         ({"devices": [0]}, ["Ray chooses", "max_workers"]),
         ({"devices": "cuda:1"}, ["Ray chooses", "max_workers"]),
         ({"devices": ["cpu", "cpu"]}, ["Ray chooses"]),
+        ({"devices": "free"}, ["one machine"]),
+        ({"devices": "cuda", "gpus_per_worker": 2}, ["2 GPUs on one machine"]),
         ({"devices": 2}, ["max_workers"]),
         ({"max_workers": 2 * CPUS + 1}, [f"{2 * CPUS + 1} CPU workers", f"has {2 * CPUS}"]),
         ({"address": 2}, ["address", "max_workers"]),
@@ -67,6 +69,27 @@ def test_a_gpu_that_another_has_taken_is_reported_and_then_used(new_pool, preten
     first.shutdown()
     assert second.run_all(lambda: current_worker().rank) == [0, 1]
     assert notices() == [notice]
+
+
+def test_an_idle_pool_gives_its_gpu_back(new_pool, pretend_gpus):
+    executor = new_pool(1, devices="cuda", idle_timeout=0.1)
+    result = executor.submit(torch.ones, LARGE).result()
+    eventually(lambda: free("GPU") == 2 and executor.stats()[0].state == "dormant", "the GPU to be released")
+    assert executor.submit(torch.sum, result).result() == LARGE
+
+
+def test_workers_get_their_own_gpus_though_ray_sets_no_variable(new_pool, pretend_gpus, nodes):
+    node = nodes.add(
+        {"CUDA_VISIBLE_DEVICES": "4,5,6,7", "RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}, num_gpus=4
+    )
+    try:
+        with new_pool(None, devices="cuda", gpus_per_worker=2) as executor:
+            pairs = [visible.split(",") for visible in executor.run_all(os.getenv, "CUDA_VISIBLE_DEVICES")]
+            assert [worker.device for worker in executor.stats()] == ["cuda:0,1", "cuda:2,3"]
+        assert len(pairs[0]) == 2 and sorted(pairs[0] + pairs[1]) == list("4567")
+    finally:
+        nodes.kill(node)
+    eventually(lambda: free("GPU") == 2, "the node to be gone")
 
 
 def test_a_pool_that_never_had_room_shuts_down_at_once(new_pool, pretend_gpus, shut_down_without_room):

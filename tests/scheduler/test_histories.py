@@ -77,7 +77,7 @@ def live_through(rng, simulator=Simulator, submit_some=submit_some):
     devices = [f"cuda:{rank % gpus}" for rank in range(rng.choice([1, 2, 2, 3, 4, 7]))]
     lifetime, timeout = rng.choice([None, None, 1, 2, 5]), rng.choice([None, 0.25, 3.0])
     sim = simulator(
-        devices, lifetime, timeout, has_clients=rng.random() < 0.2, idle_timeout=rng.choice([None, None, 1.0, 4.0])
+        devices, lifetime, timeout, has_clients=rng.random() < 0.2, idle_timeout=rng.choice([None, None, None, 2.0])
     )
     kinds = [(seconds, DurationEstimate()) for seconds in (QUICK, 1e-3, SLOW)]
     demand, trouble, scarcity = rng.choice([0.05, 0.2]), rng.choice([0.02, 0.1, 0.4]), rng.choice([0.3, 0.8])

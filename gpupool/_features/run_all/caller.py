@@ -68,8 +68,9 @@ def run_all(pool: Pool, function: Callable[..., Any], args: tuple[Any, ...], pro
     with contextlib.ExitStack() as stack:
         action = None
         if process_group:
-            # NCCL refuses two ranks on one GPU, and tensors on the CPU.
-            suits_nccl = "cpu" not in devices and len(set(devices)) == len(devices)
+            # NCCL refuses two ranks on one card, even in MIG instances of their own, and tensors on the CPU.
+            has_mig = any("MIG-" in setup.environment.get("CUDA_VISIBLE_DEVICES", "") for setup in pool.backend.setups)
+            suits_nccl = "cpu" not in devices and len(set(devices)) == len(devices) and not has_mig
             backend = "cpu:gloo,cuda:nccl" if suits_nccl and torch.distributed.is_nccl_available() else "gloo"
             action = JOIN, pool.backend.rendezvous(stack), backend
         for rank, task in enumerate(tasks):
