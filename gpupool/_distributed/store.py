@@ -26,7 +26,7 @@ class Store:
         self._server: object = None
 
     def serve(self) -> None:
-        # libuv, which is for thousands of ranks, would leave a pipe open in the caller. Windows' builds lack it.
+        # libuv, which is for thousands of ranks, would leave a pipe open in the caller.
         self._server = serve_on(self._listener, use_libuv=False)
 
     def close(self) -> None:

@@ -144,6 +144,10 @@ class LocalBackend(Backend):
                 f"ranks={count} needs {count} workers at once, and this pool has {len(self.setups)}. "
                 f"Ask for fewer, or make the pool with max_workers={count}: ranks can share a GPU, or the CPU."
             )
+        if sys.platform == "win32":  # torch's builds for it lack libuv, without which a rank cannot join our store
+            raise NotImplementedError(
+                f"ranks={count} does not work on Windows. Use WSL2, or run_all(fn, process_group=True)."
+            )
         if not torch.distributed.is_available():
             raise NotImplementedError(f"ranks={count} needs torch.distributed, which torch {torch.__version__} lacks")
 

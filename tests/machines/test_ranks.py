@@ -6,6 +6,7 @@ import pytest
 
 from gpupool._distributed.torchrun import Tries, setups_for
 from tests.machines.simulated import CUDA
+from tests.ranks.tasks import needs_ranks
 
 PLACE = CUDA, "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK"
 
@@ -18,6 +19,7 @@ def places(setups):
     return [tuple(setup.environment[name] for name in PLACE) for setup in setups]
 
 
+@needs_ranks
 def test_a_map_runs_four_pairs_side_by_side_on_eight_gpus(machine, new_pool, gate):
     def task(_):
         gate.meet(8)

@@ -7,6 +7,9 @@ import torch
 import torch.distributed as dist
 
 from tests.support.gates import PATIENCE
+from tests.support.skips import not_on_windows
+
+needs_ranks = not_on_windows("options refuses ranks there")
 
 
 def rank():

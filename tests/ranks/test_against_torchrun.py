@@ -14,10 +14,10 @@ import torch.distributed.fsdp
 
 from gpupool._distributed.variables import ON_LOOPBACK
 from tests.ranks import programs
-from tests.support.skips import not_on_windows
+from tests.ranks.tasks import needs_ranks
 
 SECONDS = 90
-pytestmark = [not_on_windows("torch's builds for it have no transport for gloo"), pytest.mark.timeout(SECONDS + 20)]
+pytestmark = [needs_ranks, pytest.mark.timeout(SECONDS + 20)]
 ABOUT_THE_GROUP = re.compile(r"RANK|WORLD_SIZE|^MASTER_|^ROLE_|^TORCHELASTIC_|^TORCH_NCCL_|^NCCL_(HOSTID|IB_DISABLE)")
 # These differ from job to job.
 OF_ONE_JOB = {"MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_ERROR_FILE", "NCCL_HOSTID"}

@@ -11,13 +11,12 @@ import torch.distributed as dist
 
 from gpupool import BrokenPoolError, TaskInterruptedError, TaskTimeoutError, WorkerCrashedError
 from gpupool._pool.groups import job
-from tests.ranks.tasks import add_up, join, rank
+from tests.ranks.tasks import add_up, join, needs_ranks, rank
 from tests.support.faults import die
 from tests.support.gates import eventually
-from tests.support.skips import not_on_windows
 from tests.support.tasks import throw
 
-pytestmark = not_on_windows("torch's builds for it have no transport for gloo")
+pytestmark = needs_ranks
 
 
 def restarts():

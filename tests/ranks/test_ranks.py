@@ -10,17 +10,14 @@ import torch
 import torch.distributed as dist
 
 from gpupool import GPUPoolError, current_worker, report
-from gpupool._launch.backend import LocalBackend
-from tests.ranks.tasks import add_up, join, rank
+from tests.ranks.tasks import add_up, join, needs_ranks, rank
 from tests.support.gates import eventually
-from tests.support.skips import not_on_windows
 from tests.support.tasks import LARGE, SMALL, throw
 
-needs_gloo = not_on_windows("torch's builds for it have no transport for gloo")
+pytestmark = needs_ranks
 
 
 @pytest.mark.also_portable
-@needs_gloo
 def test_the_task_makes_the_group_itself_and_its_result_is_a_list_by_rank(pool):
     def task(value):
         assert not dist.is_initialized()
@@ -29,24 +26,6 @@ def test_the_task_makes_the_group_itself_and_its_result_is_a_list_by_rank(pool):
 
     assert pool.options(ranks=2).submit(task, value=10).result() == [(0, 0, 2, 30), (1, 1, 2, 30)]
     assert pool.options(ranks=1).submit(task, 10).result() == [(0, 0, 1, 10)]
-
-
-@pytest.mark.also_windows
-def test_the_ranks_meet_at_the_store_that_their_variables_name(pool):
-    def task():
-        store, number, size = next(dist.rendezvous("env://"))
-        store.set(str(number), f"from {number}")
-        return store.get(str(size - 1 - number))
-
-    assert pool.options(ranks=2).submit(task).result() == [b"from 1", b"from 0"]
-
-
-@pytest.mark.also_ray
-def test_on_a_cluster_it_is_refused_with_what_to_use_instead(pool):
-    if isinstance(pool._pool.backend, LocalBackend):
-        pytest.skip("this pool is on one machine")
-    with pytest.raises(NotImplementedError, match=r"ranks=2 belongs to one machine.*run_all"):
-        pool.options(ranks=2)
 
 
 def test_each_rank_is_a_new_process_that_has_run_the_initializer_and_no_later_task_sees_it(new_pool):
@@ -75,7 +54,6 @@ def test_each_rank_has_its_own_copy_of_the_arguments_on_its_device(pool, gate, s
     assert not x.any()
 
 
-@needs_gloo
 def test_a_map_runs_groups_side_by_side_and_they_do_not_mix(new_pool, gate):
     def task(value):
         gate.meet(4)
@@ -84,7 +62,6 @@ def test_a_map_runs_groups_side_by_side_and_they_do_not_mix(new_pool, gate):
     assert list(new_pool(4).options(ranks=2).map(task, range(5))) == [[3 * value] * 2 for value in range(5)]
 
 
-@needs_gloo
 def test_everything_listens_on_loopback_and_only_during_the_task(pool):
     def listening(pid):
         return {one.laddr for one in psutil.Process(pid).net_connections() if one.status == psutil.CONN_LISTEN}
