@@ -4,6 +4,7 @@ import contextlib
 import functools
 import gc
 import itertools
+import signal
 import warnings
 
 import pytest
@@ -18,6 +19,8 @@ from tests.support.predictors import fork, serve  # noqa: F401
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None)
 settings.load_profile("seeded")
+# A shell has a background job ignore Ctrl-C, which some tests press.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @functools.cache

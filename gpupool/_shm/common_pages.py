@@ -9,14 +9,15 @@ import weakref
 from gpupool._os import machine
 from gpupool._os.memory import Segment
 
-_common: "weakref.WeakKeyDictionary[Segment, None]" = weakref.WeakKeyDictionary()
+# Not a `WeakSet`, whose callback is Python code and so could swallow Ctrl-C.
+_common: set[weakref.ref[Segment]] = set()
 
 
 def add(segment: Segment) -> Segment:
     """Mark a new segment as common, if there is room. Any thread may ask."""
     # Another thread may add one meanwhile, which iterating would not allow.
-    total = sum([other.size for reference in _common.keyrefs() if (other := reference())])
+    total = sum([other.size for reference in _common.copy() if (other := reference())])
     if total + segment.size <= machine.pinnable_memory():
-        _common[segment] = None
+        _common.add(weakref.ref(segment, _common.discard))
         segment.is_common = True
     return segment

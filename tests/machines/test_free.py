@@ -8,11 +8,9 @@ import threading
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 
-import joblib
 import pytest
 import torch
 
-import gpupool.joblib  # noqa: F401
 from gpupool import GPUPoolError
 from gpupool._internals import of_torch
 from gpupool._os.ipc import name_lock
@@ -158,6 +156,8 @@ def test_a_pool_gives_its_gpus_back_when_it_ends_or_cannot_start(machine, nvml, 
 
 
 def test_joblib_has_a_job_for_each_free_gpu(machine, nvml):
+    joblib = pytest.importorskip("joblib")
+    pytest.importorskip("gpupool.joblib")
     occupy(machine, 0, 1, 2, 4, 5, 7)
     with joblib.parallel_config(backend="gpupool", devices="free"):
         assert joblib.effective_n_jobs(-1) == 2
