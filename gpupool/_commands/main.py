@@ -30,14 +30,15 @@ def _devices(text: str) -> str | list[int | str]:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="gpupool run",
-        description="Run each line of FILE as a shell command, on one GPU, with a log of its own. Lines that have "
+        description="Run each line of FILE as a shell command, with a GPU and a log of its own. Lines that have "
         "succeeded before, with the same --logs, are skipped. The exit status is 1 if any line fails.",
         allow_abbrev=False,
     )
     add = parser.add_argument
     add("file", metavar="FILE", help="a command on each line, or - for standard input")
     add("--logs", metavar="DIR", type=Path, help="where logs go (default: gpupool-logs/NAME, for a FILE NAME.txt)")
-    add("--devices", metavar="LIST", type=_devices, help="such as 0,1 or cpu (default: every GPU, or else the CPU)")
+    add("--devices", metavar="LIST", type=_devices, help="such as 0,1 or free or cpu (default: every GPU, or the CPU)")
+    add("--gpus", metavar="N", type=int, default=1, help="how many of those GPUs each command gets (default: 1)")
     workers = parser.add_mutually_exclusive_group().add_argument
     workers("--max-workers", metavar="N", type=int, help="how many commands run at once in all")
     workers("--workers-per-device", metavar="N", type=int, help="how many run at once on each device (default: 1)")
@@ -47,6 +48,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _check_numbers(options: argparse.Namespace) -> None:
+    count("--gpus", options.gpus)
     count("--retries", options.retries, least=0)
     if options.max_workers is not None:
         count("--max-workers", options.max_workers)
@@ -78,6 +80,7 @@ def _run(options: argparse.Namespace, stack: contextlib.ExitStack) -> int:
         CommandPool(
             options.max_workers,
             devices=options.devices,
+            gpus_per_worker=options.gpus,
             workers_per_device=options.workers_per_device,
             task_timeout=options.timeout,
         )

@@ -21,12 +21,14 @@ class GPUPoolLauncherConf:
 
     _target_: str = f"{__name__}.GPUPoolLauncher"
     devices: Any = None
+    gpus_per_worker: int = 1
     max_workers: int | None = None
     workers_per_device: int | None = None
     retries: int = 0
     task_timeout: float | None = None
     preload: list[str] = dataclasses.field(default_factory=list)
     log_dir: str | None = None
+    ranks: int | None = None
 
 
 ConfigStore.instance().store(group="hydra/launcher", name="gpupool", node=GPUPoolLauncherConf, provider="gpupool")

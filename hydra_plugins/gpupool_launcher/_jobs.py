@@ -31,7 +31,13 @@ class Sweep:
     config: DictConfig
 
     def run_batch(
-        self, batch: Sequence[Sequence[str]], first_number: int, *, log_dir: str | None, **pool_options: Any
+        self,
+        batch: Sequence[Sequence[str]],
+        first_number: int,
+        *,
+        log_dir: str | None,
+        ranks: int | None,
+        **pool_options: Any,
     ) -> list[JobReturn]:
         """Returns when every job has ended. The sweeper decides what a failure means for the sweep.
 
@@ -41,13 +47,13 @@ class Sweep:
         Path(self.config.hydra.sweep.dir).mkdir(parents=True, exist_ok=True)
         # Hydra's stored configs and settings, and OmegaConf's resolvers. The script does not run again to make them.
         state = Singleton.get_state()
-        jobs: dict[Future[JobReturn], DictConfig] = {}
+        jobs: dict[Future[Any], DictConfig] = {}
         with GPUPoolExecutor(to_device=False, **pool_options) as pool:
             log.info(f"Launching {len(batch)} jobs with gpupool")
             for number, overrides in enumerate(batch, first_number):
                 log.info(f"\t#{number} : {' '.join(filter_overrides(overrides))}")
                 config = self._config_of(number, overrides)
-                view = pool.options(name=f"#{number}", fresh=True, log_dir=log_dir)
+                view = pool.options(name=f"#{number}", fresh=True, log_dir=log_dir, ranks=ranks)
                 future = view.submit(_run_job, state, self.context, self.function, config, _named_in(config))
                 jobs[future] = config
             returns = {future: _job_return(future, jobs[future]) for future in as_completed(jobs)}
@@ -107,11 +113,12 @@ def _contained(function: TaskFunction) -> TaskFunction:
     return job
 
 
-def _job_return(future: Future[JobReturn], config: DictConfig) -> JobReturn:
-    """What a sweeper expects of a job that has ended, in whatever way."""
+def _job_return(future: Future[JobReturn | list[JobReturn]], config: DictConfig) -> JobReturn:
+    """What a sweeper expects of a job that has ended, in whatever way. With `ranks`, the first speaks for them all."""
     error = future.exception()
     if error is None:
-        return future.result()
+        result = future.result()
+        return result[0] if isinstance(result, list) else result
     # A sweeper shows only its first failure, and only once the batch has ended.
     log.error(f"\t#{config.hydra.job.num} failed: {type(error).__name__}: {error}")
     job = JobReturn(

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.ranks.tasks import needs_ranks
 from tests.support.gates import PATIENCE, eventually
 from tests.support.leaks import is_alive
 from tests.support.scripts import APART, environment, run_python, write_script
@@ -138,9 +139,41 @@ def test_an_application_in_a_package_with_files_for_its_config_and_its_launcher(
     assert "result" not in done.stdout
 
 
-def test_a_bad_option_is_refused_before_any_job_starts(tmp_path):
-    done = sweep(tmp_path, "lr=1,2", ON_GPUPOOL, "hydra.launcher.max_workers=0", status=1)
-    assert "max_workers must be greater than 0" in done.stderr
+@needs_ranks
+def test_with_ranks_each_job_is_a_group_whose_first_rank_gives_its_value(tmp_path):
+    program = """
+        import hydra
+        import torch
+        import torch.distributed as dist
+        from hydra_plugins.gpupool_launcher import GPUPoolLauncher
+
+        @hydra.main(version_base="1.3")
+        def main(cfg):
+            dist.init_process_group("gloo")
+            dist.all_reduce(total := torch.tensor(cfg.size))
+            return dist.get_rank(), int(total)
+
+        launch = GPUPoolLauncher.launch
+        GPUPoolLauncher.launch = lambda *args, **more: show(launch(*args, **more))
+
+        def show(jobs):
+            print("values", [job.return_value for job in jobs])
+            return jobs
+
+        main()
+    """
+    options = "hydra.launcher.ranks=2", "hydra.launcher.max_workers=2"
+    done = sweep(tmp_path, "+size=2,3", ON_GPUPOOL, *options, program=[write_script(tmp_path, program)])
+    assert "values [(0, 4), (0, 6)]" in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("option", "words"),
+    [("max_workers=0", "max_workers must be greater than 0"), ("gpus_per_worker=99", "needs 99 GPUs")],
+)
+def test_a_bad_option_is_refused_before_any_job_starts(tmp_path, option, words):
+    done = sweep(tmp_path, "lr=1,2", ON_GPUPOOL, f"hydra.launcher.{option}", status=1)
+    assert words in done.stderr
     assert files_in(tmp_path / "sweep") == ["multirun.yaml"]
 
 
