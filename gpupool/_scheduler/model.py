@@ -67,7 +67,7 @@ class Schedulable:
 
 
 class State(enum.Enum):
-    """Where a rank's worker is in its life. `lifecycle.TRANSITIONS` has the moves between them."""
+    """Where a rank's worker is in its life. `lifecycle.table` has the moves between them."""
 
     STARTING = "starting"
     READY = "ready"

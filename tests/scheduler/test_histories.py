@@ -4,7 +4,8 @@ import math
 import operator
 import random
 
-from gpupool._scheduler.lifecycle import TRANSITIONS, Lifecycle
+from gpupool._scheduler.lifecycle import Lifecycle
+from gpupool._scheduler.lifecycle.table import TRANSITIONS
 from gpupool._scheduler.model import DurationEstimate
 from tests.scheduler.simulator import FOR_EVER, LONGEST_OWN_TIMEOUT, QUICK, SLOW, UNTIL_SIGNALLED, Simulator, Task
 
@@ -132,4 +133,4 @@ def test_the_invariants_hold_in_every_history_and_the_histories_cover_the_table(
         except Exception as error:
             raise AssertionError(f"in the history with seed {seed}") from error
     missed = [row.condition.__name__ for row in TRANSITIONS if id(row) not in taken]
-    assert missed == ["_always_dies_idle"]  # it takes a longer history, which `test_lifecycle` has
+    assert missed == ["always_dies_idle"]  # it takes a longer history, which `test_lifecycle` has
