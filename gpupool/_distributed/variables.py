@@ -3,9 +3,11 @@
 from gpupool._os import ipc
 
 LOCALHOST = "127.0.0.1"
-# Another launcher's account of the caller, which is not true of a rank. Lightning may believe these over all others.
+# Another launcher's account of the caller, which is not true of a rank. Lightning may believe Slurm's over all others,
+# and accelerate those of MPI, which `srun` sets too.
 OF_OTHER_LAUNCHERS = frozenset(
     {"SLURM_LOCALID", "SLURM_NODEID", "SLURM_NPROCS", "SLURM_NTASKS", "SLURM_NTASKS_PER_NODE", "SLURM_PROCID"}
+    | {"MV2_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE"}
 )
 # Without these, gloo and NCCL listen on the network.
 ON_LOOPBACK = dict.fromkeys(["GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"], ipc.LOOPBACK) if ipc.LOOPBACK else {}

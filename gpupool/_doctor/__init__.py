@@ -5,10 +5,8 @@ Torch is imported late, because one that will not load is among the things to re
 
 import argparse
 import contextlib
-import dataclasses
 import importlib
 import importlib.metadata
-import json
 import os
 import platform
 import threading
@@ -17,10 +15,11 @@ import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import TimeoutError
 
+from gpupool._doctor import fixes
+from gpupool._doctor.report import DeviceReport, Report, free_of
 from gpupool._errors import GPUPoolError, summarise
 from gpupool._executor import GPUPoolExecutor
 from gpupool._os import machine
-from gpupool._table import Table
 
 _PACKAGES = ("torch", "numpy", "cloudpickle", "threadpoolctl")
 # Seconds for each step in a worker. The first includes importing torch, maybe from a network disk.
@@ -30,102 +29,12 @@ _SAMPLE_BYTES = 32 << 20
 _SAMPLES = 16
 _LEAST_MEMORY = 512 << 20
 _LEAST_FREE_SHARE = 0.1
-
-_INSTALL_TORCH = "Install a build of torch that suits this GPU and its driver: https://pytorch.org/get-started/locally/"
-_MAKE_ROOM = "See who is using it with `nvidia-smi`, or leave it out with devices=[...]."
-_FREE_MEMORY = "Close other programs, or raise the container's memory limit."
-# By a phrase of the error. The first that matches counts.
-_FIXES = {
-    "GPUPOOL_MAX_LOCKED": "Unset GPUPOOL_MAX_LOCKED, or set it to a number of bytes.",
-    "built without CUDA": _INSTALL_TORCH,
-    "no kernel image": _INSTALL_TORCH,
-    "too old": "Update the GPU's driver, or install a build of torch for an older CUDA.",
-    "busy or unavailable": f"The GPU may be in exclusive mode, which admits one process. {_MAKE_ROOM}",
-    "out of memory": _MAKE_ROOM,
-    "MemoryError": _FREE_MEMORY,
-    "Too many open files": "Raise the limit with `ulimit -n 4096`.",
-    "_VISIBLE_DEVICES": "Unset that variable, or list in it only GPUs that `nvidia-smi -L` shows.",
-}
-_CHECK_DRIVER = (
-    "Check that `nvidia-smi` works. After an update of the driver, reboot; in a container, start it with `--gpus all`."
-)
 _TOGETHER_FAILURES = {
     "distinct": "the workers do not each have a GPU of their own",
     "collective": "a sum across all GPUs failed",
+    "ranks": "a task with a rank on each GPU failed",
     "one_worker": "one worker with all GPUs failed",
 }
-_CHECK_LINKS = (
-    "Run again with NCCL_DEBUG=INFO. If NCCL_P2P_DISABLE=1 cures a sum, or a copy between GPUs is wrong, ask the "
-    "administrator about ACS and the IOMMU. In a container, raise --shm-size."
-)
-_CHECK_TORCH = "Check that `python -c 'import torch; print(torch.ones(1))'` works, and if not, reinstall torch."
-
-
-@dataclasses.dataclass
-class Problem:
-    """Something that is wrong, and what the user can do about it."""
-
-    what: str
-    fix: str
-
-
-@dataclasses.dataclass
-class DeviceReport:
-    """What a worker on one device found. Sizes are in bytes, and what could not be measured is None."""
-
-    device: str
-    works: bool = False
-    name: str | None = None
-    free_memory: int | None = None
-    total_memory: int | None = None
-    # Bytes a second that go to the device and come back, each counted once.
-    copy_rate: float | None = None
-
-
-@dataclasses.dataclass
-class Report:
-    """All that the checks found. The names of its fields, and of theirs, are the keys that `--json` prints."""
-
-    versions: dict[str, str | None] = dataclasses.field(default_factory=dict)
-    machine: dict[str, int] = dataclasses.field(default_factory=dict)
-    devices: list[DeviceReport] = dataclasses.field(default_factory=list)
-    notes: list[str] = dataclasses.field(default_factory=list)
-    problems: list[Problem] = dataclasses.field(default_factory=list)
-    # With several GPUs that work: whether each check of them all has passed.
-    together: dict[str, bool] = dataclasses.field(default_factory=dict)
-
-    def add(self, what: str, fix: str) -> None:
-        self.problems.append(Problem(what, fix))
-
-    def add_error(self, what: str, cause: str, usual_fix: str) -> None:
-        fix = next((fix for phrase, fix in _FIXES.items() if phrase in cause), usual_fix)
-        self.add(f"{what}: {cause.strip()}", fix)
-
-    def as_json(self) -> str:
-        return json.dumps({"ok": not self.problems, **dataclasses.asdict(self)}, indent=2)
-
-    def as_text(self) -> str:
-        memory = _free_of(self.machine["free_memory"], self.machine["total_memory"])
-        heading = ", ".join(f"{name} {version}" for name, version in self.versions.items() if version)
-        heading += f"\ncores: {self.machine['cores']}; free memory: {memory}\n"
-        rows = [
-            (
-                device.device,
-                device.name or "",
-                _free_of(device.free_memory, device.total_memory),
-                "works" if device.works else "FAILED",
-                f"{device.copy_rate / 1e9:.1f} GB/s" if device.copy_rate else "",
-            )
-            for device in self.devices
-        ]
-        table = Table(heading, ("device", "name", "free memory", "worker", "copy rate"), rows)
-        findings = [f"Problem: {problem.what}\n    Fix: {problem.fix}" for problem in self.problems]
-        summary = table.as_text() if rows else heading.rstrip()
-        return "\n\n".join([summary, *self.notes, *(findings or ["All is well."])])
-
-
-def _free_of(free: int | None, total: int | None) -> str:
-    return "" if free is None or total is None else f"{machine.size_in_words(free)} of {machine.size_in_words(total)}"
 
 
 def _check_packages(report: Report) -> bool:
@@ -140,7 +49,7 @@ def _check_packages(report: Report) -> bool:
             report.versions[name] = str(importlib.import_module(name).__version__)
         except Exception as error:
             report.versions[name] = None
-            fix = _INSTALL_TORCH if name == "torch" else f"Run `pip install --force-reinstall {name}`."
+            fix = fixes.INSTALL_TORCH if name == "torch" else f"Run `pip install --force-reinstall {name}`."
             report.add(f"{name} cannot be imported: {summarise(error)}", fix)
     if not all(report.versions[name] for name in _PACKAGES):
         return False
@@ -154,7 +63,9 @@ def _check_machine(report: Report) -> None:
     free = machine.free_memory()
     report.machine = {"cores": machine.cores(), "free_memory": free, "total_memory": machine.total_memory()}
     if free < _LEAST_MEMORY:
-        report.add(f"only {machine.size_in_words(free)} of memory is free, and tensors travel through it", _FREE_MEMORY)
+        report.add(
+            f"only {machine.size_in_words(free)} of memory is free, and tensors travel through it", fixes.FREE_MEMORY
+        )
 
 
 def _find_devices(report: Report) -> tuple[list[str], bool]:
@@ -165,12 +76,12 @@ def _find_devices(report: Report) -> tuple[list[str], bool]:
     try:
         entries, why_none, identities = discovery.find_gpus(Launcher(os.environ))
     except Exception as error:
-        report.add_error("the search for GPUs failed", summarise(error), _CHECK_DRIVER)
+        report.add_error("the search for GPUs failed", summarise(error), fixes.CHECK_DRIVER)
         return ["cpu"], False
     if entries:
         return [f"cuda:{index}" for index in range(len(entries))], any(one.is_mig for one in identities)
     if discovery.has_unused_gpu(dict(os.environ)):
-        report.add_error("this machine has a GPU that torch cannot use", why_none, _CHECK_DRIVER)
+        report.add_error("this machine has a GPU that torch cannot use", why_none, fixes.CHECK_DRIVER)
     else:
         report.notes.append(f"No GPU is visible ({why_none}), so pools will run on the CPU.")
     return ["cpu"], False
@@ -227,7 +138,7 @@ def _try_worker(report: Report, found: DeviceReport, executor: GPUPoolExecutor) 
         found.free_memory = free
         found.total_memory = total
         if free < _LEAST_FREE_SHARE * total:
-            report.add(f"{found.device} is nearly full, with {_free_of(free, total)} free", _MAKE_ROOM)
+            report.add(f"{found.device} is nearly full, with {free_of(free, total)} free", fixes.MAKE_ROOM)
     found.copy_rate = _copy_rate(executor)
     found.works = True
     if on_gpu and (error := executor.submit(_pin_some_memory).exception(_STEP_TIMEOUT)) is not None:
@@ -241,7 +152,7 @@ def _check_device(report: Report, device: str) -> None:
     """A pool for each device in turn, so that a failure has one owner and no rate is shared."""
     found = DeviceReport(device)
     report.devices.append(found)
-    usual_fix = _CHECK_TORCH if device == "cpu" else _CHECK_DRIVER
+    usual_fix = fixes.CHECK_TORCH if device == "cpu" else fixes.CHECK_DRIVER
     try:
         with GPUPoolExecutor(devices=[device]) as executor:
             try:
@@ -281,14 +192,17 @@ def _check_together(report: Report, gpus: list[str], has_mig: bool) -> None:
             with _pool_with_time_limit(devices) as executor:
                 shown.append(check(executor))
             report.together[key] = True
+        except NotImplementedError:  # `ranks`, on Windows
+            del report.together[key]
         except Exception as error:
             report.add_error(_TOGETHER_FAILURES[key], summarise(error), fix)
 
-    run("distinct", gpus, together.check_distinct, _FIXES["_VISIBLE_DEVICES"])
-    run("collective", gpus, together.check_collective, _CHECK_LINKS)
+    run("distinct", gpus, together.check_distinct, fixes.CHECK_VISIBLE)
+    run("collective", gpus, together.check_collective, fixes.CHECK_LINKS)
+    run("ranks", gpus, together.check_ranks, fixes.CHECK_LINKS)
     if not has_mig:  # of which a process sees only one
         as_seen = [f"cuda:{index}" for index in range(len(gpus))]
-        run("one_worker", [gpus], lambda executor: together.check_one_worker(executor, as_seen), _CHECK_LINKS)
+        run("one_worker", [gpus], lambda executor: together.check_one_worker(executor, as_seen), fixes.CHECK_LINKS)
     if shown:
         report.notes.append(f"Together: {'; '.join(shown)}.")
 

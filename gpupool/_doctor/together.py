@@ -1,6 +1,8 @@
 """Checking a machine's GPUs together. Each check raises if it fails, and otherwise says what it has shown."""
 
 import itertools
+import os
+from typing import Any
 
 import torch
 
@@ -45,6 +47,30 @@ def check_collective(executor: GPUPoolExecutor) -> str:
         if values != [expected, expected]:
             raise RuntimeError(f"with {backend}, rank {rank} got wrong values")
     return f"a sum across them is right, with {results[0][0]}"
+
+
+def _sum_in_own_group(values: torch.Tensor) -> torch.Tensor:
+    """In a rank of a group, as code for `torchrun` would."""
+    worker = current_worker()
+    assert worker is not None
+    if values.device != worker.device or (values.is_cuda and values.get_device() != int(os.environ["LOCAL_RANK"])):
+        raise RuntimeError(f"the argument of rank {worker.rank} arrived on {values.device}")
+    torch.distributed.init_process_group("nccl" if values.is_cuda else "gloo")
+    total = values * (worker.rank + 1)
+    torch.distributed.all_reduce(total)
+    torch.distributed.destroy_process_group()
+    return total
+
+
+def check_ranks(executor: GPUPoolExecutor) -> str:
+    """Only here does a process compute on another of its GPUs than the first."""
+    count = len(executor.stats())
+    values = torch.arange(_LENGTH, dtype=torch.int64)
+    results: Any = executor.options(ranks=count).submit(_sum_in_own_group, values).result()
+    for rank, total in enumerate(results):
+        if not torch.equal(total, values * sum(range(count + 1))):
+            raise RuntimeError(f"rank {rank} got wrong values")
+    return f"a task runs on them with ranks={count}"
 
 
 def _copy_round_and_add(values: torch.Tensor, devices: list[str]) -> list[tuple[torch.Tensor, torch.Tensor]]:

@@ -154,17 +154,19 @@ def examine(new_machine, monkeypatch, capsys):
 def test_gpus_that_work_together(examine):
     status, report = examine()
     assert (status, report["problems"]) == (0, [])
-    assert report["together"] == {"distinct": True, "collective": True, "one_worker": True}
+    assert report["together"] == {"distinct": True, "collective": True, "ranks": True, "one_worker": True}
     assert "2 workers have 2 different GPUs; a sum across them is right" in report["notes"][0]
 
 
 def test_gpus_that_do_not(examine, monkeypatch):
     monkeypatch.setattr(together, "_own_uuid", lambda: "same")
     monkeypatch.setattr(together, "_sum_ranks", lambda: ("NCCL", [current_worker().rank + 2, 3]))
+    monkeypatch.setattr(together, "_sum_in_own_group", lambda values: values * (3 - current_worker().rank))
     monkeypatch.setattr(together, "_copy_round_and_add", lambda values, devices: [(values, values[:8])])
     status, report = examine()
     assert status == 1 and not any(report["together"].values())
-    for problem, words in zip(report["problems"], ["same, same", "rank 0 got wrong", "came back with"], strict=True):
+    expected = "same, same", "rank 0 got wrong", "rank 1 got wrong", "came back with"
+    for problem, words in zip(report["problems"], expected, strict=True):
         assert words in problem["what"]
 
 
@@ -180,5 +182,7 @@ def test_the_checks_run_on_a_real_gpu(new_pool):
     alone = new_pool(devices=[0])
     assert "1 different" in together.check_distinct(alone)
     assert "NCCL" in together.check_collective(alone)
+    pair = new_pool(2, devices=[0])
     with pytest.raises(RuntimeError, match="UUIDs"):
-        together.check_distinct(new_pool(2, devices=[0]))
+        together.check_distinct(pair)
+    assert "ranks=2" in together.check_ranks(pair)

@@ -9,8 +9,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from gpupool import BrokenPoolError, TaskInterruptedError, TaskTimeoutError, WorkerCrashedError
-from gpupool._pool.groups import job
+from gpupool import BrokenPoolError, TaskInterruptedError, TaskTimeoutError, WorkerCrashedError, report
+from gpupool._pool.groups import driver, job
 from tests.ranks.tasks import add_up, join, needs_ranks, rank
 from tests.support.faults import die
 from tests.support.gates import eventually
@@ -117,6 +117,25 @@ def test_an_interrupt_reaches_every_rank_and_is_not_retried(pool, gates, whose):
     assert type(future.exception()) is TaskInterruptedError
     assert sorted(cleaned_up.wait_for(2)) == sorted(running.arrivals())
     assert not future.interrupt()
+
+
+def test_a_rank_that_stops_at_once_does_not_cut_short_the_grace_of_one_that_saves(pool, gates, monkeypatch):
+    def task():
+        try:
+            running.hold()
+        finally:
+            if rank() == 0:
+                report(is_saved=saving.hold(True))
+
+    running, saving = gates(), gates()
+    monkeypatch.setattr(driver, "INTERRUPT_GRACE", 0.0)
+    future = pool.options(ranks=2).submit(task)
+    running.wait_for(2)
+    future.interrupt(grace=60)
+    eventually(lambda: sum(worker.state == "running" for worker in pool.stats()) < 2, "rank 1 to stop")
+    pool.stats()  # a turn of the supervisor later
+    saving.open()
+    assert list(future.reports()) == [{"is_saved": True}] and type(future.exception()) is TaskInterruptedError
 
 
 def test_an_interrupt_kills_a_rank_that_is_deaf_to_it_and_spares_another_group(new_pool, gates):

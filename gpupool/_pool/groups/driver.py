@@ -106,6 +106,7 @@ class GroupDriver:
         job = self._jobs.get(group)
         if job is None or not job.members:
             return None
+        job.is_interrupted = True
         were_running = [self._tasks.interrupt(member, grace) for member in job.members]
         return any(were_running)
 

@@ -62,6 +62,8 @@ class Job(KeepsReports):
         # When to stop the ranks that are left. Only failures from before that can be the cause.
         self.stop_at = math.inf
         self.is_stopping = False
+        # Every rank has been told to stop, and has a grace that the first to stop must not cut short.
+        self.is_interrupted = False
 
     @property
     def cell(self) -> int:
@@ -87,8 +89,9 @@ class Job(KeepsReports):
         if error is not None and not (self.is_stopping or _is_clean_exit(error)):
             _name_the_rank(error, task.index)
             self._failures.append(Failure(task.rank, error, task.is_worth_retrying))
-            patience = SECONDS_FOR_THE_CAUSE if _doubt(error) else 0.0
-            self.stop_at = min(self.stop_at, time.perf_counter() + patience)
+            if not self.is_interrupted:
+                patience = SECONDS_FOR_THE_CAUSE if _doubt(error) else 0.0
+                self.stop_at = min(self.stop_at, time.perf_counter() + patience)
 
     def withdrawn(self, task: Task) -> None:
         raise AssertionError("a member is interrupted, and never cancelled")

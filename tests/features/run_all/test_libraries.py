@@ -14,6 +14,7 @@ from tests.support.skips import not_on_windows
 pytestmark = not_on_windows("torch's builds for it have no transport for gloo")
 # As under `sbatch -n1`.
 SLURM = {"SLURM_NTASKS": "1", "SLURM_PROCID": "0", "SLURM_LOCALID": "0", "SLURM_NODEID": "0", "SLURM_JOB_NAME": "job"}
+SLURM["PMI_SIZE"] = "1"  # `srun` adds it
 
 
 @pytest.fixture(scope="module")
