@@ -1,7 +1,7 @@
 """Private names of other libraries.
 
-They have run on cloudpickle 3.0 and 3.1, NumPy 1.24 and 2, Triton 3.6, transformers 5.17 and 5.27, accelerate 1.16
-and pydantic 2.14.
+They have run on cloudpickle 3.0 and 3.1, NumPy 1.24 and 2, Triton 3.6, transformers 5.17 and 5.27, accelerate 1.16,
+Lightning 2 and pydantic 2.14.
 """
 
 import re
@@ -24,6 +24,13 @@ TRITON_FROM_LAUNCH = frozenset({"CompiledKernel", "compile", "ASTSource", "make_
 # In the command lines of processes that are started once, for all later use: by `multiprocessing` and loky, by torch
 # for shared tensors and for `torch.compile`, and by Weights & Biases.
 HELPER_COMMAND = re.compile(r"\.resource_tracker import main|torch_shm_manager|_inductor.compile_worker|wandb-core")
+
+# The modules, the class and the method by which Lightning starts its other ranks, each as a new run of the script.
+LIGHTNING_LAUNCHER_MODULES = [
+    f"{package}.strategies.launchers.subprocess_script"
+    for package in ("lightning.pytorch", "pytorch_lightning", "lightning.fabric", "lightning_fabric")
+]
+LIGHTNING_LAUNCH = "_SubprocessScriptLauncher", "_call_children_scripts"
 
 
 def register_recordable_outputs(model_class: Any) -> None:

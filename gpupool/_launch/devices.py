@@ -96,6 +96,8 @@ def _in_runs(devices: Sequence[str | int], size: int, find_gpus: Callable[[], GP
             reason = f"{len(found.entries)} can be seen" if found.entries else f"there is no GPU: {found.why_none}"
             raise ValueError(f"gpus_per_worker={size} needs {size} GPUs, and {reason}")
         devices = range(len(found.entries) // size * size)
+    elif "cpu" in devices:
+        raise ValueError(f"gpus_per_worker={size} needs GPUs, and devices asks for the CPU")
     elif len(devices) % size:
         raise ValueError(f"gpus_per_worker={size} does not divide the {len(devices)} in devices={list(devices)}")
     return [_together(devices[start : start + size], find_gpus) for start in range(0, len(devices), size)]

@@ -11,6 +11,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from gpupool._errors import GPUPoolError
 from gpupool._internals import of_libraries
 from gpupool._warnings import warn
 from gpupool._worker.after_import import after_import
@@ -75,22 +76,46 @@ def _set_lightning_rank(rank: int) -> None:
 @functools.cache
 def _watch_lightning() -> None:
     for module, kind, method in _LIGHTNING_STARTS:
-        after_import(module, functools.partial(_check_before, kind, method))
+        _check_before(module, kind, method, functools.partial(_warn_if_alone, kind))
 
 
-def _check_before(kind: str, method: str, module: Any) -> None:
-    owner = getattr(module, kind)
-    start: Callable[..., Any] = getattr(owner, method)
+def _warn_if_alone(kind: str, trainer: Any) -> None:
+    if _shape is not None and _shape[0] > 1 and trainer.world_size == 1:
+        world_size, per_node = _shape
+        warn(
+            f"this Lightning {kind} takes itself for the only process, so each of the group's {world_size} ranks "
+            "will train a model of its own. To train one together, write "
+            f'{kind}(strategy="ddp", devices={per_node}, num_nodes={world_size // per_node}).'
+        )
 
-    @functools.wraps(start)
-    def checked(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if _shape is not None and _shape[0] > 1 and self.world_size == 1:
-            world_size, per_node = _shape
-            warn(
-                f"this Lightning {kind} takes itself for the only process, so each of the group's {world_size} ranks "
-                "will train a model of its own. To train one together, write "
-                f'{kind}(strategy="ddp", devices={per_node}, num_nodes={world_size // per_node}).'
-            )
-        return start(self, *args, **kwargs)
 
-    setattr(owner, method, checked)
+def forbid_reruns_of_the_script() -> None:
+    """For a worker that has several GPUs, where that is how Lightning would by default make a group of its own."""
+    for module in of_libraries.LIGHTNING_LAUNCHER_MODULES:
+        _check_before(module, *of_libraries.LIGHTNING_LAUNCH, _refuse_children)
+
+
+def _refuse_children(launcher: Any) -> None:
+    if (count := launcher.num_processes) > 1:
+        raise GPUPoolError(
+            f"Lightning would start its {count} ranks by running your whole script again, pool and all, so that other "
+            f"tasks would take this one's place there. Use options(ranks={count}) in place of gpus_per_worker "
+            f"(with Hydra, hydra.launcher.ranks={count}), or give Lightning devices=1."
+        )
+
+
+def _check_before(module_name: str, kind: str, method: str, check: Callable[[Any], None]) -> None:
+    """Have a method of one of that module's classes first call `check` with its instance."""
+
+    def adapt(module: Any) -> None:
+        owner = getattr(module, kind)
+        start: Callable[..., Any] = getattr(owner, method)
+
+        @functools.wraps(start)
+        def checked(self: Any, *args: Any, **kwargs: Any) -> Any:
+            check(self)
+            return start(self, *args, **kwargs)
+
+        setattr(owner, method, checked)
+
+    after_import(module_name, adapt)

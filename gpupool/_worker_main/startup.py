@@ -105,6 +105,8 @@ def _run(fds: WorkerFds, caller: int, prepare: Callable[[], None]) -> None:
     reports.install(worker, fds.reports)
     if setup.is_in_group:
         group_libraries.enter_group()
+    elif len(setup.gpu_uuids) > 1:
+        group_libraries.forbid_reruns_of_the_script()
     worker.run(messages[1:])
     of_python.finish_as_at_exit()
     for output in (sys.stdout, sys.stderr):

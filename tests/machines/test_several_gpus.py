@@ -1,6 +1,7 @@
 """A worker with several GPUs, and `python -m gpupool`'s checks of them all. Torch's view of the GPUs is pretend."""
 
 import gc
+import importlib.util
 import json
 import os
 import types
@@ -129,6 +130,21 @@ def test_a_worker_learns_that_shared_data_and_arguments_are_common(on_cpu):
         return {one.sharing for one in gc.get_objects() if type(one) is Segment and one.is_common}
 
     assert on_cpu.submit(marks, share(torch.ones(LARGE)), torch.ones(LARGE)).result() == {"read-only", ""}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["lightning.Trainer", "pytorch_lightning.Trainer", "lightning.Fabric"])
+def test_lightning_may_not_run_the_script_again_for_the_other_gpus(machine, new_pool, name):
+    package, kind = name.split(".")
+    if importlib.util.find_spec(package) is None:
+        pytest.skip(f"{package} is not installed")
+
+    def launch(devices):
+        trainer = getattr(importlib.import_module(package), kind)(accelerator="cpu", strategy="ddp", devices=devices)
+        return trainer.strategy.launcher.launch(lambda: "ran")
+
+    results = new_pool(devices=[[0, 1]]).map(launch, [2, 1], return_exceptions=True)
+    assert "options(ranks=2)" in str(next(results)) and next(results) == "ran"
 
 
 # The checks of all GPUs together.
