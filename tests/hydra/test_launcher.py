@@ -145,7 +145,7 @@ def test_with_ranks_each_job_is_a_group_whose_first_rank_gives_its_value(tmp_pat
         import hydra
         import torch
         import torch.distributed as dist
-        from hydra_plugins.gpupool_launcher import GPUPoolLauncher
+        from hydra_plugins.gpupool_launcher._jobs import Sweep
 
         @hydra.main(version_base="1.3")
         def main(cfg):
@@ -153,8 +153,8 @@ def test_with_ranks_each_job_is_a_group_whose_first_rank_gives_its_value(tmp_pat
             dist.all_reduce(total := torch.tensor(cfg.size))
             return dist.get_rank(), int(total)
 
-        launch = GPUPoolLauncher.launch
-        GPUPoolLauncher.launch = lambda *args, **more: show(launch(*args, **more))
+        run_batch = Sweep.run_batch
+        Sweep.run_batch = lambda *args, **more: show(run_batch(*args, **more))
 
         def show(jobs):
             print("values", [job.return_value for job in jobs])
