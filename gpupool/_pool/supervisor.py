@@ -34,7 +34,7 @@ from gpupool._pool.reporting import displays, worker_output
 from gpupool._pool.reporting.history import HistoryLog
 from gpupool._pool.reporting.output_queue import OutputQueue
 from gpupool._pool.reporting.task_logs import TaskLog
-from gpupool._pool.task import Task, TaskWithOptions
+from gpupool._pool.task import Task
 from gpupool._pool.trace_buffer import TraceBuffer
 from gpupool._pool.worker_handle import WorkerHandle
 from gpupool._protocol.messages import (
@@ -396,7 +396,7 @@ class Supervisor:
             case Displayed(ticket=ticket, text=text):
                 self._add_output(worker, ticket, functools.partial(displays.show, message), len(text))
             case LogOpened(ticket, path):
-                if isinstance(task := worker.tasks.get(ticket), TaskWithOptions):
+                if (task := worker.tasks.get(ticket)) is not None:
                     task.log = TaskLog(path, worker.output)
                     if task.output is not worker.output:
                         self._wait_for_output(task, worker.output, 0)

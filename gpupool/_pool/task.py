@@ -93,8 +93,7 @@ class Task(Schedulable):
     is_worth_busy_waiting = True
     # Whether a crash or a time-out may be reported a little later, after what the task has printed.
     failure_may_wait = True
-    # Only a `TaskWithOptions` has these.
-    options: TaskOptions | None = None
+    # Only a `TaskWithOptions`, and a rank of one, has these.
     label: Label | None = None
     log: TaskLog | None = None
     # These two are set with `output`: the mark of its last output there, and what delivers a failure behind that.
@@ -211,7 +210,6 @@ class TaskWithOptions(Task):
     ) -> None:
         """In a map, `item_indices` has each item's place in the input."""
         super().__init__(call, items, receiver, options.retries, index)
-        self.options = options
         self.timeout = options.task_timeout or math.inf
         self.priority = options.priority
         self.ranks = options.ranks or 0

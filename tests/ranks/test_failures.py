@@ -91,6 +91,15 @@ def test_a_rank_that_exits_with_0_has_succeeded_and_one_that_exits_with_1_has_fa
     assert next(results) == ["saved", None] and next(results).code == 1
 
 
+def test_each_ranks_log_says_why_it_ended_and_the_error_names_the_failed_ones(pool, gates, tmp_path):
+    started, never = gates(), gates()
+    view = pool.options(ranks=2, name="job", log_dir=tmp_path)
+    error = view.submit(lambda: (started.meet(2), die() if rank() else never.hold())).exception()
+    assert str(error).endswith(f"Its log is {tmp_path / 'job-rank1.log'}")
+    assert "WorkerCrashedError" in (tmp_path / "job-rank1.log").read_text()
+    assert "TaskInterruptedError" in (tmp_path / "job-rank0.log").read_text()
+
+
 def test_a_tasks_own_exception_is_not_retried(pool, gate):
     future = pool.options(ranks=2, retries=1).submit(lambda: (gate.meet(2), 1 / rank()))
     assert type(future.exception()) is ZeroDivisionError and len(gate.arrivals()) == 2
