@@ -36,9 +36,10 @@ class Display:
         self._running[attempt] = _Running(device, time.monotonic())
         self._event(f"line {attempt.line.number} started on {device}: {attempt.line.command}")
 
-    def succeeded(self, attempt: Attempt) -> None:
+    def succeeded(self, attempt: Attempt, left_running: list[str]) -> None:
         self.done += 1
-        self._ended(attempt, "succeeded")
+        remark = f", but did not wait for this, which is killed: {left_running[0]}" if left_running else ""
+        self._ended(attempt, "succeeded", remark)
 
     def will_retry(self, attempt: Attempt, fault: str) -> None:
         self._ended(attempt, fault, ", and will run again")

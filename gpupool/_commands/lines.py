@@ -26,7 +26,7 @@ def read_lines(path: str) -> list[Line]:
     except UnicodeDecodeError:
         raise ValueError(f"{name} is not UTF-8 text. Save it as UTF-8") from None
     lines = [line for line in stripped if line.command and not line.command.startswith("#")]
-    for line in lines:
-        if fault := shell.why_not_a_command(line.command):
+    for line, fault in zip(lines, shell.faults(line.command for line in lines), strict=True):
+        if fault:
             raise ValueError(f"line {line.number} of {name} {fault}")
     return lines

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import gpupool
 from gpupool._commands.logs import Attempt
@@ -31,8 +31,16 @@ class CommandPool(gpupool.GPUPoolExecutor):
         super()._open(options, make_without_cuda)
 
 
-def run_command(attempt: Attempt, environment: dict[str, str]) -> int:
-    """In a worker. Reports the worker's `rank` as the command starts, and returns the command's exit status.
+class Exit(NamedTuple):
+    """How a command ended by itself."""
+
+    status: int
+    # The command lines of the processes that it left, which end with its worker.
+    left_running: list[str]
+
+
+def run_command(attempt: Attempt, environment: dict[str, str]) -> Exit:
+    """In a worker. Reports the worker's `rank` as the command starts.
 
     `environment` is the user's own. The worker's has more in it, which is meant for Python tasks.
     """
@@ -41,6 +49,8 @@ def run_command(attempt: Attempt, environment: dict[str, str]) -> int:
     worker = gpupool.current_worker()
     assert worker is not None
     environment = discovery.with_gpu_assigned(environment, os.environ["CUDA_VISIBLE_DEVICES"])
+    # Python holds back what it prints to a file, and loses that when it is stopped or crashes.
+    environment = {"PYTHONUNBUFFERED": "1", **environment}
     with attempt.new_log() as log:
         gpupool.report(rank=worker.rank)
         process = shell.start(attempt.line.command, environment, log)
@@ -52,4 +62,4 @@ def run_command(attempt: Attempt, environment: dict[str, str]) -> int:
         raise
     if status == 0:
         attempt.record_success()  # here and at once, since the caller may be stopped or killed before it hears
-    return status
+    return Exit(status, shell.left_running())

@@ -14,7 +14,7 @@ from gpupool import BrokenPoolError, TaskInterruptedError, TaskTimeoutError
 from gpupool._commands.display import Display
 from gpupool._commands.lines import Line
 from gpupool._commands.logs import Attempt, Logs
-from gpupool._commands.pool import CommandPool, run_command
+from gpupool._commands.pool import CommandPool, Exit, run_command
 from gpupool._errors import summarise
 from gpupool._launch.process import posix_exit_status
 
@@ -32,7 +32,7 @@ class _Started(NamedTuple):
 
 class _Ended(NamedTuple):
     attempt: Attempt
-    future: TaskFuture[int]
+    future: TaskFuture[Exit]
 
 
 class Runner:
@@ -90,7 +90,7 @@ class Runner:
         self._in_pool.add(attempt)
         threading.Thread(target=self._follow, args=(attempt, future), name="command-reports", daemon=True).start()
 
-    def _follow(self, attempt: Attempt, future: TaskFuture[int]) -> None:
+    def _follow(self, attempt: Attempt, future: TaskFuture[Exit]) -> None:
         try:
             for report in future.reports():
                 self._events.put(_Started(attempt, report["rank"]))
@@ -112,12 +112,13 @@ class Runner:
             self._waiting.clear()
             self._pool.interrupt()
 
-    def _on_end(self, attempt: Attempt, future: TaskFuture[int]) -> None:
+    def _on_end(self, attempt: Attempt, future: TaskFuture[Exit]) -> None:
         self._in_pool.remove(attempt)
         fault = _fault_of(future)
         # The record decides, as it will in the next run: a time-out or a signal may come just after it is written.
         if attempt.has_succeeded():
-            self._display.succeeded(attempt)
+            has_exited = future.exception() is None
+            self._display.succeeded(attempt, future.result().left_running if has_exited else [])
         elif fault is None:
             self._display.stopped(attempt)
         elif self._failures[attempt.line] < self._retries and self._stopped_by is None:
@@ -128,7 +129,7 @@ class Runner:
             self._display.failed(attempt, fault)
 
 
-def _fault_of(future: TaskFuture[int]) -> str | None:
+def _fault_of(future: TaskFuture[Exit]) -> str | None:
     """How a command ended, in words that follow "line 7". None if it was stopped."""
     if future.cancelled() or isinstance(error := future.exception(), TaskInterruptedError):
         return None
@@ -136,4 +137,4 @@ def _fault_of(future: TaskFuture[int]) -> str | None:
         return f"ran past its {error.timeout:g} s"
     if error is not None:
         return "met " + summarise(error).partition("\n")[0]
-    return posix_exit_status(future.result()).description
+    return posix_exit_status(future.result().status).description

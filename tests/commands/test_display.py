@@ -71,7 +71,7 @@ def test_on_a_terminal_one_status_line_stays_below_the_events(monkeypatch):
     display.started(first, "cuda:0")
     display.started(second, "cuda:1")
     assert screen(stream)[-1] == "2 waiting, 2 running, 1 done, 0 failed | line 1 cuda:0 TIME | line 2 cuda:1 TIME"
-    display.succeeded(first)
+    display.succeeded(first, [])
     monkeypatch.setenv("COLUMNS", "30")
     display.redraw()
     assert screen(stream)[-1] == "2 waiting, 1 running, 2 done,"

@@ -1,6 +1,8 @@
 """The file and the arguments of `gpupool run`."""
 
+import subprocess
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -39,7 +41,48 @@ def test_a_bad_file_is_refused_before_anything_starts(run, content, words):
 
 
 @not_on_windows("these are for bash")
-@pytest.mark.parametrize("line", ["a & b", "a 2>&1", r"echo \&", r"echo \\", "echo 'a &'", "echo 'a &#1'", "a & wait"])
+@pytest.mark.parametrize("first", ["prepare &&", "cat list |", "for x in 1 2; do", 'echo "a', "(cd a"])
+def test_no_part_of_a_command_that_spans_lines_is_run_alone(run, first):
+    assert "line 2 of jobs.txt is not a whole command" in run(["echo 1 > ran", first, "echo 2 > ran"], status=2)
+    assert not Path("ran").exists()
+
+
+@not_on_windows("these are for bash")
+def test_the_shell_is_asked_once_about_lines_that_differ_only_in_ordinary_words(monkeypatch):
+    ask = mock.Mock(wraps=subprocess.run)
+    monkeypatch.setattr(subprocess, "run", ask)
+    Path("jobs").write_text("".join(f"train model{number} 0.{number}\n" for number in range(100)) + "while model 0.1")
+    with pytest.raises(ValueError, match="line 101 of jobs is not a whole command"):
+        read_lines("jobs")
+    assert ask.call_count == 2
+
+
+SETTINGS = ["set LR=1"] if WINDOWS else ["export LR=1", "LR='1 2' # two", "LR=1", ". venv/bin/activate"]
+
+
+@pytest.mark.parametrize("setting", ["cd data", "conda activate env", *SETTINGS])
+def test_a_line_that_is_meant_for_the_lines_below_it_is_refused(run, setting):
+    assert "line 1 of jobs.txt changes only its own shell" in run([setting, "echo 1 > ran"], status=2)
+    assert not Path("ran").exists()
+
+
+@pytest.mark.parametrize("line", ["cd a && b", "export A=1; b", "A=1 b", 'A="1" b "2"', "source job.sh", "export.py 1"])
+def test_a_setting_with_its_command_is_taken(line):
+    Path("jobs").write_text(line)
+    assert read_lines("jobs") == [(1, line)]
+
+
+@not_on_windows("these are for bash")
+def test_checking_a_line_runs_none_of_it():
+    Path("jobs").write_text("set +n; echo $(echo 1 > ran) > ran")
+    assert len(read_lines("jobs")) == 1
+    assert not Path("ran").exists()
+
+
+@not_on_windows("these are for bash")
+@pytest.mark.parametrize(
+    "line", ["a & b", "a 2>&1", r"echo \&", r"echo \\", "echo 'a &'", "echo 'a &#1'", "a & wait", "ls !(a)"]
+)
 def test_lines_that_only_look_unfinished_are_taken(line):
     Path("jobs").write_text(line)
     assert read_lines("jobs") == [(1, line)]

@@ -113,9 +113,16 @@ def test_a_time_out_ends_the_whole_tree_and_is_no_success(run):
 
 
 @needs_fork_server
-def test_what_a_command_leaves_running_has_ended_before_the_next_starts(run):
-    run([command("daemon", "left"), "for file in left.*; do ! kill -0 ${file#left.}; done"])
+def test_what_a_command_leaves_running_is_named_and_has_ended_before_the_next_starts(run):
+    printed = run([command("daemon", "left"), "for file in left.*; do ! kill -0 ${file#left.}; done"])
     assert len(pids("left")) == 1
+    assert re.findall(r"line (\d) succeeded.* which is killed: .*programs.py (.*)", printed) == [("1", "deaf left")]
+
+
+@pytest.mark.also_windows
+def test_what_python_has_printed_is_in_the_log_though_it_never_flushed(run, monkeypatch):
+    monkeypatch.delenv("PYTHONUNBUFFERED", raising=False)
+    assert "    42\n" in run([f'"{sys.executable}" -S -c "import os; print(6 * 7); os._exit(1)"'], status=1)
 
 
 @not_on_windows("it is for bash")
@@ -129,6 +136,7 @@ def test_a_command_has_its_own_gpu_and_otherwise_the_users_environment(run, monk
     """The GPUs are made up. A worker that opened its own would fail to start."""
     monkeypatch.setattr(backend.discovery, "find_gpus", lambda launcher: discovery.GPUs(["GPU-a", "GPU-b", "GPU-c"]))
     monkeypatch.setenv("GREETING", "a b")
+    monkeypatch.setenv("PYTHONUNBUFFERED", "")
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     subprocess.run(["bash", "-c", f"true && {command('look', 'alone')}"], input=b"", env=dict(os.environ), check=True)
     printed = run([f"{command('meet', 'both', 2)} && {command('look', name)}" for name in "12"], "--devices", "2,0")
