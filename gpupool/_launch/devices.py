@@ -61,6 +61,8 @@ def _parse(device: Any) -> str | int:
     if match := re.fullmatch(r"(cpu|cuda)(?::(\d+))?", str(device)):
         kind, index = match.groups()
         return int(index) if kind == "cuda" and index else kind
+    if asks_for_free(device):
+        raise ValueError("'free' cannot be in a list. Write devices='free', and say how many with max_workers")
     raise ValueError(f"unknown device {str(device)!r}. devices is {_CHOICES}")
 
 

@@ -66,6 +66,7 @@ def test_each_worker_sees_its_own_gpus(machine, plan, arguments, expected):
         ({"devices": [[0, 1], [1, 2]]}, "none in common"),
         ({"devices": [[0, 1], 0]}, "none in common"),
         ({"devices": [[[0]]]}, "is no device"),
+        ({"devices": ["free", "free"]}, "cannot be in a list"),
     ],
     ids=str,
 )
