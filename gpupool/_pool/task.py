@@ -80,6 +80,7 @@ class Task(Schedulable):
         "is_expendable",
         "is_over",
         "items",
+        "log",
         "lost_at",
         "on_failure",
         "output",
@@ -93,9 +94,8 @@ class Task(Schedulable):
     is_worth_busy_waiting = True
     # Whether a crash or a time-out may be reported a little later, after what the task has printed.
     failure_may_wait = True
-    # Only a `TaskWithOptions`, and a rank of one, has these.
+    # Only a `TaskWithOptions`, and a rank of one, has one.
     label: Label | None = None
-    log: TaskLog | None = None
     # These two are set with `output`: the mark of its last output there, and what delivers a failure behind that.
     output_mark: int
     on_failure: Callable[["Task", Results], None]
@@ -126,6 +126,8 @@ class Task(Schedulable):
         self.sent_to: tuple[StatusPage, int] | None = None
         # Once it has printed, warned or logged: where that waits to be shown.
         self.output: OutputQueue | None = None
+        # With a `log_dir`, once its worker has opened the file.
+        self.log: TaskLog | None = None
 
     @property
     def name(self) -> str:
