@@ -5,6 +5,7 @@
 
 import os
 import sys
+import time
 
 import torch
 import torch.distributed as dist
@@ -144,4 +145,7 @@ if __name__ == "__main__":
         make_nodes_of_one_gpu()
     name, folder = sys.argv[1:]
     torch.save(run(name, folder), os.path.join(folder, f"{os.environ['RANK']}.pt"))
+    # NCCL may still be sending this rank's part of the last collective. If it left now, the other would get zeros.
+    while not all(os.path.exists(os.path.join(folder, f"{rank}.pt")) for rank in range(int(os.environ["WORLD_SIZE"]))):
+        time.sleep(0.01)
     os._exit(0)  # all is saved, and a group that is still open may not close cleanly
