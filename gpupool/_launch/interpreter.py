@@ -3,6 +3,8 @@
 import os
 import sys
 
+from gpupool._os import affinity
+
 # The package of the modules that a new interpreter starts in. Its name shows in that process's command line.
 ENTRY = "gpupool._worker_main"
 
@@ -15,4 +17,7 @@ def program(module: str, arguments: tuple[object, ...]) -> str:
     """The source of a program that calls `main(*arguments)` in that module of `ENTRY`, with this import path."""
     # Garbage collection takes a tenth of the time of importing torch, and finds nothing. The worker turns it on again.
     prologue = f"import gc, sys; gc.disable(); sys.path[:] = {absolute_path()!a}"
+    if cores := affinity.allowed():
+        # It would inherit the one core that OpenMP may have bound this thread to, and LLVM's would stay there.
+        prologue += f"; from gpupool._os.affinity import keep_to; keep_to({cores})"
     return f"{prologue}; from {ENTRY}.{module} import main; main(*{arguments})"
