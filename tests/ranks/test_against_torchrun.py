@@ -19,8 +19,8 @@ from tests.ranks.tasks import needs_ranks
 SECONDS = 90
 pytestmark = [needs_ranks, pytest.mark.timeout(SECONDS + 20)]
 ABOUT_THE_GROUP = re.compile(r"RANK|WORLD_SIZE|^MASTER_|^ROLE_|^TORCHELASTIC_|^TORCH_NCCL_|^NCCL_(HOSTID|IB_DISABLE)")
-# These differ from job to job.
-OF_ONE_JOB = {"MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_ERROR_FILE", "NCCL_HOSTID"}
+# These differ from job to job. Torch 2.5's `torchrun` gives the machine's name as the address.
+OF_ONE_JOB = {"MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_ERROR_FILE", "NCCL_HOSTID"}
 # The agent's own setting, which its children only inherit.
 NOT_FOR_RANKS = {"TORCHELASTIC_SIGNALS_TO_HANDLE"}
 
@@ -63,4 +63,5 @@ def test_the_weights_and_the_variables_are_those_under_torchrun(pool, tmp_path, 
         torch.testing.assert_close([weights, their_weights], [trained, trained], rtol=0, atol=0)
         added = set(filter(ABOUT_THE_GROUP.search, their_variables)) - NOT_FOR_RANKS
         assert {"RANK", "TORCHELASTIC_RUN_ID"} <= added <= variables.keys()
+        assert variables["MASTER_ADDR"] == "127.0.0.1"
         assert [key for key in added - OF_ONE_JOB if variables[key] != their_variables[key]] == []

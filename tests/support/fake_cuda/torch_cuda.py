@@ -5,7 +5,7 @@ import time
 
 import torch
 
-from tests.support.fake_cuda.tensors import CUDA, as_runtime_error
+from tests.support.fake_cuda.tensors import CUDA, as_runtime_error, on_the_host
 
 
 def install(driver, tensors):
@@ -97,6 +97,7 @@ def install(driver, tensors):
         mem_get_info=lambda device=None: (memory.total - figure("reserved_bytes"), memory.total),
     )
     _install_storages(tensors)
+    torch.Tensor.as_subclass = on_the_host()(torch.Tensor.as_subclass)  # torch 2.5 cannot do that under a mode
 
 
 def _install_storages(tensors):
