@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import gpupool
 from gpupool._commands.logs import Attempt
 from gpupool._options import Options
-from gpupool._os import shell
+from gpupool._os import processes, shell
 
 if TYPE_CHECKING:
     from gpupool._launch.backend import Backend
@@ -51,6 +51,7 @@ def run_command(attempt: Attempt, environment: dict[str, str]) -> Exit:
     environment = discovery.with_gpu_assigned(environment, os.environ["CUDA_VISIBLE_DEVICES"])
     # Python holds back what it prints to a file, and loses that when it is stopped or crashes.
     environment = {"PYTHONUNBUFFERED": "1", **environment}
+    began = processes.Moment.now()
     with attempt.new_log() as log:
         gpupool.report(rank=worker.rank)
         process = shell.start(attempt.line.command, environment, log)
@@ -62,4 +63,4 @@ def run_command(attempt: Attempt, environment: dict[str, str]) -> Exit:
         raise
     if status == 0:
         attempt.record_success()  # here and at once, since the caller may be stopped or killed before it hears
-    return Exit(status, shell.left_running())
+    return Exit(status, shell.left_running(began))

@@ -77,12 +77,13 @@ def start(line: str, environment: dict[str, str], output: BinaryIO) -> "subproce
     )
 
 
-def left_running() -> list[str]:
-    """In a worker whose command has exited: the command lines of its processes that go on. Windows cannot tell."""
+def left_running(began: processes.Moment) -> list[str]:
+    """The command lines of this process's family that have started since then, and go on. Windows cannot tell."""
     deadline = time.monotonic() + _SECONDS_FOR_HELPERS
     left = []
     while sys.platform != "win32" and processes.system.may_have_descendants():
-        left = [process.pid for process in processes.family(os.getpid()) if not process.is_zombie]
+        started = filter(began.is_before, processes.family(os.getpid()))
+        left = [process.pid for process in started if not process.is_zombie]
         if not left or time.monotonic() > deadline:
             break
         time.sleep(_SECONDS_BETWEEN_LOOKS)

@@ -18,11 +18,12 @@ _WATCHDOG = "exec 3<&0; (trap '' INT TERM HUP; read _ <&3; kill -KILL 0) >/dev/n
 
 
 def main(fds: tuple[int, ...], lifeline: int) -> NoReturn:
+    os.chdir("/")  # torch cannot load in a folder that has been deleted. Each task says where it runs.
     signal.pthread_sigmask(signal.SIG_SETMASK, ())  # the thread that started us may block some, as Ray's do
     for fd in fds:
         os.set_inheritable(fd, False)
     os.set_blocking(lifeline, True)
-    subprocess.run(["/bin/sh", "-c", _WATCHDOG], stdin=lifeline, cwd="/", check=True)
+    subprocess.run(["/bin/sh", "-c", _WATCHDOG], stdin=lifeline, check=True)
     os.close(lifeline)
     from gpupool._worker_main import startup  # it imports torch, which takes too long to go unwatched
 
