@@ -87,7 +87,10 @@ def gpu_meter() -> Callable[[], int]:
         return lambda: 0
     import pynvml
 
-    pynvml.nvmlInit()
+    try:
+        pynvml.nvmlInit()
+    except pynvml.NVMLError:  # there is no GPU
+        return lambda: 0
     return lambda: pynvml.nvmlDeviceGetMemoryInfo(pynvml.nvmlDeviceGetHandleByIndex(0)).used
 
 
