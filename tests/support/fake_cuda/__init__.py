@@ -6,7 +6,7 @@ workers on the CPU, so a real GPU is hidden from them.
 | File | Is |
 |---|---|
 | `pools` | The caller's side: making such a pool, and failing the test if its GPU saw a race |
-| `kernels` | What a task may launch beside torch's own operations: its own function, a fault, a hang |
+| `kernels` | For tasks: launching a fault or a hang, and changing streams |
 | `worker` | Putting the rest in place, as a worker opens its device |
 | `queues` | Streams, the order of their work, and races |
 | `memory` | The caching allocator, and pinned memory |

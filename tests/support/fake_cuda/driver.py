@@ -96,9 +96,6 @@ class Driver:
     def cuStreamSynchronize(self, stream):
         self.queues.wait(self.queues.all_before(self._streams[stream]))
 
-    def cuStreamQuery(self, stream):
-        return 0 if self.queues.query(self.queues.all_before(self._streams[stream])) else _NOT_READY
-
     def cuStreamWaitEvent(self, stream, event, flags):
         self.queues.add("a wait", self._streams[stream], after=self._events[event].works)
 
@@ -118,9 +115,6 @@ class Driver:
     def cuEventCreate(self, handle, flags):
         handle._obj.value = next(self._handles)
         self._events[handle._obj.value] = Event(is_timed=not flags & _EVENT_DISABLE_TIMING)
-
-    def cuEventDestroy_v2(self, event):
-        del self._events[event]
 
     def cuEventRecord(self, event, stream):
         self._events[event].works = [self.queues.add("an event", self._streams[stream])]

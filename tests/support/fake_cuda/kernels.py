@@ -19,28 +19,19 @@ def use(tensors):
     _tensors = tensors
 
 
-def launch(function, *arguments, stream=None):
-    """Queue `function(*arguments)`, which is taken to write to all its tensors. Without the fake, it runs at once."""
-    if _tensors is None:
-        function(*arguments)
-    else:
-        written = [one for one in arguments if isinstance(one, torch.Tensor)]
-        _tensors.launch(f"the kernel {function.__name__}", function, arguments, written, stream and stream.queue)
-
-
 def fault(stream=None):
     """Queue a kernel that ruins the context: nothing runs after it, and every later call fails."""
 
     def faulty():
         raise Fault(FAULT)
 
-    launch(faulty, stream=stream)
+    _tensors.launch("a fault", faulty, (), [], stream and stream.queue)
 
 
-def hang(gate, stream=None):
+def hang(gate):
     """Queue a kernel that arrives at `gate` when its turn comes, and ends when that is open."""
-    launch(gate.arrive, stream=stream)
-    _tensors.launch("a hang", int, (), [], stream and stream.queue, may_start=(gate.folder / "open").exists)
+    _tensors.launch("an arrival", gate.arrive, (), [])
+    _tensors.launch("a hang", int, (), [], may_start=(gate.folder / "open").exists)
 
 
 @functools.cache

@@ -55,9 +55,6 @@ class _Block:
         self._bytes = np.empty(size + _ALIGNMENT, np.uint8)
         self.address = -(-self._bytes.ctypes.data // _ALIGNMENT) * _ALIGNMENT
         self.size, self.stream = size, stream
-        # From `record_stream`; and once the block is free, the work on those that it waits for.
-        self.other_streams = set()
-        self.waits_for = []
 
 
 class Memory:
@@ -92,17 +89,11 @@ class Memory:
             # Otherwise work that is rightly ahead in the stream may still need the old bytes.
             if not self._queues.unseen_using([Access(block.address, block.address + size, writes=True)]):
                 ctypes.memset(block.address, _POISON, size)
-
-        def free():
-            block.waits_for = [other.last for other in block.other_streams if other.last]
-            self._just_freed.append((block, size))
-
-        return storage_at(block.address, nbytes, free)
+        return storage_at(block.address, nbytes, lambda: self._just_freed.append((block, size)))
 
     def _collect(self):
         while self._just_freed:
             block, size = self._just_freed.popleft()
-            block.other_streams.clear()
             self._allocated -= size
             self._free.append(block)
 
@@ -112,11 +103,9 @@ class Memory:
             block
             for block in reversed(self._free)
             if block.stream is stream and block.size >= size and (block.size < _SMALL) == (size < _SMALL)
-            if all(work.ended_at for work in block.waits_for)
         ]
         if block := min(fitting, key=lambda block: block.size, default=None):
             self._free.remove(block)
-            self._queues.see(block.waits_for)
         return block
 
     def _new_block(self, size, stream):

@@ -133,8 +133,6 @@ class Devices(TorchFunctionMode):
             raise TypeError("can't convert cuda:0 device type tensor to numpy")
         if function is Tensor.is_pinned:
             return tensors.is_pinned(args[0])
-        if function is Tensor.record_stream:
-            return tensors.memory.blocks.find(args[0].data_ptr()).other_streams.add(args[1].queue)
         if function in (Tensor.cpu, Tensor.cuda):
             return self._to(args[0], CPU if function is Tensor.cpu else CUDA, None, kwargs.get("non_blocking", False))
         if function is Tensor.to:
@@ -215,10 +213,6 @@ class Operations(TorchDispatchMode):
             return operation(*args, **kwargs)
         if operation is aten.copy_.default:
             return tensors.copy(*args, **kwargs)
-        if operation is aten._foreach_copy_.default:
-            for target, source in zip(args[0], args[1], strict=True):
-                tensors.copy(target, source, *args[2:], **kwargs)
-            return None
         if operation is aten._to_copy.default:
             non_blocking = kwargs.pop("non_blocking", False)
             target = torch.empty_like(args[0], **kwargs)

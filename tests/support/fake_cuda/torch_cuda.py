@@ -1,7 +1,6 @@
 """The part of `torch.cuda` that gpupool and the tests' tasks use."""
 
 import contextlib
-import time
 
 import torch
 
@@ -76,8 +75,8 @@ def install(driver, tensors):
         finally:
             tensors.stream = before
 
-    def figure(name):
-        return memory.figures()[name]["all"]["current"]
+    def free_and_total(device=None):
+        return memory.total - memory.figures()["reserved_bytes"]["all"]["current"], memory.total
 
     vars(torch.cuda).update(
         Event=Event,
@@ -89,12 +88,9 @@ def install(driver, tensors):
         stream=on_stream,
         set_device=lambda device: None,
         synchronize=as_runtime_error()(lambda device=None: queues.wait(queues.everything())),
-        _sleep=lambda cycles: tensors.launch("a sleep", time.sleep, (0,), []),
         empty_cache=as_runtime_error()(memory.empty_cache),
         memory_stats_as_nested_dict=lambda device=None: memory.figures(),
-        memory_allocated=lambda device=None: figure("allocated_bytes"),
-        memory_reserved=lambda device=None: figure("reserved_bytes"),
-        mem_get_info=lambda device=None: (memory.total - figure("reserved_bytes"), memory.total),
+        mem_get_info=free_and_total,
     )
     _install_storages(tensors)
     torch.Tensor.as_subclass = on_the_host()(torch.Tensor.as_subclass)  # torch 2.5 cannot do that under a mode
