@@ -175,7 +175,6 @@ def _become_server(fd: int, fork_fds: ForkFds) -> NoReturn:
 
 
 def main(control: int) -> NoReturn:
-    os.chdir("/")  # so that no folder of the caller's stays busy
     signal.pthread_sigmask(signal.SIG_SETMASK, ())  # the thread that started us may block some, as Ray's do
     startup.warm_up()
     _Server(socket.socket(fileno=control)).serve()

@@ -18,7 +18,6 @@ _WATCHDOG = "exec 3<&0; (trap '' INT TERM HUP; read _ <&3; kill -KILL 0) >/dev/n
 
 
 def main(fds: tuple[int, ...], lifeline: int) -> NoReturn:
-    os.chdir("/")  # torch cannot load in a folder that has been deleted. Each task says where it runs.
     signal.pthread_sigmask(signal.SIG_SETMASK, ())  # the thread that started us may block some, as Ray's do
     for fd in fds:
         os.set_inheritable(fd, False)

@@ -391,3 +391,19 @@ def test_relative_paths_fail_when_the_callers_folder_has_been_deleted(solo, new_
         assert isinstance(executor.submit(os.getcwd).exception(), FileNotFoundError)
     monkeypatch.chdir(tmp_path)
     assert solo.submit(os.getcwd).result() == os.getcwd()
+
+
+@not_on_windows("a working directory cannot be deleted")
+def test_a_programs_first_pool_starts_from_a_folder_that_has_been_deleted(tmp_path):
+    source = """
+        import os, sys, torch
+        from gpupool import GPUPoolExecutor
+
+        sys.path.insert(0, "")  # as in a notebook
+        os.mkdir("gone")
+        os.chdir("gone")
+        os.rmdir("../gone")
+        with GPUPoolExecutor(1, devices="cpu") as executor:
+            print(executor.submit(abs, -3).result())
+    """
+    assert run_script(tmp_path, source).stdout == "3\n"
