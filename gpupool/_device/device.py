@@ -22,26 +22,31 @@ from gpupool._serialize.small_tensor import ReadGPU
 from gpupool._shm import parallel_copy
 from gpupool._shm.lending import bytes_at
 
+# A smaller copy is over sooner than it could be arranged to run in the background.
+WORTH_OVERLAPPING = 2 << 20
+
 # Memory of the device that is to be filled: a storage, or a tensor that is all of its storage.
 Target = torch.Tensor | torch.UntypedStorage
 
 
 class Event(NamedTuple):
-    """A point in the device's work that the host can wait for."""
+    """A point in the device's work. What is launched after `wait`, on any stream, comes after it."""
 
     wait: Callable[[], object]
 
 
 class Fence(NamedTuple):
-    """An event after all work so far, on every stream.
+    """A point after all work so far, on every stream, and before all later work.
 
-    `wait` returns the time at which the current stream's kernels ended. It raises if the device is beyond use.
+    `wait` holds up the host until then, and raises if the device is beyond use. It returns the seconds that the
+    current stream's kernels ran on after the fence was recorded: infinity, if they were not timed.
     """
 
     wait: Callable[[], float]
 
 
 ENDED = Event(lambda: None)
+_REACHED = Fence(float)
 
 
 class Device:
@@ -54,6 +59,8 @@ class Device:
     is_copying = False
     # If there is one: the quickest way to a few bytes of an idle GPU.
     read_small: ReadGPU | None = None
+    # If it can launch ahead: the same for `read_later`.
+    read_small_later: ReadGPU | None = None
 
     def __init__(self, status_page: StatusPage) -> None:
         self._status_page = status_page
@@ -76,32 +83,54 @@ class Device:
             parallel_copy.copy(target.data_ptr(), source, nbytes, (target, owner))
         return ENDED
 
-    def download(self, copies: BlockCopies, background: bool = False) -> Event | None:
-        """Copy large spans into blocks. Behind a fence, the copy begins when that has been reached.
+    def upload_many(self, targets: list[Target], pieces: list[bytes]) -> None:
+        """Fill each target from its piece, in the foreground. No piece is empty."""
+        for target, piece in zip(targets, pieces, strict=True):
+            self.upload(target, piece, len(piece))
 
-        Returns None if it is made in the foreground, as it is wherever it cannot be otherwise. The blocks are then
-        filled, or will be once the fence has been waited for. In the background, the spans may be overwritten after
-        the event, and the status page counts the download when the blocks are filled.
-        """
+    def download(self, copies: BlockCopies, is_fenced: bool = False) -> None:
+        """Copy large spans into blocks. Those are filled when it returns, or else once the latest fence is reached."""
+        encode.write_each(copies)
+
+    def download_in_background(self, copies: BlockCopies) -> bool:
+        """Returns whether it could. Later work may overwrite the spans. The status page counts the download's end."""
         began = time.perf_counter()
         encode.write_each(copies)
-        if not background:
-            return None
         if self.timeline is not None:
             self.timeline.append((DOWNLOAD, began, time.perf_counter()))
         self._status_page.downloads += 1
-        return ENDED
+        return True
 
     def read(self, spans: list[Span]) -> list[bytes]:
         """The bytes of small spans."""
         return encode.read_each(spans)
 
+    # Launching ahead. Only a device that says that it can has the other methods.
+
+    def can_launch_ahead(self) -> bool:
+        """Whether code may run on the host while the kernels of earlier code are still queued."""
+        return False
+
+    def count_computed(self) -> None:
+        """Have the device count a task on the status page, at the latest fence."""
+        raise NotImplementedError
+
+    def read_later(self, spans: list[Span]) -> list[bytes]:
+        """`read` behind a fence. It returns stand-ins, which may be sent from `finish_reads` until the next call."""
+        raise NotImplementedError
+
+    def protect_reads(self) -> None:
+        """More of the user's code is about to run, which must not change what `read_later` has promised."""
+        raise NotImplementedError
+
+    def finish_reads(self) -> None:
+        raise NotImplementedError
+
     # Waiting.
 
-    def record_fence(self) -> Fence:
-        """Until it has been waited for, copies queue behind it, and the host need not wait to start them."""
-        now = time.perf_counter()
-        return Fence(lambda: now)
+    def record_fence(self, is_timed: bool) -> Fence:
+        """It can be waited for until the one after next is recorded."""
+        return _REACHED
 
     def synchronize(self) -> None:
         """Wait for all kernels and copies, on every stream. Raises if the device is beyond use.

@@ -62,12 +62,12 @@ class TorchGPU(Device):
         storage.copy_(on_host)
         return ENDED
 
-    def download(self, copies: BlockCopies, background: bool = False) -> Event | None:
-        return super().download(copies, background=False)
+    def download_in_background(self, copies: BlockCopies) -> bool:
+        return False
 
-    def record_fence(self) -> Fence:
+    def record_fence(self, is_timed: bool) -> Fence:
         self.synchronize()
-        return super().record_fence()
+        return super().record_fence(is_timed)
 
     def synchronize(self) -> None:
         if self._others:

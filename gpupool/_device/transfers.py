@@ -4,10 +4,12 @@
     compute     | 1     | 2     | 3     |        each bar is a fence: all work so far, on every stream
     downloads           | 1     | 2     |
 
-Waiting for the fence after each task gives a CUDA fault one owner. The copies that follow a fence are queued
-before that wait, so the bus does not stand idle while the next task is set up.
+The copies that follow a fence are queued before the host waits for it, so the bus does not stand idle while the next
+task is set up.
 """
 
+import contextlib
+import functools
 import gc
 import time
 import weakref
@@ -16,14 +18,14 @@ from typing import Any
 
 import torch
 
-from gpupool._device.device import Device, Event
+from gpupool._device.device import WORTH_OVERLAPPING, Device, Event
 from gpupool._device.inputs import Inputs
 from gpupool._os.memory import Segment
 from gpupool._protocol.payloads import PLAIN, TENSOR, TENSORS, BlockId, Payload, make
 from gpupool._serialize import decode, encode, small_tensor
 from gpupool._serialize.decode import LoadedTensors, Memory
-from gpupool._serialize.encode import BlockCopies
-from gpupool._serialize.layout import LARGE, ByReference
+from gpupool._serialize.encode import BlockCopies, Read, Unpacked
+from gpupool._serialize.layout import LARGE, ByReference, Span
 from gpupool._serialize.pickler import PickledValue
 from gpupool._serialize.reducers import torch_reducers
 from gpupool._shm import shared_ranges
@@ -34,8 +36,8 @@ from gpupool._shm.lending import Bytes, Lender, bytes_at
 _SHARE_FOR_OVERLAP = 10
 # Asking the driver how much is free costs as much as a small task.
 _BUDGET_SECONDS = 0.25
-# A smaller copy is over sooner than it could be arranged to run in the background.
-WORTH_OVERLAPPING = 2 << 20
+# A result of more tensors than this is not worth a block for each.
+_MOST_SMALL_BLOCKS = 8
 
 # An item yet to run, and whether its task may use its blocks in place.
 Upcoming = tuple[Payload, bool]
@@ -62,6 +64,10 @@ def _load_tensors(payload: Payload, memory: list[Memory]) -> Tensors:
     return decode.load(payload, memory, loaded=loaded), loaded.read_only
 
 
+def _unpacked(value: Any, what: str) -> Unpacked:
+    return encode.as_tensors(value, on_device=False) or PickledValue(value, what)
+
+
 class Transfers:
     """All of one worker's copies. It owns the memory that results travel in."""
 
@@ -72,6 +78,8 @@ class Transfers:
         self._by_reference = by_reference
         self.inputs = Inputs(device)
         self._prefetched: dict[int, _Prefetch] = {}
+        # By `id`: the running chunk's items that have been uploaded together, and their memory.
+        self._in_chunk: dict[int, list[Memory]] = {}
 
         self._results = Arena(on_drop=device.unpin)
         self._results.unpin = self._unpin
@@ -80,9 +88,10 @@ class Transfers:
         self._filled: weakref.WeakValueDictionary[int, Block] = weakref.WeakValueDictionary()
         # Segments that tasks have shared and returned, until the caller has been sent them.
         self.returned_segments: list[Segment] = []
-        self._may_download_in_background = False
-        # If the last value packed is downloading in the background: wait for this before any code of the user's.
-        self.download: Event | None = None
+        # Whether the last value packed is downloading in the background.
+        self.is_downloading = False
+        # Whether any payload has stand-ins from `Device.read_later`.
+        self.has_unread = False
 
         # False for good after an out-of-memory.
         self._overlaps = True
@@ -93,6 +102,8 @@ class Transfers:
 
     def fetch(self, payload: Payload, borrowed: list[BlockId] | None = None) -> list[Memory]:
         """The payload's buffers, each where it belongs. See `Inputs.fetch`."""
+        if self._in_chunk and (memory := self._in_chunk.pop(id(payload), None)):
+            return memory
         prefetch = self._take_prefetch(payload)
         ready = {} if prefetch is None else prefetch.memory
         try:
@@ -104,6 +115,10 @@ class Transfers:
 
     def load_tensors(self, payload: Payload, borrowed: list[BlockId] | None) -> Tensors:
         """`fetch` and decode in one, for a payload that has no pickle."""
+        if self._in_chunk and (memory := self._in_chunk.pop(id(payload), None)):
+            if len(memory) == 1 and type(tensor := memory[0]) is torch.Tensor:
+                return small_tensor.value_with(payload.data, tensor), []
+            return _load_tensors(payload, memory)
         if inline := small_tensor.only_buffer(payload):
             if not inline.on_device:
                 return small_tensor.load(payload, inline), []
@@ -115,6 +130,19 @@ class Transfers:
             self._take_prefetch(payload)
             return prefetch.tensors
         return _load_tensors(payload, self.fetch(payload, borrowed))
+
+    def upload_chunk(self, items: list[Payload], index: int) -> None:
+        """Unless that has been done: upload small items at once, from the one at `index`. Or else each in its turn."""
+        if id(items[index]) not in self._in_chunk and self._overlaps and not self.device.is_host:
+            with contextlib.suppress(torch.OutOfMemoryError):
+                self._in_chunk = self.inputs.upload_chunk(map(items.__getitem__, range(index, len(items))))
+
+    def end_chunk(self) -> None:
+        """Its results are whole after this."""
+        self._in_chunk = {}
+        if self.has_unread:
+            self.has_unread = False
+            self.device.finish_reads()
 
     def _take_prefetch(self, payload: Payload) -> _Prefetch | None:
         prefetch = self._prefetched.pop(id(payload), None)
@@ -161,12 +189,12 @@ class Transfers:
 
     # From the device.
 
-    def can_pack_behind_fence(self, value: Any, least: int = LARGE) -> bool:
-        """Whether packing `value` only copies bytes of the device, and so need not wait for its kernels."""
+    def is_one_large_tensor(self, value: Any) -> bool:
+        """Whether packing `value` is one copy into a block, which need not wait for its kernels."""
         try:
             return (
                 type(value) is torch.Tensor
-                and value.nbytes >= least
+                and value.nbytes >= LARGE
                 and torch_reducers.is_simple(value)
                 and value.is_cpu == self.device.is_host
                 and (value.is_contiguous() or value.is_contiguous(memory_format=torch.channels_last))
@@ -181,22 +209,50 @@ class Transfers:
         return bytes_at(block.address, nbytes, block)
 
     def pack(self, value: Any, what: str, background: bool) -> Payload:
-        """Copy `value` as it is now. The device must be idle, or else fenced and `can_pack_behind_fence`.
+        """Copy `value` as it is now. The device must be idle.
 
-        `what` names it in errors. With `background`, its download may still be under way: see `download`.
+        `what` names it in errors. With `background`, its download may still be under way: see `is_downloading`.
         """
-        self.download = None
+        self.is_downloading = False
         if encode.is_plain(value):
             return make(Payload, (PLAIN, value, (), ()))
         if torch_reducers.is_simple(value) and (
             payload := small_tensor.pack(TENSOR, value, False, self.device.read_small)
         ):
             return payload
-        unpacked = encode.as_tensors(value, on_device=False) or PickledValue(value, what)
-        self._may_download_in_background = background
-        packed = encode.pack(
-            unpacked, self._results, self.device.read, self._download, self._by_reference, self._filled
-        )
+        return self._pack(_unpacked(value, what), self.device.read, LARGE, background, is_fenced=False)
+
+    def pack_behind_fence(self, value: Any, is_last: bool, wait: Callable[[], None]) -> Payload:
+        """Copy a result as it will be at the latest fence. If that cannot be queued, it calls `wait` for the fence.
+
+        The last result of a task is whole at that fence, unless it `is_downloading`. Any other is after `end_chunk`.
+        """
+        self.is_downloading = False
+        device = self.device
+        if encode.is_plain(value):
+            return make(Payload, (PLAIN, value, (), ()))
+        is_one_in_chunk = not is_last and torch_reducers.is_simple(value) and not value.is_cpu
+        if is_one_in_chunk and (payload := small_tensor.pack(TENSOR, value, False, device.read_small_later)):
+            self.has_unread = True
+            return payload
+        unpacked = _unpacked(value, "the result")
+        leaves = unpacked.leaves
+        # Queued work may be filling memory of the host.
+        are_on_device = all(isinstance(leaf, torch.Tensor) and leaf.is_cpu == device.is_host for leaf in leaves)
+        if not are_on_device or (is_last and len(leaves) > _MOST_SMALL_BLOCKS):
+            wait()
+            return self._pack(unpacked, device.read, LARGE, background=is_last, is_fenced=False)
+        return self._pack(unpacked, self._read_later, 1 if is_last else LARGE, background=is_last, is_fenced=True)
+
+    def _read_later(self, spans: list[Span]) -> list[bytes]:
+        if not any(span.nbytes for span in spans):
+            return [b""] * len(spans)
+        self.has_unread = True
+        return self.device.read_later(spans)
+
+    def _pack(self, value: Unpacked, read: Read, smallest_block: int, background: bool, is_fenced: bool) -> Payload:
+        write = functools.partial(self._download, background, is_fenced)
+        packed = encode.pack(value, self._results, read, write, self._by_reference, self._filled, smallest_block)
         if packed.segments:
             for segment in packed.segments:
                 self._attach(segment)
@@ -205,16 +261,18 @@ class Transfers:
             self.lender.lend(packed.blocks)
         return packed.payload
 
-    def _download(self, copies: BlockCopies) -> None:
+    def _download(self, background: bool, is_fenced: bool, copies: BlockCopies) -> None:
         nbytes = sum([span.nbytes for span, _ in copies])
-        background = (
-            self._may_download_in_background
+        self.is_downloading = (
+            background
             and nbytes >= WORTH_OVERLAPPING
             # The caller opens shared data when it reads the result, which must be before we forget the segment.
             and not (self.returned_segments or shared_ranges.any_made_here())
             and self.can_overlap(nbytes)
+            and self.device.download_in_background(copies)
         )
-        self.download = self.device.download(copies, background)
+        if not self.is_downloading:
+            self.device.download(copies, is_fenced)
 
     # Memory.
 
@@ -232,6 +290,7 @@ class Transfers:
         """After an out-of-memory: hold nothing on the device for another task, now or later."""
         self._overlaps = False
         self._prefetched = {}
+        self._in_chunk = {}
         self.device.synchronize()
         self.inputs.upload_cache.clear()
         gc.collect()

@@ -38,6 +38,11 @@ def set_lazy_flags(tensor: torch.Tensor, is_conj: bool, is_neg: bool) -> None:
     _torch._C._set_neg(tensor, is_neg)
 
 
+def is_only_reference(storage: torch.UntypedStorage) -> bool:
+    """Whether no tensor lies in it, and its memory is torch's own."""
+    return _torch._C._storage_Use_Count(storage._cdata) == 1 and storage.resizable()
+
+
 # Modules.
 
 
@@ -141,6 +146,12 @@ current_stream: Callable[[], int] = functools.partial(getattr(_torch._C, "_cuda_
 
 def synchronize() -> None:
     _torch._C._cuda_synchronize()
+
+
+def pinned_bytes() -> float:
+    """All that torch has pinned, in use or cached. Infinite before torch 2.7, which does not say."""
+    figures: Any = getattr(torch.cuda, "host_memory_stats_as_nested_dict", dict)()
+    return float(figures.get("allocated_bytes", {}).get("current", "inf"))
 
 
 def has_context(index: int) -> bool:

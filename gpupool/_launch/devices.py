@@ -145,10 +145,8 @@ def place_workers(devices: Any, options: Options, find_gpus: Callable[[], GPUs])
     if devices is None:
         devices = "cuda" if size > 1 or find_gpus().entries else "cpu"
     if _is_integer(devices):
-        raise TypeError(
-            f"devices={devices} is ambiguous. Write devices=[{devices}] for the GPU with that index, "
-            f"or max_workers={devices} for that many workers"
-        )
+        other = f", or max_workers={devices} for that many workers" if devices > 0 else ""
+        raise TypeError(f"devices={devices} is ambiguous. Write devices=[{devices}] for the GPU with that index{other}")
     members = list(devices) if _is_list(devices) else [devices]
     if not members:
         raise ValueError(f"devices is empty. It is {_CHOICES}")

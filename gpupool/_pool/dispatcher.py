@@ -300,7 +300,17 @@ class Dispatcher:
     # On the way back.
 
     def on_done(self, worker: WorkerHandle, done: Done) -> None:
-        task = worker.finish(done)
+        if done.borrowed:
+            worker.lend(done)
+        if done.is_computing:
+            worker.computing.add(done)
+        if worker.computing.waiting:
+            self.check_counts(worker)
+        if not done.is_computing:
+            self._finish(worker, done)
+
+    def _finish(self, worker: WorkerHandle, done: Done) -> None:
+        task = worker.tasks.pop(done.ticket)
         if instructions := self.scheduler.finished(worker.rank, task, done.seconds):
             self._carry_out(instructions)
         worker.counters.record(done)
@@ -315,7 +325,7 @@ class Dispatcher:
         wanted = not task.is_over and task.attempts == attempts
         if done.is_downloading:
             worker.downloads.add((task if wanted else None, done))
-            self.check_downloads(worker)
+            self._check_downloads(worker)
         elif wanted:
             self._delivery.deliver(worker, task, done.outcomes)
         else:
@@ -327,7 +337,13 @@ class Dispatcher:
         else:
             self._delivery.deliver(worker, worker.tasks[failed.ticket], [failed.outcome])
 
-    def check_downloads(self, worker: WorkerHandle) -> None:
+    def check_counts(self, worker: WorkerHandle) -> None:
+        """Go on with the tasks whose kernels or downloads the worker's GPU has counted."""
+        for done in worker.computing.take_finished():
+            self._finish(worker, done)
+        self._check_downloads(worker)
+
+    def _check_downloads(self, worker: WorkerHandle) -> None:
         for task, done in worker.downloads.take_finished():
             if task is None:
                 worker.reader.discard(done.outcomes)
@@ -362,8 +378,8 @@ class Dispatcher:
         if task.sent_to is None:
             self._end_waiting([task])
             return True
-        # Only the last task claimed can still be running. The results of the others are on their way.
-        if worker is None or worker.tasks[ticket := worker.last_ticket()] is not task:
+        ticket = worker and next((one for one in worker.running_tickets() if worker.tasks[one] is task), 0)
+        if worker is None or not ticket:
             return False
         if len(worker.tasks) > 1 or worker.downloads.waiting:
             grace = max(grace, _SECONDS_TO_DOWNLOAD)
@@ -381,10 +397,9 @@ class Dispatcher:
             self._delivery.hurry(chosen)
             self.groups.forbid_retries(chosen)
             for worker in self._workers.values():
-                # Only the last task claimed can still be running. The results of the others are on their way.
-                ticket = worker.last_ticket()
-                if ticket and chosen(worker.tasks[ticket].receiver):
-                    self.lifecycles.report(worker, ev.Interrupt(ticket, grace))
+                for ticket in worker.running_tickets():
+                    if chosen(worker.tasks[ticket].receiver):
+                        self.lifecycles.report(worker, ev.Interrupt(ticket, grace))
         for stream in filter(chosen, self._open_streams()):
             stream.stop(CancelledError())
 
@@ -427,6 +442,17 @@ class Dispatcher:
         task.sent_to = None
         task.receiver.retried()
         return True
+
+    def rerun(self, task: Task) -> None:
+        """It was lost through what may have been another task's fault, so this costs it no retry."""
+        task.must_run_alone = True
+        task.sent_to = None
+        if not task.is_over and task.action is None:  # a feature does its own work again
+            self.scheduler.put_back(task)
+            task.attempts += 1
+            task.receiver.retried()
+        else:
+            task.cancel()
 
     def fail_or_retry(self, rank: int, task: Task, error: BaseException) -> None:
         if self.retry(rank, task):

@@ -124,7 +124,8 @@ class LifecycleDriver:
         match instruction:
             case ev.SignalStop(ticket):
                 process.status_page.stop = ticket
-                process.interrupt()
+                if process.status_page.started <= ticket:  # or only its kernels are left, and the signal is another's
+                    process.interrupt()
             case ev.SendNoMore():
                 self._scheduler.stalled(worker.rank)
             case ev.ConfirmOverrun(ticket):
@@ -169,12 +170,14 @@ class LifecycleDriver:
         process = worker.process
         death = _Death(worker, error_messages.stack_from(process.take_dumps()), worker.lifecycle.fatal_error)
         downloading = worker.downloading_tasks()
+        overlapped = downloading | (worker.tasks if worker.computing.waiting else {})
         event = ev.Died(
             how=process.exit_status.description,
             unfinished=tuple(worker.tasks),
             last_started=process.last_started(worker.tasks),
             downloading=tuple(downloading),
             served_clients=process.status_page.batches > 0,
+            may_rerun=tuple(ticket for ticket, task in overlapped.items() if worker.may_launch_ahead(task)),
         )
         for task in worker.tasks.values():
             task.sent_to = None
@@ -186,6 +189,8 @@ class LifecycleDriver:
                 case ev.Blame(ticket, fault):
                     worker.counters.record_loss(was_done=ticket in downloading)
                     self._blame(worker, tasks[ticket], death.error_for(tasks[ticket], fault))
+                case ev.Rerun(ticket):
+                    self._dispatcher.rerun(tasks[ticket])
                 case ev.FailStreams():
                     for stream, function in worker.open_streams.items():
                         stream.lose_worker(error_messages.lost_stream(function, worker.device, process.exit_status))

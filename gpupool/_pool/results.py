@@ -14,6 +14,7 @@ from gpupool._pool.trace_buffer import TraceBuffer
 from gpupool._protocol.messages import Outcome
 from gpupool._protocol.payloads import PICKLE, PLAIN, InBlock, InFile, Inline, InShared, Payload
 from gpupool._serialize import decode, small_tensor
+from gpupool._serialize.layout import LARGE
 from gpupool._shm import memmap, parallel_copy, shared_ranges
 from gpupool._shm.lending import Borrower, Bytes
 from gpupool._shm.shared_ranges import SharedMapping
@@ -126,10 +127,12 @@ class ResultReader:
         opened: list[_Opened] = []
         mappings: dict[int, SharedMapping] = {}
         try:
-            for buffer in payload.buffers:
+            for index, buffer in enumerate(payload.buffers):
                 match buffer:
                     case Inline():
-                        opened.append(functools.partial(decode.own_copy, buffer.data))
+                        opened.append(functools.partial(decode.copy_of_inline, payload, index, buffer.data))
+                    case InBlock() if buffer.nbytes < LARGE:
+                        opened.append(self._receive_small(payload, index, buffer))
                     case InBlock():
                         opened.append(self._receive(buffer))
                     case InShared():
@@ -141,6 +144,13 @@ class ResultReader:
             self._decline(payload, start=len(opened))
             return [functools.partial(_raise, error.with_traceback(None))]
         return opened
+
+    def _receive_small(self, payload: Payload, index: int, buffer: InBlock) -> decode.Memory:
+        """It came in a block because its task was reported early. It becomes what it would otherwise have been."""
+        memory = decode.memory_for(payload, index, decode.CPU)
+        self._results.copy_out(buffer.block, buffer.nbytes, memory.data_ptr(), memory)
+        self._results.decline(buffer.block)
+        return memory
 
     def _receive(self, buffer: InBlock) -> _Opened:
         """In place, unless results are being kept: new private memory costs a third of new shared memory."""

@@ -230,16 +230,16 @@ class Supervisor:
         deadline = min(
             self._backend.tidy() or NEVER, dispatcher.deadline, self._delivery.deadline, self._give_up_at, wake_at
         )
-        downloading = []
+        counting = []
         for worker in self.workers.values():
             self._flush(worker)
             if worker.lifecycle.deadline < deadline:
                 deadline = worker.lifecycle.deadline
-            if worker.downloads.waiting:
-                downloading.append(worker)
+            if worker.downloads.waiting or worker.computing.waiting:
+                counting.append(worker)
         timeout = 0 if busy or self.mailbox else deadline - time.perf_counter()
-        for worker in downloading:
-            timeout = min(timeout, worker.downloads.pause())
+        for worker in counting:
+            timeout = min(timeout, worker.downloads.pause(), worker.computing.pause())
         if timeout > _NAP_SECONDS and dispatcher.is_well_ahead():
             time.sleep(_NAP_SECONDS)
         is_imminent = timeout > _IMMINENT and dispatcher.awaits_one_within(_IMMINENT)
@@ -251,8 +251,8 @@ class Supervisor:
                 self.mailbox.wakeup.clear()
             elif mask & READ and self.workers.get(worker.rank) is worker:
                 handler(worker)
-        for worker in downloading:
-            dispatcher.check_downloads(worker)
+        for worker in counting:
+            dispatcher.check_counts(worker)
         if (now := time.perf_counter()) >= deadline:
             for worker in self.workers.values():
                 self.driver.on_deadline(worker, now)
@@ -460,7 +460,7 @@ class Supervisor:
         worker.collect_reports()
         if worker.has_drawn:
             self._add_output(worker, process.status_page.started, worker.bars.leave_as_lines, 0)
-        self.dispatcher.check_downloads(worker)
+        self.dispatcher.check_counts(worker)
         self._delivery.settle_ready()
         self._selector.ignore(process.messages)
         self._writing.discard(worker)

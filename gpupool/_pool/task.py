@@ -82,6 +82,7 @@ class Task(Schedulable):
         "items",
         "log",
         "lost_at",
+        "must_run_alone",
         "on_failure",
         "output",
         "output_mark",
@@ -120,6 +121,8 @@ class Task(Schedulable):
         self.queued_bytes = 0
         # Runs that have failed and been retried.
         self.attempts = 0
+        # It has been lost beside another task, so next time its kernels overlap with none.
+        self.must_run_alone = False
         # `StatusPage.position`, when it crashed or was timed out.
         self.lost_at = 0
         # While it is with a worker: that worker's status page, and its ticket there.
@@ -140,6 +143,10 @@ class Task(Schedulable):
         """Of one that waits for a worker: whether it is too late to cancel it."""
         return bool(self.attempts) or self.is_member
 
+    def may_run_again(self) -> bool:
+        """Whether its user has allowed for that."""
+        return self.retries > 0 and self.action is None
+
     def is_being_copied(self) -> bool:
         return any(item.copying is not None and not item.copying.is_done() for item in self.items)
 
@@ -151,7 +158,7 @@ class Task(Schedulable):
         if sent_to is None:
             return False
         status_page, ticket = sent_to
-        return status_page.started == ticket
+        return status_page.started >= ticket
 
     def was_sent_to(self, status_page: StatusPage) -> bool:
         """Whether it is with the worker that has this page."""

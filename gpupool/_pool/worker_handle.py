@@ -17,7 +17,7 @@ from gpupool._pool.results import ResultReader
 from gpupool._pool.task import OpenStream, Task
 from gpupool._pool.trace_buffer import TraceBuffer
 from gpupool._protocol.code import ModuleFact
-from gpupool._protocol.downloads import PendingDownloads
+from gpupool._protocol.gpu_counts import AwaitingCount
 from gpupool._protocol.messages import (
     Attach,
     Done,
@@ -31,7 +31,7 @@ from gpupool._protocol.messages import (
 )
 from gpupool._protocol.wire_format import Message
 from gpupool._scheduler.events import Activity
-from gpupool._scheduler.lifecycle import Lifecycle
+from gpupool._scheduler.lifecycle import NEVER, Lifecycle
 from gpupool._serialize.encode import OutgoingPayload
 from gpupool._serialize.layout import LARGE
 from gpupool._shm.lending import Borrower, Lender
@@ -60,8 +60,10 @@ class WorkerHandle:
         self.channel = process.channel
         # Sent and not reported done, by ticket.
         self.tasks: dict[int, Task] = {}
+        # The reports that came early. Their tasks are among those above until their kernels have ended.
+        self.computing: AwaitingCount[Done] = AwaitingCount.of_kernels(process.status_page)
         # Reported done, with results that are still downloading. None stands for a task that wants none.
-        self.downloads: PendingDownloads[tuple[Task | None, Done]] = PendingDownloads(process.status_page)
+        self.downloads: AwaitingCount[tuple[Task | None, Done]] = AwaitingCount.of_downloads(process.status_page)
         # Open streams, and the names of their functions.
         self.open_streams: dict[OpenStream, str] = {}
         self.connected = True
@@ -95,8 +97,18 @@ class WorkerHandle:
         return Activity(ticket, since, is_in_batch, task.is_expendable, task.timeout)
 
     def last_ticket(self) -> int:
-        """Of the tasks that it holds, or 0. After `take_back`, only this one can still be running."""
+        """Of the tasks that it holds, or 0. After `take_back`, only this one's function can still be running."""
         return next(reversed(self.tasks), 0)
+
+    def running_tickets(self) -> list[int]:
+        """After `take_back`: that one, and before it those whose kernels may be. The others' results are coming."""
+        last = self.last_ticket()
+        return [done.ticket for done in self.computing.waiting if done.ticket != last] + [last] * bool(last)
+
+    def may_launch_ahead(self, task: Task) -> bool:
+        """See `Run`. There is only one clock for time limits."""
+        timeout = self.lifecycle.timeout if task.timeout is None else task.timeout
+        return timeout == NEVER and not task.must_run_alone and task.may_run_again()
 
     def downloading_tasks(self) -> dict[int, Task]:
         """By ticket, those that are done and wait for their results."""
@@ -134,7 +146,8 @@ class WorkerHandle:
 
     def _put(self, ticket: int, task: Task) -> None:
         in_place = not task.retries and task.rank is None  # the ranks of a `run_all` have one copy between them
-        self.channel.put(self._run(ticket, task.call, task.items, in_place, task.action, task.label))
+        is_ahead = not in_place and self.may_launch_ahead(task)
+        self.channel.put(self._run(ticket, task.call, task.items, in_place, is_ahead, task.action, task.label))
         self._unissued.append(ticket)
 
     def _run(
@@ -143,6 +156,7 @@ class WorkerHandle:
         call: Call,
         items: list[OutgoingPayload],
         in_place: bool,
+        may_launch_ahead: bool = False,
         action: tuple[Any, ...] | None = None,
         label: Label | None = None,
     ) -> Run:
@@ -169,6 +183,7 @@ class WorkerHandle:
             call.looks_by_name,
             call.function,
             in_place,
+            may_launch_ahead,
             module_facts,
             action,
             label,
@@ -237,12 +252,11 @@ class WorkerHandle:
             variables = self._first_variables
         return contextvars.Context() if variables is None else variables
 
-    def finish(self, done: Done) -> Task:
-        task = self.tasks.pop(done.ticket)
-        if done.borrowed:
-            borrowed = set(done.borrowed)
-            self._lender.lend(block for item in task.items for block in item.blocks if block.id in borrowed)
-        return task
+    def lend(self, done: Done) -> None:
+        """The blocks that its task has borrowed."""
+        borrowed = set(done.borrowed)
+        items = self.tasks[done.ticket].items
+        self._lender.lend(block for item in items for block in item.blocks if block.id in borrowed)
 
     def close(self) -> None:
         self.connected = False
@@ -251,4 +265,5 @@ class WorkerHandle:
         self.tasks = {}
         self.open_streams = {}
         self._lender = Lender()
+        self.computing.waiting.clear()
         self.downloads.waiting.clear()

@@ -153,6 +153,8 @@ class Run(NamedTuple):
     function: int | None
     # Whether the task may write to its arguments where they lie: not if it may have to run again.
     in_place: bool
+    # Whether its kernels may be queued behind those of another such task, whose fault would then cost it a rerun.
+    may_launch_ahead: bool
     module_facts: tuple[ModuleFact, ...]
     # What to do instead of only calling the function: a name in `Runner.actions`, and its details.
     action: tuple[Any, ...] | None
@@ -225,7 +227,8 @@ class Done(NamedTuple):
     usage: Usage
     # The arguments' blocks that the worker has borrowed. A `Release` follows for each.
     borrowed: list[BlockId]
-    # The last result's bytes are still on their way from the GPU: see `downloads`.
+    # Its kernels may still be running, and its last result's bytes on their way from the GPU: see `gpu_counts`.
+    is_computing: bool
     is_downloading: bool
     out_of_memory: bool
     outcomes: list[Outcome]

@@ -22,6 +22,7 @@ class StatusPage(ctypes.Structure):
         ("reports_top", ctypes.c_int64),
         ("reports_read", ctypes.c_int64),
         ("report_notices", ctypes.c_int64),
+        ("computed", ctypes.c_uint32),
         ("downloads", ctypes.c_uint32),
         ("holds_output", ctypes.c_bool),
     )
@@ -41,8 +42,9 @@ class StatusPage(ctypes.Structure):
     # By the caller: the bytes that it has read there, and the `NewReports` that it has had.
     reports_read: int
     report_notices: int
-    # By the worker's GPU: how many downloads have ended, of those that were still pending when their task was
-    # reported done. No thread of the worker takes part, so a later task that holds the GIL delays no result.
+    # By the worker's GPU, for tasks that were reported done ahead of it: how many have had their kernels end, and how
+    # many their downloads. No thread of the worker takes part, so a later task that holds the GIL delays no result.
+    computed: int
     downloads: int
     # By the caller: whether its streams are blocked, so that the worker's prints are to wait.
     holds_output: bool
@@ -57,4 +59,5 @@ class StatusPage(ctypes.Structure):
         return status_page
 
 
+COMPUTED_OFFSET: int = vars(StatusPage)["computed"].offset
 DOWNLOADS_OFFSET: int = vars(StatusPage)["downloads"].offset

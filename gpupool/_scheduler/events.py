@@ -81,6 +81,8 @@ class Died(NamedTuple):
     downloading: tuple[int, ...]
     # Whether it had begun any work for clients, which does not pass through the scheduler.
     served_clients: bool
+    # Of all those tasks, the ones that were allowed to overlap with others, and may have.
+    may_rerun: tuple[int, ...] = ()
 
 
 # Events: what the pool wants.
@@ -277,6 +279,12 @@ class Blame(NamedTuple):
     fault: Fault
 
 
+class Rerun(NamedTuple):
+    """This task was lost, and may be innocent. Run it again at no cost, and this time with no overlap."""
+
+    ticket: int
+
+
 class FailStreams(NamedTuple):
     """End the streams that were open in it."""
 
@@ -309,6 +317,6 @@ class GiveUp(NamedTuple):
 
 Instruction = (
     SignalStop | SendNoMore | ConfirmOverrun | InterruptCall | FailAsInterrupted | FailAsTimedOut | DiscardStack
-    | RetryIfAllowed | BackOff | AskToExit | SendSigterm | Kill | Requeue | Blame | FailStreams | CancelWaiting
-    | Launch | ReleaseDevice | AwaitRoom | GiveUp
+    | RetryIfAllowed | BackOff | AskToExit | SendSigterm | Kill | Requeue | Blame | Rerun | FailStreams
+    | CancelWaiting | Launch | ReleaseDevice | AwaitRoom | GiveUp
 )  # fmt: skip

@@ -129,6 +129,10 @@ class Scheduler:
         self._put_back([task])
         return True
 
+    def put_back(self, task: Schedulable) -> None:
+        """`task` was lost with its worker, and waits again at no cost."""
+        self._put_back([task])
+
     def _put_back(self, tasks: Iterable[Schedulable]) -> None:
         for task in tasks:
             if task.avoid_device is None and task.rank is None:

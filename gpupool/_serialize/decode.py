@@ -20,7 +20,8 @@ from gpupool._shm.lending import Bytes, bytes_at
 
 CPU = torch.device("cpu")
 # One buffer's bytes in this process: our own, on any device, or somebody's shared memory or file.
-Memory = torch.UntypedStorage | Bytes
+# Where they are all of one tensor, that may stand for them.
+Memory = torch.UntypedStorage | torch.Tensor | Bytes
 
 
 class LoadedTensors:
@@ -86,6 +87,23 @@ def own_memory(nbytes: int, device: torch.device = CPU) -> torch.UntypedStorage:
     return torch.UntypedStorage(nbytes, device=device)  # type: ignore[no-untyped-call]
 
 
+def memory_for(payload: Payload, index: int, device: torch.device) -> torch.UntypedStorage | torch.Tensor:
+    """New memory for one of its buffers. Making the tensor itself, where that is possible, takes half the time."""
+    _, _, specs, buffers = payload
+    nbytes = buffers[index].nbytes
+    if nbytes and len(specs) == len(buffers):
+        buffer, _, shape, strides, dtype, is_conj, is_neg = specs[index]
+        if buffer == index and dtype in DTYPES and not (is_conj or is_neg):
+            return torch.empty_strided(shape, strides, dtype=DTYPES[dtype], device=device)
+    return own_memory(nbytes, device)
+
+
+def copy_of_inline(payload: Payload, index: int, data: bytes) -> Memory:
+    memory = memory_for(payload, index, CPU)
+    ctypes.memmove(memory.data_ptr(), data, len(data))
+    return memory
+
+
 def own_copy(data: bytes) -> torch.UntypedStorage:
     storage = own_memory(len(data))
     ctypes.memmove(storage.data_ptr(), data, len(data))
@@ -142,6 +160,8 @@ def shared_tensor(tensor: torch.Tensor) -> torch.Tensor:
 def tensor_from(spec: Spec, memory: list[Memory]) -> torch.Tensor:
     buffer, offset, shape, strides, dtype, is_conj, is_neg = spec
     storage = memory[buffer]
+    if isinstance(storage, torch.Tensor):
+        return storage
     if isinstance(storage, np.ndarray):
         storage = memory[buffer] = torch.from_numpy(storage).untyped_storage()
     result = torch.empty(0, dtype=DTYPES[dtype], device=storage.device)
@@ -155,6 +175,7 @@ def array_from(spec: Spec, memory: list[Memory], dtype: np.dtype[Any], writable:
     data = memory[spec.buffer]
     if 0 in spec.shape or not dtype.itemsize:
         return np.empty(spec.shape, dtype)
+    assert not isinstance(data, torch.Tensor)
     if not isinstance(data, np.ndarray):
         data = memory[spec.buffer] = bytes_at(data.data_ptr(), data.nbytes(), data)
     if not writable:

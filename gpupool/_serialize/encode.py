@@ -26,6 +26,8 @@ _ONE_TENSOR = (TENSOR,)
 
 # Large spans, each with the block that it is to be copied to.
 BlockCopies = list[tuple[Span, Block]]
+# Gives the bytes of small spans.
+Read = Callable[[list[Span]], list[bytes]]
 
 
 def is_plain(value: object) -> bool:
@@ -148,10 +150,11 @@ def _write_all_but_flat(copies: BlockCopies) -> list[parallel_copy.Work]:
 def pack(
     value: Unpacked,
     arena: Arena,
-    read: Callable[[list[Span]], list[bytes]] = read_each,
+    read: Read = read_each,
     write: Callable[[BlockCopies], None] = write_each,
     by_reference: ByReference | None = ByReference.ALL,
     filled: Mapping[int, Block] = types.MappingProxyType({}),
+    smallest_block: int = LARGE,
 ) -> OutgoingPayload:
     """Copy the value's bytes as they are now: small spans into the payload, and large ones into blocks of `arena`.
 
@@ -172,7 +175,7 @@ def pack(
             referenced.append(span)
         else:
             nbytes += span.nbytes
-            (small if span.nbytes < LARGE else large).append(span)
+            (small if span.nbytes < smallest_block else large).append(span)
     if len(large) > 1:
         arena.require(sum(span.nbytes for span in large if span.address not in filled))
     blocks = [filled.get(span.address) or arena.allocate(span.nbytes) for span in large]

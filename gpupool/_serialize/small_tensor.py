@@ -14,8 +14,8 @@ from gpupool._serialize.decode import CPU
 from gpupool._serialize.layout import DTYPE_NAMES, DTYPES, LARGE
 from gpupool._shm import shared_ranges
 
-# From an address and a size.
-ReadGPU = Callable[[int, int], bytes]
+# From a tensor, its address and its size.
+ReadGPU = Callable[[torch.Tensor, int, int], bytes]
 
 
 def pack(data: Any, tensor: torch.Tensor, on_device: bool, read_gpu: ReadGPU | None = None) -> Payload | None:
@@ -31,7 +31,7 @@ def pack(data: Any, tensor: torch.Tensor, on_device: bool, read_gpu: ReadGPU | N
     if tensor.is_cpu:
         buffer = make(Inline, (nbytes, on_device, ctypes.string_at(address, nbytes)))
     elif read_gpu is not None:
-        buffer = make(Inline, (nbytes, True, read_gpu(address, nbytes)))
+        buffer = make(Inline, (nbytes, True, read_gpu(tensor, address, nbytes)))
     else:
         return None
     spec = make(Spec, (0, 0, tuple(tensor.shape), tensor.stride(), DTYPE_NAMES[tensor.dtype], False, False))
@@ -53,11 +53,16 @@ def allocate(payload: Payload, device: torch.device) -> tuple[Any, torch.Tensor]
     """The payload's value, and the tensor in it, which has yet to be filled."""
     _, data, (spec,), _ = payload
     tensor = torch.empty_strided(spec.shape, spec.strides, dtype=DTYPES[spec.dtype], device=device)
+    return value_with(data, tensor), tensor
+
+
+def value_with(data: Any, tensor: torch.Tensor) -> Any:
+    """From the `data` of a payload that has only this tensor."""
     if data is TENSOR:
-        return tensor, tensor
+        return tensor
     if len(data) == 1:
-        return (tensor,), tensor
-    return tuple([tensor if member is TENSOR else member for member in data]), tensor
+        return (tensor,)
+    return tuple([tensor if member is TENSOR else member for member in data])
 
 
 def load(payload: Payload, buffer: Inline) -> Any:

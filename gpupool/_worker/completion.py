@@ -10,14 +10,15 @@ from typing import Any
 from torch import Tensor
 
 from gpupool._code.worker.task_context import TaskContext
-from gpupool._device.transfers import WORTH_OVERLAPPING, Transfers
+from gpupool._device.transfers import Transfers
 from gpupool._errors import TransferError, is_out_of_memory, summarise
 from gpupool._protocol.messages import COMPUTE, DOWNLOAD, ContextLost, Notice, Outcome, Run
-from gpupool._protocol.payloads import PLAIN, Payload, make
+from gpupool._protocol.payloads import PLAIN, Payload, make, plain
 from gpupool._serialize.encode import ATOMS
 from gpupool._worker import tracebacks
 from gpupool._worker.inbox import Inbox
 from gpupool._worker.interrupts import Interrupts
+from gpupool._worker.launch_ahead import LaunchAhead
 from gpupool._worker.outbox import Outbox
 from gpupool._worker.timing import TaskTimer
 
@@ -45,6 +46,7 @@ class Completion:
         timer: TaskTimer,
         interrupts: Interrupts,
         context: TaskContext,
+        ahead: LaunchAhead,
     ) -> None:
         self._transfers = transfers
         self._device = transfers.device
@@ -53,6 +55,10 @@ class Completion:
         self._timer = timer
         self._interrupts = interrupts
         self._context = context
+        self._ahead = ahead
+        # Whether the task's `Done` is to go before its kernels have ended. The runner clears it.
+        self.is_early = False
+        self._early_reports = 0
         # True if any item of this task ran out of memory. The runner clears it.
         self.out_of_memory = False
         # Told of each item's exception before it is packed.
@@ -61,26 +67,57 @@ class Completion:
     def complete(self, run: Run, index: int, value: Any, error: BaseException | None) -> Outcome:
         """The item at `index` has returned `value`, or raised `error`."""
         timer = self._timer
+        transfers = self._transfers
+        ahead = self._ahead
         is_last = index == len(run.items) - 1
         if is_last and time.perf_counter() - timer.began > _TOO_SHORT_TO_SET_UP:
             self.take_back_process(run)
-        outcome = None
-        is_large = type(value) is Tensor and self._transfers.can_pack_behind_fence(value, WORTH_OVERLAPPING)
-        if is_large or self._device.is_copying:
-            outcome = self._work_while_waiting(run, index, is_last, value, error)
-            now = time.perf_counter()
-        else:
-            self.wait_for_kernels(error)
-            now = timer.lap(COMPUTE)
-        if is_last:
-            self._interrupts.stop_clock(now)
+        is_large = type(value) is Tensor and transfers.is_one_large_tensor(value)
+        # A chunk's last result joins the others, if they are all to be downloaded at once.
+        is_joined = not is_last or (transfers.has_unread and not is_large)
+        goes_on = is_joined and error is None and self._device.can_launch_ahead()
+        outcome: Outcome | None = None
+        try:
+            if goes_on and not (is_large or self._device.is_copying):
+                ahead.record_fence(is_timed=False)
+                timer.lap(COMPUTE)
+                return self._pack_behind_fence(value, is_last=False)
+            if run.action and ahead.fence and error is None and run.action[0] in ahead.actions_without_kernels:
+                self._report_early()
+                transfers.is_downloading = False
+                outcome = plain(None), None
+            elif is_large or self._device.is_copying or (run.may_launch_ahead and ahead.is_worth_it(run)):
+                outcome = self._work_while_waiting(run, index, value, error, is_large, goes_on)
+            else:
+                self._device.synchronize()
+                ahead.fence = None
+                timer.lap(COMPUTE)
+        except RuntimeError as fault:
+            raise self._lost(fault, error) from None
+        if is_last and not (self.is_early or goes_on):
+            self._interrupts.stop_clock(timer.lap_ended)
         if outcome is None:
             if error is None and type(value) in ATOMS:  # nothing to copy, and so nothing to time
-                self._transfers.download = None
+                transfers.is_downloading = False
                 return make(Payload, (PLAIN, value, (), ())), None
             outcome = self._pack_result(value, is_last) if error is None else self._pack_error(error)
-        timer.lap(DOWNLOAD if self._transfers.download is None else None)
+        timer.lap(None if transfers.is_downloading else DOWNLOAD)
         return outcome
+
+    def end_chunk(self) -> None:
+        """After its last item, or an interrupt."""
+        if not self.is_early:
+            self._ahead.wait()
+            self._interrupts.stop_clock(time.perf_counter())
+        self._transfers.end_chunk()
+        self._timer.lap(None)
+
+    def wait_for_early_task(self) -> None:
+        """Between tasks: if the last was reported early, until its kernels have ended."""
+        if self._ahead.fence is not None:
+            self._ahead.wait(since=self._timer.lap_ended)
+            self._timer.end_late()
+            self._interrupts.stop_clock(self._timer.lap_ended)
 
     def take_back_process(self, run: Run) -> None:
         """After user code that may have taken SIGINT for itself, or set a variable for CUDA."""
@@ -93,37 +130,67 @@ class Completion:
             self._outbox.put(Notice(run.ticket, name, text))
 
     def _work_while_waiting(
-        self, run: Run, index: int, is_last: bool, value: Any, error: BaseException | None
+        self, run: Run, index: int, value: Any, error: BaseException | None, is_large: bool, goes_on: bool
     ) -> Outcome | None:
-        """While the task's kernels run, queue the copies that follow them. Returns its outcome, if that is packed."""
+        """While the item's kernels run, queue the copies that follow them. Returns its outcome, if that is packed.
+
+        It then waits for the kernels, unless the chunk `goes_on` or the task is reported early.
+        """
         inbox = self._inbox
+        transfers = self._transfers
+        ahead = self._ahead
+        is_last = index == len(run.items) - 1
+        is_large = is_large and error is None
         outcome = None
-        can_pack = error is None and self._transfers.can_pack_behind_fence(value)
-        try:
-            fence = self._device.record_fence()
-            # Moving values is no running time, and the wait below may include this one's download.
-            with self._interrupts.off_the_clock(extra=value.nbytes / _SLOWEST_BUS if can_pack else 0.0):
-                inbox.read_ahead()
-                if can_pack:
-                    outcome = self._pack_result(value, is_last)
-                if not self._device.is_host:  # there the copies would hold up this result
-                    self._transfers.prefetch(inbox.upcoming(run, index, 2))
-            if outcome is not None and is_last and inbox.runs and run.action is None:
-                self._context.get_ready(inbox.runs[0].context)
-                self._timer.sample_memory(time.perf_counter(), is_last=False)
-            self._timer.lap_computing(until=fence.wait())
-        except RuntimeError as fault:
-            raise ContextLostError(fault, error) from None
+        ahead.record_fence(is_timed=True)
+        fenced_at = time.perf_counter()
+        # Moving values is no running time, and the wait below may include this one's download.
+        with self._interrupts.off_the_clock(extra=value.nbytes / _SLOWEST_BUS if is_large else 0.0):
+            inbox.read_ahead()
+            if is_large:
+                outcome = self._pack_behind_fence(value, is_last)
+        is_early = is_last and error is None and not transfers.has_unread and ahead.may_report_early(run, is_large)
+        if outcome is None and (goes_on or is_early):
+            outcome = self._pack_behind_fence(value, is_early)
+        if is_early and ahead.fence is not None:
+            self._report_early()
+        if not self._device.is_host:  # there the copies would hold up this result
+            with self._interrupts.off_the_clock(extra=0.0):
+                transfers.prefetch(inbox.upcoming(run, index, 2))
+        if outcome is not None and is_last and inbox.runs and run.action is None:
+            self._context.get_ready(inbox.runs[0].context)
+            self._timer.sample_memory(time.perf_counter(), is_last=False)
+        if self.is_early or goes_on:
+            self._timer.lap_computing(until=fenced_at)
+        else:
+            ahead.wait(since=fenced_at)
         if outcome is None:
             self._timer.lap(None)
         return outcome
+
+    def _report_early(self) -> None:
+        self._device.count_computed()
+        self._early_reports += 1
+        self.is_early = True
 
     def wait_for_kernels(self, error: BaseException | None) -> None:
         """`error` is what the task raised, for the report if its kernels turn out to have faulted."""
         try:
             self._device.synchronize()
         except RuntimeError as fault:
-            raise ContextLostError(fault, error) from None
+            raise self._lost(fault, error) from None
+
+    def _lost(self, fault: RuntimeError, error: BaseException | None) -> ContextLostError:
+        is_earlier_tasks = self._interrupts.status_page.computed < self._early_reports
+        return ContextLostError(fault, None if is_earlier_tasks else error)
+
+    def _pack_behind_fence(self, value: object, is_last: bool) -> Outcome:
+        try:
+            return self._transfers.pack_behind_fence(value, is_last, self._ahead.wait), None
+        except BaseException as error:
+            self.wait_for_kernels(error)
+            self._ahead.fence = None
+            return self._pack_error(error)
 
     def _pack_result(self, value: object, background: bool) -> Outcome:
         try:

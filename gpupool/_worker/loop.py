@@ -98,22 +98,29 @@ class Worker:
     def run(self, first_messages: list[Message]) -> None:
         self.runner.cpu_models.start()
         try:
-            self._inbox.others += first_messages
-            self._handle_messages()
-            while self._is_running:
-                if not self._inbox.runs:
-                    self._idle()
-                elif self.server is not None:
-                    self._serve_then_execute(self.server)
-                elif run := self._claim():
-                    self._execute(run)
-            for hook in self.at_exit:
-                hook()
-            self.runner.completion.wait_for_kernels(None)
-            self._send(None)
+            try:
+                self._run_until_stopped(first_messages)
+            except RuntimeError:  # any call of the driver may be the first to meet a fault of kernels left running
+                self.runner.completion.wait_for_kernels(None)
+                raise
         except ContextLostError as lost:
             self._send(lost.report)
             raise EOFError from None  # no exit handler can use the device now
+
+    def _run_until_stopped(self, first_messages: list[Message]) -> None:
+        self._inbox.others += first_messages
+        self._handle_messages()
+        while self._is_running:
+            if not self._inbox.runs:
+                self._idle()
+            elif self.server is not None:
+                self._serve_then_execute(self.server)
+            elif run := self._claim():
+                self._execute(run)
+        for hook in self.at_exit:
+            hook()
+        self.runner.completion.wait_for_kernels(None)
+        self._send(None)
 
     def _claim(self) -> Run | None:
         """The next task that is ours to run. Those before it have been taken back."""
@@ -133,10 +140,11 @@ class Worker:
     def _execute(self, run: Run) -> None:
         inbox = self._inbox
         transfers = self.transfers
+        runner = self.runner
+        if runner.ahead.fence is not None and not run.may_launch_ahead:  # the task that was to follow was taken back
+            runner.completion.wait_for_early_task()
         inbox.has_read_ahead = False
-        self._send(self.runner.run(run))
-        if transfers.download is not None:
-            transfers.download.wait()
+        self._send(runner.run(run))
         # Reading is needed to see two tasks ahead, and to have blocks back before more are made.
         if inbox.runs and not inbox.has_read_ahead and (len(inbox.runs) < 3 or transfers.lender.blocks):
             inbox.read(wait=False)
@@ -145,8 +153,10 @@ class Worker:
             transfers.tidy()
         if inbox.others:
             self._handle_messages()
-        if self.runner.timer.lap_ended > self._garbage.next_look:
+        if runner.timer.lap_ended > self._garbage.next_look:
             self._garbage.collect_if_grown()
+        if runner.ahead.fence is not None and (self.server is not None or not runner.ahead.may_overlap_next(run)):
+            runner.completion.wait_for_early_task()
 
     def _serve_then_execute(self, server: Server) -> None:
         status_page = self.interrupts.status_page
@@ -159,6 +169,7 @@ class Worker:
 
     def _idle(self) -> None:
         """Wait for messages, waking only to give back memory."""
+        self.runner.completion.wait_for_early_task()
         began = time.perf_counter()
         device = self.transfers.device
         if device.is_copying and (self.server is not None or not self._channel.wait(_LINGER_SECONDS)):
@@ -203,6 +214,7 @@ class Worker:
 
     def _handle_messages(self) -> None:
         while self._inbox.sort():
+            self.runner.completion.wait_for_early_task()
             message = self._inbox.others.popleft()
             self.handlers[type(message)](message)
         if self.definitions.has_abandoned:

@@ -28,6 +28,7 @@ from gpupool._worker.completion import Completion
 from gpupool._worker.cpu_models import CPUModelWatch
 from gpupool._worker.inbox import Inbox
 from gpupool._worker.interrupts import Interrupt, Interrupts
+from gpupool._worker.launch_ahead import LaunchAhead
 from gpupool._worker.loads import LoadClock
 from gpupool._worker.outbox import Outbox
 from gpupool._worker.output.labels import Labels
@@ -67,7 +68,8 @@ class Runner:
         self._pid = forks.pid
         self.context = TaskContext(Reloader(on_lost=definitions.unbind), is_remote)
         self.timer = TaskTimer(transfers.device, outbox)
-        self.completion = Completion(transfers, inbox, outbox, self.timer, interrupts, self.context)
+        self.ahead = LaunchAhead(transfers.device, inbox, self.timer, is_remote)
+        self.completion = Completion(transfers, inbox, outbox, self.timer, interrupts, self.context, self.ahead)
         self.completion.on_error = labels.on_error
         self._subprocesses = Subprocesses(self.timer)
         interrupts.on_interrupt = self._subprocesses.terminate
@@ -107,15 +109,16 @@ class Runner:
 
     def run(self, run: Run) -> Done:
         completion = self.completion
+        transfers = self._transfers
         definitions = self._definitions
         self._interrupts.begin(run.ticket, self.timer.begin(run))
         self.current = run
-        completion.out_of_memory = False
+        completion.out_of_memory = completion.is_early = False
         outcomes: list[Outcome] = []
         borrowed: list[BlockId] = []
         for index in range(len(run.items)):
             if index and self._interrupts.wanted:
-                self._transfers.drop_prefetched(run.items)
+                transfers.drop_prefetched(run.items)
                 break
             value, error = self._run_item(run, index, borrowed if run.in_place else None)
             self.context.leave()
@@ -123,13 +126,15 @@ class Runner:
                 error = GPUPoolError(WRITE_TO_READ_ONLY)
             outcomes.append(completion.complete(run, index, value, error))
             value = error = None
+            if transfers.has_unread:
+                transfers.device.protect_reads()
             if completion.out_of_memory:
-                self._transfers.make_room()
-        download = self._transfers.download
+                transfers.make_room()
+        if len(run.items) > 1:
+            completion.end_chunk()
+        is_downloading = transfers.is_downloading
         if self.after_task is not None:
             after_task, self.after_task = self.after_task, None
-            if download is not None:
-                download.wait()
             after_task(run, outcomes)
         self.current = None
         seconds, usage = self.timer.end(run.ticket, is_last=not self._inbox.runs)
@@ -143,19 +148,22 @@ class Runner:
             self.cpu_models.search()
         for draw in definitions.end_task(run):
             self._outbox.put(Notice(run.ticket, f"draw {draw.name}", draw.warning, if_repeated=draw.source))
-        is_downloading = download is not None
-        return make(Done, (run.ticket, seconds, usage, borrowed, is_downloading, completion.out_of_memory, outcomes))
+        flags = completion.is_early, is_downloading, completion.out_of_memory
+        return make(Done, (run.ticket, seconds, usage, borrowed, *flags, outcomes))
 
     def _run_item(self, run: Run, index: int, borrowed: list[BlockId] | None) -> tuple[Any, BaseException | None]:
         """Returns its value, or its error. The caller cuts a stack that it shows the user at this function's name."""
         interrupts = self._interrupts
         waiting = self._inbox.runs
         item = run.items[index]
+        has_more = index + 1 < len(run.items)
         try:
             try:
                 value = item.data
                 memory: list[Memory] = []
                 if item.buffers:
+                    if has_more:
+                        self._transfers.upload_chunk(run.items, index)
                     if item.encoding == TENSORS:
                         value, read_only = self._transfers.load_tensors(item, borrowed)
                         self._read_only = WriteDetector(read_only) if read_only else None
@@ -164,7 +172,7 @@ class Runner:
                         memory = self._transfers.fetch(item, borrowed)
                     if self._transfers.device.timeline is not None:
                         self.timer.lap(UPLOAD)
-                if index + 1 < len(run.items):
+                if has_more:
                     if run.items[index + 1].buffers:
                         self._prefetch(run.items[index + 1], run)
                 elif waiting and (ahead := waiting[0].items[0].buffers) and (ahead[0].nbytes >= LARGE or ahead[1:]):

@@ -25,9 +25,12 @@ class TaskTimer:
         self.lap_ended = 0.0
         self._last_ended = float("-inf")
         self._last_function: int | None = None
-        # The running task's seconds.
+        # The running task's seconds. A wait between tasks, for kernels that were reported early, counts for the next.
         self._computing = 0.0
+        self._waited = 0.0
         self._starved = 0.0
+        # How long tasks have lately taken: quick to believe a slow one.
+        self.recent_seconds = 0.0
         self._sampled_at = 0.0
         self._unreported_memory: int | None = None
 
@@ -36,7 +39,6 @@ class TaskTimer:
         now = self.lap_ended = self.began = time.perf_counter()
         gap = now - self._last_ended
         self._starved = gap if gap < _LONGEST_GAP_IN_A_JOB or self._goes_on_with_map(run) else 0.0
-        self._computing = 0.0
         self._last_function = run.function
         return now
 
@@ -59,7 +61,8 @@ class TaskTimer:
     def lap_computing(self, until: float) -> None:
         """The task's kernels ran until then, while this thread did other things."""
         start = self.lap_ended
-        self.lap_ended = min(until, time.perf_counter())
+        now = time.perf_counter()
+        self.lap_ended = now if until > now else until if until > start else start
         self._computing += self.lap_ended - start
         if self._device.timeline is not None:
             self._device.timeline.append((COMPUTE, start, self.lap_ended))
@@ -70,10 +73,19 @@ class TaskTimer:
         if is_last or now - self._sampled_at > _SECONDS_BETWEEN_SAMPLES:
             self.sample_memory(now, is_last)
         usage = self._computing, self._starved, self._unreported_memory
+        seconds = now - self.began + self._waited
         self._unreported_memory = None
+        self._computing = self._waited = 0.0
+        self.recent_seconds = seconds if 2 * seconds > self.recent_seconds else self.recent_seconds / 2
         if self._device.timeline:
             self._report(ticket, is_last=False)
-        return now - self.began, usage
+        return seconds, usage
+
+    def end_late(self) -> None:
+        """The task that was last reported has ended only now."""
+        now = self.lap_ended = time.perf_counter()
+        self._waited += now - max(self._last_ended, self.began)
+        self._last_ended = now
 
     def sample_memory(self, now: float, is_last: bool) -> None:
         may_have_changed = is_last and now - self.began > _TOO_SHORT_TO_RESERVE

@@ -140,7 +140,7 @@ class Job:
     def results(self, executor):
         """By one of the ways to run it."""
         steps, values = zip(*self.items, strict=True)
-        way = self.random.choice(["submit", 1, 1, 3, 5])
+        way = self.random.choice(["submit", 1, 1, 3, 5, 12])
         if way != "submit":
             return list(executor.map(run, steps, values, chunksize=way))
         return [future.result() for future in [executor.submit(run, *item) for item in self.items]]
@@ -157,10 +157,11 @@ def are_equal(got, expected):
     )
 
 
-def problems(executor, seed):
+def problems(executor, seed, retries=None):
     """What goes wrong in that seed's job: races, and items that differ from a plain loop's."""
     executor.submit(kernels.reseed, seed).result()
     job = Job(seed)
-    compared = zip(job.items, job.results(executor), job.expected(), strict=True)
+    view = executor.options(retries=retries) if retries else executor
+    compared = zip(job.items, job.results(view), job.expected(), strict=True)
     wrong = [f"a wrong result of {step}" for (step, _), got, expected in compared if not are_equal(got, expected)]
     return wrong + executor.take_races()

@@ -21,13 +21,15 @@ def fake():
         yield executor
 
 
+@pytest.mark.parametrize("retries", [0, 1])
 @pytest.mark.parametrize("seed", range(20))
-def test_a_random_job_gives_what_a_plain_loop_gives(fake, seed):
-    assert problems(fake, seed) == []
+def test_a_random_job_gives_what_a_plain_loop_gives(fake, seed, retries):
+    assert problems(fake, seed, retries) == []
 
 
 POOLS = {
-    "a driver before 12.5": {"without": ["cuCtxRecordEvent"]},
+    "a driver before 12.5": {"without": ["cuCtxRecordEvent", "cuCtxWaitEvent", "cuMemcpyBatchAsync_v2"]},
+    "a driver before 13": {"without": ["cuMemcpyBatchAsync_v2"], "retries": 1},
     "no memory can be pinned": {"can_pin": False},
     "little room to overlap": {"memory": 64 * LARGE},
     "two workers with retries": {"max_workers": 2, "retries": 1},
@@ -78,7 +80,7 @@ def test_a_kernel_that_hangs_after_its_task_has_returned_times_that_task_out(fak
     assert after.result().unique() == -1
 
 
-@pytest.mark.parametrize("call", ["cuCtxRecordEvent", "cuCtxSynchronize", "cuEventSynchronize", "cuStreamWaitEvent"])
+@pytest.mark.parametrize("call", ["cuCtxRecordEvent", "cuCtxSynchronize", "cuEventSynchronize", "cuCtxWaitEvent"])
 def test_the_jobs_notice_when_a_kind_of_wait_is_left_out(call):
     with FakeGPUPool(initializer=lambda: setattr(driver.load(), call, lambda *arguments: 0)) as executor:
         assert any(problems(executor, seed) for seed in range(20))

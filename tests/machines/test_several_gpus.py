@@ -56,10 +56,11 @@ def span_on(index, value, nbytes):
     return Span(tensor, tensor.data_ptr(), nbytes, True)
 
 
-@pytest.mark.parametrize("wait", ["synchronize", "record_fence"])
-def test_every_gpu_in_use_is_waited_for_and_no_other_is_touched(device, calls, wait):
-    getattr(device, wait)()
-    assert calls == ["choose 0", "wait for 1", "wait for 3", (wait,)]
+@pytest.mark.parametrize("call", [("synchronize",), ("record_fence", True)])
+def test_every_gpu_in_use_is_waited_for_and_no_other_is_touched(device, calls, call):
+    name, *arguments = call
+    getattr(device, name)(*arguments)
+    assert calls == ["choose 0", "wait for 1", "wait for 3", call]
 
 
 def test_memory_is_counted_on_them_all(device):

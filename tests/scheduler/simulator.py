@@ -1,6 +1,7 @@
 """The other driver of the scheduler and the lifecycles: pretend workers and a pretend clock.
 
     Send -> unclaimed --claim--> claimed --start--> running --finish--> unreported --report--> ended
+                                                    '--leave--> computing --count--'
 
 As with real tickets, the caller hears of none of this before `report`, and can take back only the unclaimed.
 The simulator keeps books of its own, from the manual's promises, and checks every instruction against them.
@@ -34,7 +35,9 @@ class Task(Schedulable):
         self.seconds, self.rank, self.opens_stream, self.hangs = seconds, rank, opens_stream, hangs
         self.number = self.ticket = self.starts = self.reruns = 0
         self.allowance = retries
-        self.is_expendable = False
+        self.is_expendable = self.must_run_alone = False
+        # Of its `reruns`, those that cost no retry.
+        self.free_reruns = 0
         # The tasks that must all have started before it can return, as the ranks of a process group must.
         self.peers = []
         self.failed_on = self.short_of_memory_on = self.outcome = None
@@ -48,7 +51,7 @@ class Worker:
     def __init__(self, rank, device):
         self.rank, self.device = rank, device
         self.unclaimed, self.unreported, self.downloading = [], [], []
-        self.claimed = self.running = None
+        self.claimed = self.running = self.computing = None
         self.ready = self.ending = self.stalled = False
         self.reported = self.streams = 0
         self.tickets = itertools.count(1)
@@ -79,7 +82,7 @@ class Worker:
 
     def held(self):
         """In the order sent."""
-        return [*self.unreported, *filter(None, [self.running, self.claimed]), *self.unclaimed]
+        return [*self.unreported, *filter(None, [self.computing, self.running, self.claimed]), *self.unclaimed]
 
     def activity(self):
         task = next((task for task in self.held() if task.ticket == self.started), None)
@@ -155,6 +158,17 @@ class Simulator:
             assert worker.signalled is task and worker.stalled
             assert task.outcome == (None if is_awaited else "interrupted")
 
+    def interrupt_kernels(self, worker):
+        """Of the task that is computing, behind which another has started."""
+        self._take_back(worker)
+        task = worker.computing
+        worker.die_by = min(worker.die_by, self.now + INTERRUPT_GRACE)
+        self._report(worker, ev.Interrupt(task.ticket, INTERRUPT_GRACE, is_awaited=True))
+        if worker.signalled is task:
+            worker.awaited = task
+        else:
+            assert task.outcome == "interrupted" and worker.signalled is worker.running
+
     def close_stream(self, worker):
         worker.streams -= 1
         self._carry_out(self.scheduler.stream_closed(worker.rank))
@@ -222,6 +236,16 @@ class Simulator:
     def finish(self, worker):
         worker.unreported.append(worker.running)
         worker.running, worker.since = None, math.inf
+
+    def leave_computing(self, worker):
+        worker.computing, worker.running = worker.running, None
+
+    def count(self, worker):
+        worker.unreported.append(worker.computing)
+        worker.computing = None
+
+    def may_overlap(self, task):
+        return self._may_retry(task) and self._limit(task) == math.inf and not (task.must_run_alone or task.ranks)
 
     def start_batch(self, worker):
         self._set_deadlines()
@@ -291,7 +315,7 @@ class Simulator:
         assert worker.killed
 
     def die(self, worker, final=False, loses_reports=False):
-        while worker.unreported and not loses_reports:
+        while worker.unreported and (worker.computing or not loses_reports):
             self.report(worker)
         if final:
             self._report(worker, ev.StartFailed("it raised", ""))
@@ -299,8 +323,11 @@ class Simulator:
         del self.workers[worker.rank]
         tasks = {task.ticket: task for task in worker.downloading + worker.held()}
         held, downloading = (tuple(task.ticket for task in some) for some in (worker.held(), worker.downloading))
-        event = ev.Died("died", held, worker.started, downloading, worker.served)
-        blamed = {}
+        overlapped = list(filter(self.may_overlap, worker.downloading + (worker.held() if worker.computing else [])))
+        event = ev.Died(
+            "died", held, worker.started, downloading, worker.served, tuple(one.ticket for one in overlapped)
+        )
+        blamed, spared = {}, set()
         if worker.was_sent_to_sleep and not final:
             self.asleep.add(worker.rank)
         if worker.is_retired:
@@ -312,6 +339,9 @@ class Simulator:
                 case ev.Blame(ticket, fault):
                     blamed[tasks[ticket]] = fault
                     self._fail_or_retry(worker, tasks[ticket], fault)
+                case ev.Rerun(ticket):
+                    spared.add(tasks[ticket])
+                    self._rerun(tasks[ticket])
                 case ev.FailStreams():
                     worker.streams = 0
                 case ev.CancelWaiting():
@@ -319,7 +349,11 @@ class Simulator:
                     self._cancel_waiting()
                 case _:
                     self._carry_out_for_rank(worker.rank, instruction)
-        assert blamed == self._cost_of_death(worker), "the wrong task is blamed, or with the wrong error"
+        cost = self._cost_of_death(worker)
+        assert spared == {task for task in overlapped if task in cost and self._may_be_innocent(worker, task)}
+        assert blamed == {task: cost[task] for task in cost.keys() - spared}, (
+            "the wrong task is blamed, or with the wrong error"
+        )
         assert not worker.streams and (worker.rank in self.out or not final)
 
     def next_step(self, worker):
@@ -332,6 +366,10 @@ class Simulator:
             return self.become_ready
         if worker.is_in_batch:
             return self.finish_batch
+        if worker.computing:
+            following = worker.claimed or next(iter(worker.unclaimed), None)
+            if worker.running or not (following and self.may_overlap(following)):
+                return self.count
         if task := worker.running:
             is_stuck = task.hangs is FOR_EVER or (task.hangs is UNTIL_SIGNALLED and worker.signalled is not task)
             waits_for_peers = any(not (peer.starts or peer.outcome) for peer in task.peers)
@@ -468,6 +506,13 @@ class Simulator:
             task.short_of_memory_on = worker.rank if self.oom_streaks[worker.rank] else None
         return again
 
+    def _rerun(self, task):
+        assert not task.free_reruns, "a task could be run again for ever"
+        task.must_run_alone = True
+        if task.outcome is None:
+            task.reruns, task.free_reruns = task.reruns + 1, 1
+            self.scheduler.put_back(task)
+
     def _fail_or_retry(self, worker, task, fault):
         if fault is Fault.INTERRUPTED:
             self._end(task, "interrupted")
@@ -544,6 +589,7 @@ class Simulator:
     def _carry_out_for_worker(self, worker, instruction, task):
         match instruction:
             case ev.SignalStop():
+                assert not worker.awaited or worker.awaited.outcome, "an interrupt is forgotten"
                 assert worker.signalled is not task, "a second signal would break into the task's clean-up"
                 worker.signalled, worker.overdue = task, None
             case ev.SendNoMore():
@@ -634,8 +680,8 @@ class Simulator:
 
     def _patience(self, worker):
         """How long it may stay suspended."""
-        if worker.running:
-            return self._limit(worker.running)
+        if task := worker.running or worker.computing:
+            return self._limit(task)
         return min([self.timeout, *map(self._limit, worker.held())])
 
     def _freeze_check(self, timeout):
@@ -644,7 +690,7 @@ class Simulator:
 
     def _expect_thaw(self, worker, extra):
         """One look finds it, and another finds that its time is up. Tasks that it has not claimed may be taken back."""
-        claimed = worker.running or worker.claimed
+        claimed = worker.running or worker.computing or worker.claimed
         limit = self._limit(claimed) if claimed else self.timeout
         worker.thaw_by = min(worker.thaw_by, self.now + limit + extra + 2 * self._freeze_check(limit))
 
@@ -661,7 +707,7 @@ class Simulator:
 
     def _cost_of_death(self, worker):
         cost = dict.fromkeys(worker.downloading, Fault.DOWNLOAD_LOST)
-        for task in filter(None, [*worker.unreported, worker.running, worker.signalled]):
+        for task in filter(None, [*worker.unreported, worker.computing, worker.running, worker.signalled]):
             if task is worker.awaited:
                 cost[task] = Fault.INTERRUPTED
             elif task is worker.overdue:
@@ -672,8 +718,17 @@ class Simulator:
                 cost[task] = Fault.FROZEN if worker.was_found_frozen else Fault.CRASHED
         return dict.fromkeys(cost, Fault.TERMINATED) if self.terminated else cost
 
+    def _may_be_innocent(self, worker, task):
+        if task is worker.signalled:
+            return False
+        if task in worker.downloading:
+            return True
+        if worker.lost_context:
+            return task is not worker.computing
+        return bool(worker.running or worker.signalled is worker.claimed is not None)
+
     def _may_retry(self, task):
-        return task.reruns < task.allowance and not self.terminated
+        return task.reruns - task.free_reruns < task.allowance and not self.terminated
 
     def _ends_by_shutdown(self, worker):
         return self.closing and worker.streams and worker.running.is_expendable

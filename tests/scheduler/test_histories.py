@@ -54,11 +54,29 @@ def disturb(rng, sim, worker):
         sim.die(worker, final=rng.random() < 0.1, loses_reports=rng.random() < 0.3)
 
 
+def launch_ahead(rng, sim, worker):
+    """The overlap is short, so the trouble that only it can have comes at once."""
+    sim.leave_computing(worker)
+    while (step := sim.next_step(worker)) in (sim.claim, sim.start):
+        step(worker)
+    for _ in range(rng.randint(0, 2) if worker.running else 0):
+        if rng.random() < 0.5 and not worker.computing.outcome:
+            sim.interrupt_kernels(worker)
+        else:
+            sim.interrupt(worker, is_awaited=rng.random() < 0.5)
+    if rng.random() < 0.2:
+        rng.choice([sim.lose_context, sim.disconnect])(worker)
+
+
 def go_on(rng, sim, worker, scarcity):
     is_free = worker.ready and not (worker.ending or worker.running or worker.claimed or worker.is_in_batch)
+    is_free = is_free and not worker.computing
+    task = worker.running
     if worker.is_frozen() and not worker.killed:
         if rng.random() < 0.2:
             sim.resume(worker)
+    elif task and not (worker.computing or task.hangs or task.peers) and sim.may_overlap(task) and rng.random() < 0.8:
+        launch_ahead(rng, sim, worker)
     elif worker.unreported and rng.random() < 0.6:
         sim.report(worker, out_of_memory=rng.random() < scarcity, is_downloading=rng.random() < 0.3)
     elif worker.downloading and rng.random() < 0.3:

@@ -27,6 +27,7 @@ class Captures:
 
     def __init__(self, clear_error: Callable[[], object]) -> None:
         self._clear_error = clear_error
+        self.have_begun = False
         # By the `id` of the graph.
         self.unfinished: dict[int, _Capture] = {}
         # Torch's allocators may still point at them.
@@ -36,6 +37,7 @@ class Captures:
 
         @functools.wraps(begin)
         def capture_begin(graph: Any, pool: Any = None, *args: Any, **kwargs: Any) -> None:
+            self.have_begun = True
             pool = pool or torch.cuda.graph_pool_handle()  # only one that we name can be closed later
             capture = _Capture(graph, of_torch.current_stream(), pool)
             begin(graph, pool, *args, **kwargs)

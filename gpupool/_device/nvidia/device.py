@@ -1,25 +1,32 @@
 """A GPU with pinned shared memory, and copies that run beside its tasks."""
 
-import ctypes
+import functools
+import time
 import weakref
 
 import torch
 
-from gpupool._device.device import Event, Fence, Target
+from gpupool._device.device import WORTH_OVERLAPPING, Event, Fence, Target
 from gpupool._device.nvidia import driver
 from gpupool._device.nvidia.captures import Captures
-from gpupool._device.nvidia.copy_streams import CopyStreams
+from gpupool._device.nvidia.copy_streams import CopyStreams, FenceEvents
 from gpupool._device.nvidia.driver import check
 from gpupool._device.nvidia.pinning import PinnedSegments
+from gpupool._device.nvidia.small_copies import SmallCopies
 from gpupool._device.torch_gpu import TorchGPU
+from gpupool._internals import of_torch
 from gpupool._internals.of_torch import current_stream
 from gpupool._os.memory import Segment
+from gpupool._protocol.payloads import make
 from gpupool._protocol.status_page import StatusPage
 from gpupool._serialize import decode, encode
 from gpupool._serialize.encode import BlockCopies
 from gpupool._serialize.layout import Span
 
-_SCRATCH_BYTES = 4 << 20
+# Torch pins a few bytes of its own, as for `item()`.
+_PINNED_BY_TORCH = 64
+# Seconds. Asking how much is pinned costs as much as a small kernel.
+_TOO_SHORT_TO_PIN = 0.0001
 
 
 class _DeviceView:
@@ -27,6 +34,14 @@ class _DeviceView:
 
     def __init__(self, address: int, nbytes: int) -> None:
         self.__cuda_array_interface__ = {"data": (address, False), "shape": (nbytes,), "typestr": "|u1", "version": 2}
+
+
+def _write_from_host(copies: BlockCopies) -> BlockCopies:
+    """Make the copies of spans that lie on the host, and return the others."""
+    from_gpu = [copy for copy in copies if copy[0].on_gpu]
+    if len(from_gpu) < len(copies):
+        encode.write_each([(span, block) for span, block in copies if not span.on_gpu])
+    return from_gpu
 
 
 class NvidiaGPU(TorchGPU):
@@ -40,15 +55,15 @@ class NvidiaGPU(TorchGPU):
         self._captures = Captures(self._clear_error)
         self._pinned = pinned
         self._streams = CopyStreams(status_page)
-        self._current_stream_done = Event(lambda: check(self._driver.cuStreamSynchronize(current_stream())))
-        # Where small results arrive.
-        try:
-            self._scratch = torch.empty(_SCRATCH_BYTES, dtype=torch.uint8, device="cpu", pin_memory=True)
-        except RuntimeError:  # no memory can be pinned
-            self._scratch = torch.empty(_SCRATCH_BYTES, dtype=torch.uint8, device="cpu")
-        self._scratch_address = self._scratch.data_ptr()
-        self._scratch_bytes = (ctypes.c_char * _SCRATCH_BYTES).from_address(self._scratch_address)
-        self.read_small = self._read_small
+        self._waited_by_host = Event(lambda: check(self._driver.cuStreamSynchronize(current_stream())))
+        self._waited_by_gpu = Event(lambda: self._streams.go_on_after_stream(current_stream()))
+        self._small = SmallCopies(self._streams, self._captures, self.torch_device)
+        self.read_small = self._small.read_one
+        self.read_small_later = self._small.read_one_later
+        # Whether the user's code has no pinned memory, and when that was last asked.
+        self._has_no_pinned = True
+        self._asked_at = 0.0
+        self._most_pinned = of_torch.pinned_bytes() + _PINNED_BY_TORCH
         # A mapped segment stays pinned until the caller has forgotten it and no tensor here lies in it.
         self._mapped: dict[Segment, weakref.WeakSet[_DeviceView]] = {}
         self._forgotten: set[Segment] = set()
@@ -62,87 +77,86 @@ class NvidiaGPU(TorchGPU):
         if background:
             assert isinstance(source, int)
             self.is_copying = True
-            return self._streams.upload((target.data_ptr(), source, nbytes), target, owner, self.timeline)
+            return self._streams.upload((target.data_ptr(), source, nbytes), (target, owner), self.timeline)
         if nbytes and (code := self._driver.cuMemcpyHtoDAsync_v2(target.data_ptr(), source, nbytes, current_stream())):
             check(code)
-        return self._current_stream_done
+        if owner is not None:
+            self._streams.hold(owner)
+        # A long wait is the host's, so that the time is not taken for the task's.
+        is_long = self.timeline is not None or (nbytes >= WORTH_OVERLAPPING and not self._streams.is_fenced)
+        return self._waited_by_host if is_long else self._waited_by_gpu
 
-    def download(self, copies: BlockCopies, background: bool = False) -> Event | None:
-        from_gpu = [(span, block) for span, block in copies if span.on_gpu]
-        if len(from_gpu) < len(copies):
-            encode.write_each([(span, block) for span, block in copies if not span.on_gpu])
-        if not from_gpu:
-            return None
-        are_pinned = [self.pin(block.segment) for _, block in from_gpu]
-        if background and all(are_pinned) and (staged := self._download_in_background(from_gpu)):
-            return staged
-        self._streams.download([(block.address, span.address, span.nbytes) for span, block in from_gpu])
-        return None
+    def upload_many(self, targets: list[Target], pieces: list[bytes]) -> None:
+        self._own_allocations += len(targets) + 1
+        self._small.upload(targets, pieces)
 
-    def _download_in_background(self, copies: BlockCopies) -> Event | None:
+    def download(self, copies: BlockCopies, is_fenced: bool = False) -> None:
+        if from_gpu := _write_from_host(copies):
+            for _, block in from_gpu:
+                self.pin(block.segment)
+            self._streams.download_in_line([(block.address, span.address, span.nbytes) for span, block in from_gpu])
+            if not is_fenced:
+                self._streams.wait_for_downloads()
+
+    def download_in_background(self, copies: BlockCopies) -> bool:
         """The next task may overwrite the originals, on any stream, so they are first copied on the device."""
-        if not self._streams.can_count_downloads:
-            return None
+        from_gpu = [(span, block) for span, block in copies if span.on_gpu]
+        if not (from_gpu and self._streams.can_count and all(self.pin(block.segment) for _, block in from_gpu)):
+            return False
         try:
-            staging = [decode.own_memory(span.nbytes, self.torch_device) for span, _ in copies]
+            staging = [decode.own_memory(span.nbytes, self.torch_device) for span, _ in from_gpu]
         except torch.OutOfMemoryError:
-            return None
+            return False
+        _write_from_host(copies)
         to_staging = []
         to_host = []
-        for storage, (span, block) in zip(staging, copies, strict=True):
+        for storage, (span, block) in zip(staging, from_gpu, strict=True):
             to_staging.append((storage.data_ptr(), span.address, span.nbytes))
             to_host.append((block.address, storage.data_ptr(), span.nbytes))
-        blocks = [block for _, block in copies]
+        blocks = [block for _, block in from_gpu]
         self.is_copying = True
-        return self._streams.stage_and_download(to_staging, copies, to_host, (staging, blocks), self.timeline)
-
-    def _read_small(self, address: int, nbytes: int) -> bytes:
-        """One call for the copy and the wait, which costs much less than two."""
-        if code := self._driver.cuMemcpyDtoH_v2(self._scratch_address, address, nbytes):
-            check(code)
-        return self._scratch_bytes[:nbytes]  # type: ignore[return-value]
+        self._streams.stage_and_download(to_staging, to_host, (staging, blocks), self.timeline)
+        return True
 
     def read(self, spans: list[Span]) -> list[bytes]:
-        """Many to one wait, through the scratch memory."""
-        stream = current_stream()
-        pieces: list[bytes] = []
-        # The pieces that are on their way: an index, and where in the scratch memory.
-        queued: list[tuple[int, int]] = []
-        used = 0
-        for index, span in enumerate(spans):
-            if not span.on_gpu or span.nbytes > _SCRATCH_BYTES:
-                pieces.append(span.read())
-                continue
-            if used + span.nbytes > _SCRATCH_BYTES:
-                self._collect(queued, spans, pieces, stream)
-                queued, used = [], 0
-            address = self._scratch_address + used
-            check(self._driver.cuMemcpyDtoHAsync_v2(address, span.address, span.nbytes, stream))
-            pieces.append(b"")
-            queued.append((index, address))
-            used += span.nbytes
-        if queued:
-            self._collect(queued, spans, pieces, stream)
-        return pieces
+        return self._small.read(spans)
 
-    def _collect(self, queued: list[tuple[int, int]], spans: list[Span], pieces: list[bytes], stream: int) -> None:
-        check(self._driver.cuStreamSynchronize(stream))
-        for index, address in queued:
-            pieces[index] = ctypes.string_at(address, spans[index].nbytes)
+    # Launching ahead.
+
+    def can_launch_ahead(self) -> bool:
+        """Not while there is memory that queued work could be using just as the next task's host code writes to it."""
+        now = time.perf_counter()
+        if now - self._asked_at > _TOO_SHORT_TO_PIN:
+            self._has_no_pinned = of_torch.pinned_bytes() < self._most_pinned
+        self._asked_at = now
+        streams = self._streams
+        is_safe = self._has_no_pinned and not self._mapped
+        return is_safe and streams.can_order_all_streams and streams.can_count and self.timeline is None
+
+    def count_computed(self) -> None:
+        self._streams.count_computed()
+
+    def read_later(self, spans: list[Span]) -> list[bytes]:
+        return self._small.read_later(spans)
+
+    def protect_reads(self) -> None:
+        self._small.protect_reads()
+
+    def finish_reads(self) -> None:
+        self._small.finish_reads()
 
     # Waiting.
 
-    def record_fence(self) -> Fence:
+    def record_fence(self, is_timed: bool) -> Fence:
         if self._captures.unfinished:
             self._captures.abandon()
         self._clear_error()
-        self._streams.record_fence()
-        return Fence(self._wait_for_fence)
+        return make(Fence, (functools.partial(self._wait_for_fence, self._streams.record_fence(is_timed)),))
 
-    def _wait_for_fence(self) -> float:
-        kernels_ended = self._streams.wait_for_fence(self.timeline)
-        self.is_copying = self._streams.are_busy
-        return kernels_ended
+    def _wait_for_fence(self, fence: FenceEvents) -> float:
+        kernel_seconds = self._streams.wait_for_fence(fence, self.timeline)
+        self.is_copying = self.is_copying and self._streams.are_busy
+        return kernel_seconds
 
     def synchronize(self) -> None:
         if self._captures.unfinished:
@@ -150,7 +164,7 @@ class NvidiaGPU(TorchGPU):
         self._clear_error()
         if code := self._driver.cuCtxSynchronize():
             check(code)
-        if self.is_copying:
+        if self._streams.is_active:
             self.is_copying = False
             self._streams.release_all(self.timeline)
 

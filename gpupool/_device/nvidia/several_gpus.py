@@ -30,18 +30,33 @@ class SeveralGPUs(NvidiaGPU):
         torch.cuda.set_device(0)
         return super().upload(target, source, nbytes, owner, background)
 
-    def download(self, copies: BlockCopies, background: bool = False) -> Event | None:
+    def upload_many(self, targets: list[Target], pieces: list[bytes]) -> None:
+        torch.cuda.set_device(0)
+        super().upload_many(targets, pieces)
+
+    def download(self, copies: BlockCopies, is_fenced: bool = False) -> None:
+        super().download(self._download_from_others(copies), is_fenced)
+
+    def download_in_background(self, copies: BlockCopies) -> bool:
+        torch.cuda.set_device(0)
+        return not any(_is_on_another_gpu(span) for span, _ in copies) and super().download_in_background(copies)
+
+    def _download_from_others(self, copies: BlockCopies) -> BlockCopies:
+        """Returns the rest."""
         encode.write_each([(span, block) for span, block in copies if _is_on_another_gpu(span)])
         torch.cuda.set_device(0)
-        return super().download([(span, block) for span, block in copies if not _is_on_another_gpu(span)], background)
+        return [(span, block) for span, block in copies if not _is_on_another_gpu(span)]
 
     def read(self, spans: list[Span]) -> list[bytes]:
         torch.cuda.set_device(0)
         return encode.read_each(spans) if any(map(_is_on_another_gpu, spans)) else super().read(spans)
 
-    def record_fence(self) -> Fence:
+    def can_launch_ahead(self) -> bool:
+        return False
+
+    def record_fence(self, is_timed: bool) -> Fence:
         self._finish_others()
-        return super().record_fence()
+        return super().record_fence(is_timed)
 
     def synchronize(self) -> None:
         self._finish_others()

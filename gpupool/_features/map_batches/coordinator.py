@@ -229,7 +229,9 @@ class Coordinator(Hooks):
                     _, id = heapq.heappop(lane.ready)
                     then = partial(self._on_ran, lane, id, len(lane.batches[id]))
                     call = self._calls.gpu.call
-                    lane.send(call, (actions.RUN, call.origin.name, id), then)
+                    task = lane.send(call, (actions.RUN, call.origin.name, id), then)
+                    # After a loss that had no sure owner, the next one must.
+                    task.must_run_alone = bool(self._fruitless_losses)
         self._counters.tasks_at_last_event = sum(one.tasks for one in self._supervisor.counters)
 
     def _feed(self) -> None:

@@ -5,7 +5,7 @@ from concurrent.futures import CancelledError
 from typing import Any, Protocol
 
 from gpupool._code.caller.encoder import Call
-from gpupool._features.map_batches import CLOSE
+from gpupool._features.map_batches import CLOSE, FEED, RUN
 from gpupool._features.map_batches.pieces import Piece
 from gpupool._ids import new_id
 from gpupool._pool.dispatcher import Dispatcher
@@ -20,6 +20,9 @@ class _LaneTask(Task):
     __slots__ = ()
     is_worth_busy_waiting = False  # other work is always under way
     failure_may_wait = False  # a lost lane's work is sent again at once, but for the batch that is to blame
+
+    def may_run_again(self) -> bool:
+        return self.action is not None and self.action[0] in (FEED, RUN)
 
 
 class Owner(Protocol):

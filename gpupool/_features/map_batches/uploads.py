@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from gpupool._device.device import Event
-from gpupool._device.transfers import WORTH_OVERLAPPING, Transfers
+from gpupool._device.device import WORTH_OVERLAPPING, Event
+from gpupool._device.transfers import Transfers
 from gpupool._os.memory import Segment
 from gpupool._serialize import decode
 from gpupool._serialize.decode import Memory
@@ -34,7 +34,7 @@ class Uploads:
         self._last_used: dict[Segment, float] = {}
 
     def open(self, batch: Sealed, following: Sealed | None) -> Any:
-        """The batch's value, on the device. No kernel may be running."""
+        """The batch's value, on the device. No kernel may have been launched since the last fence or wait."""
         if self._device.is_host:
             return batch.open()
         upload, self._ahead = self._ahead, None

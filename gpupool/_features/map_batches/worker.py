@@ -81,7 +81,12 @@ class _Lane:
             arguments = [self._uploads.open(batch.value, self._next_batch())]
         worker.interrupts.start_clock(worker.runner.timer.lap(UPLOAD))
         output = outputs.take_apart(function(arguments.pop()), len(batch.positions), name)
-        worker.transfers.device.synchronize()
+        run = worker.runner.current
+        assert run is not None
+        if batch.items is None and worker.runner.ahead.may_report_early(run, has_large_result=False):
+            worker.runner.ahead.wait()  # for the batch before, whose kernels' time stands for this one's
+        else:
+            worker.transfers.device.synchronize()
         return output
 
     def _next_batch(self) -> Sealed | None:
@@ -211,4 +216,5 @@ def install(worker: Worker) -> None:
         actions.PREPARE: prepare,
         actions.POSTPROCESS: lambda cpu_stages: functools.partial(stages.postprocess, cpu_stages),
     }
+    worker.runner.ahead.actions_without_kernels.add(actions.FEED)
     worker.at_exit.append(lanes.close_all)

@@ -4,7 +4,7 @@ import collections
 import pickle
 from collections.abc import Callable
 
-from gpupool._protocol.downloads import PendingDownloads
+from gpupool._protocol.gpu_counts import AwaitingCount
 from gpupool._protocol.messages import Attach, Done, Failed, Forget
 from gpupool._protocol.payloads import BlockId
 from gpupool._protocol.status_page import StatusPage
@@ -21,7 +21,7 @@ class Outbound:
         self.results = Borrower(wake)
         # In order. A result that is still downloading holds up those behind it.
         self.waiting: collections.deque[Message] = collections.deque()
-        self.downloads: PendingDownloads[Done] = PendingDownloads(status_page)
+        self.downloads: AwaitingCount[Done] = AwaitingCount.of_downloads(status_page)
 
     def take(self, has_ended: bool) -> tuple[bytes, list[Bytes]]:
         """The messages that can go, pickled unless there are none, and their buffers."""

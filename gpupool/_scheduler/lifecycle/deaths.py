@@ -52,6 +52,17 @@ def _fault(life: Life, ticket: int, event: ev.Died) -> Fault:
     return Fault.FROZEN if life.is_frozen else Fault.CRASHED
 
 
+def _culprit(life: Life, started: list[int]) -> int | None:
+    """Of tasks whose kernels were queued behind one another's, the one that the death is surely due to."""
+    if life.stopping in started and not isinstance(life.fatal_error, ev.ContextLost):
+        return life.stopping
+    # The GPU has counted all before the first, and runs nothing of a later one until it has counted that.
+    if started and (len(started) == 1 or isinstance(life.fatal_error, ev.ContextLost)):
+        return started[0]
+    # The last may have crashed the process, or the first one's fault have aborted it.
+    return None
+
+
 def blame(life: Life, event: ev.Died) -> Instructions:
     if life.slot.state is STARTING:
         life.failed_starts += 1
@@ -62,9 +73,11 @@ def blame(life: Life, event: ev.Died) -> Instructions:
     started = _started(life, event)
     unstarted = tuple(ticket for ticket in event.unfinished if ticket not in started)
     instructions: Instructions = [ev.Requeue(unstarted)]
-    for ticket in [*event.downloading, *started]:
-        instructions.append(ev.Blame(ticket, _fault(life, ticket, event)))
+    lost = [*event.downloading, *started]
+    spared = set() if life.is_terminated else set(event.may_rerun) - {_culprit(life, started), life.stopping}
+    instructions += [ev.Blame(ticket, _fault(life, ticket, event)) for ticket in lost if ticket not in spared]
     instructions.append(ev.FailStreams())
+    instructions += [ev.Rerun(ticket) for ticket in lost if ticket in spared]
     if life.is_terminated:
         instructions.append(ev.CancelWaiting())
     if not life.slot.is_retired:  # or workers that each run one task would never back off

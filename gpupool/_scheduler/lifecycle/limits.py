@@ -121,9 +121,10 @@ def _stop(life: Life, ticket: int, grace: float) -> Instructions:
     life.kill_after(grace)
     if life.stopping == ticket:
         return [ev.SendNoMore()]
+    owed: Instructions = [ev.FailAsInterrupted(life.stopping)] if life.owes_interrupt else []
     life.stopping = ticket
     life.is_overdue = life.owes_interrupt = False
-    return [ev.SignalStop(ticket), ev.SendNoMore()]
+    return [*owed, ev.SignalStop(ticket), ev.SendNoMore()]
 
 
 def stop_overdue(life: Life, event: ev.Overran) -> Instructions:
@@ -131,6 +132,17 @@ def stop_overdue(life: Life, event: ev.Overran) -> Instructions:
     instructions = _stop(life, event.ticket, OVERDUE_GRACE)
     life.is_overdue = True
     return instructions
+
+
+def is_before_stopping(life: Life, event: ev.Interrupt) -> bool:
+    """Only its kernels are left, and the task that was launched behind them has been told to stop."""
+    return event.ticket < life.stopping
+
+
+def fail_at_once(life: Life, event: ev.Interrupt) -> Instructions:
+    """The later task cannot stop before these kernels have ended, so one deadline serves both."""
+    life.kill_after(event.grace)
+    return [ev.FailAsInterrupted(event.ticket)]
 
 
 def is_awaited(life: Life, event: ev.Interrupt) -> bool:

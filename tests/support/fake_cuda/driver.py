@@ -1,5 +1,6 @@
 """The functions of `libcuda` that gpupool calls, with no more order than NVIDIA's manual promises."""
 
+import collections
 import ctypes
 import functools
 import itertools
@@ -39,11 +40,13 @@ class Library:
             if name.startswith("cu") and name not in without:
                 setattr(self, name, functools.partial(_call, driver, name))
         self.cuGetErrorString = driver.cuGetErrorString
+        self.calls = driver.calls
 
 
 def _call(driver, name, *arguments):
     if name not in _SIGNATURES and any(isinstance(one, int) and one >> 31 for one in arguments):
         raise TypeError(f"{name} has no signature, so ctypes would cut its handles to 32 bits")
+    driver.calls[name] += 1
     try:
         driver.queues.check()
         return getattr(driver, name)(*arguments) or 0
@@ -62,6 +65,7 @@ class Driver:
         self._context = next(self._handles)
         self._streams = queues.streams
         self._events = {}
+        self.calls = collections.Counter()
 
     def cuGetErrorString(self, code, text):
         text._obj.value = (self.queues.fault if code == _FAULTED else _TEXTS.get(code, f"error {code}")).encode()
@@ -82,6 +86,10 @@ class Driver:
         self._events[event].works = self.queues.everything()
         return self.cuCtxSetCurrent(context)
 
+    def cuCtxWaitEvent(self, context, event):
+        self.queues.order_all_after(self._events[event].works)
+        return self.cuCtxSetCurrent(context)
+
     # Streams.
 
     def new_stream(self, is_blocking=False):
@@ -95,9 +103,6 @@ class Driver:
 
     def cuStreamSynchronize(self, stream):
         self.queues.wait(self.queues.all_before(self._streams[stream]))
-
-    def cuStreamWaitEvent(self, stream, event, flags):
-        self.queues.add("a wait", self._streams[stream], after=self._events[event].works)
 
     def cuStreamWriteValue32_v2(self, stream, address, value, flags):
         if not (self._memory.pinned.find(address, 4) or self._memory.is_on_gpu(address, 4)):
@@ -118,9 +123,6 @@ class Driver:
 
     def cuEventRecord(self, event, stream):
         self._events[event].works = [self.queues.add("an event", self._streams[stream])]
-
-    def cuEventQuery(self, event):
-        return 0 if self.queues.query(self._events[event].works) else _NOT_READY
 
     def cuEventSynchronize(self, event):
         self.queues.wait(self._events[event].works)
@@ -162,6 +164,15 @@ class Driver:
         work = self._copy("a download", target, source, nbytes, stream)
         if not self._memory.pinned.find(target, nbytes):
             self.queues.wait([work])
+
+    def cuMemcpyBatchAsync_v2(self, targets, sources, sizes, count, attributes, starts, attribute_count, stream):
+        if not stream:
+            return _INVALID_VALUE
+        columns = [(ctypes.c_size_t * count).from_address(address) for address in (targets, sources, sizes)]
+        for target, source, nbytes in zip(*columns, strict=True):
+            copy = self.cuMemcpyDtoDAsync_v2 if self._memory.is_on_gpu(target, nbytes) else self.cuMemcpyDtoHAsync_v2
+            if code := copy(target, source, nbytes, stream):
+                return code
 
     def cuMemcpyDtoH_v2(self, target, source, nbytes):
         return self.cuMemcpyDtoHAsync_v2(target, source, nbytes, 0) or self.cuStreamSynchronize(0)

@@ -71,6 +71,7 @@ class Memory:
         # Any thread may add to it at any moment.
         self._just_freed = collections.deque()
         self._allocated = self._reserved = self._allocations = 0
+        self.pinned_by_torch = 0
 
     def is_on_gpu(self, address, nbytes=1):
         if self.blocks.find(address, nbytes):
@@ -144,6 +145,7 @@ class Memory:
     def allocate_pinned(self, nbytes):
         """It is never used again, so it needs none of the events by which torch knows when it could be."""
         block = _Block(nbytes, None)
+        self.pinned_by_torch += nbytes
         ctypes.memset(block.address, _POISON, nbytes)
         self.pinned.add(block.address, nbytes, block)
         return storage_at(block.address, nbytes)

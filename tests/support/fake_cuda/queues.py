@@ -70,6 +70,8 @@ class Queues:
         self.default = Stream(0)
         self.streams = {0: self.default}
         self.fault = None
+        # What all work that is added from now on comes after.
+        self._barriers = []
         # The clock of what the host knows to have ended, and the work with accesses that lies beyond it.
         self._seen = {}
         self._unseen = []
@@ -95,7 +97,7 @@ class Queues:
     def add(self, name, stream, run=None, accesses=(), after=(), may_start=lambda: True):
         with self.lock:
             self.check()
-            work = Work(name, stream, run, accesses, [*after, *self.all_before(stream)], may_start)
+            work = Work(name, stream, run, accesses, [*after, *self._barriers, *self.all_before(stream)], may_start)
             for other in self.unseen_using(accesses):
                 if not other.is_within(work.clock):
                     self.on_race(f"nothing orders {name} after {other.name}, and they use the same bytes")
@@ -114,6 +116,13 @@ class Queues:
         else:
             streams = [stream, self.default] if stream.is_blocking else [stream]
         return [one.last for one in streams if one.last]
+
+    def order_all_after(self, works):
+        with self.lock:
+            self._barriers = [
+                *works,
+                *[old for old in self._barriers if not any(old.is_within(new.clock) for new in works)],
+            ]
 
     def everything(self):
         return [stream.last for stream in self.streams.values() if stream.last]

@@ -90,6 +90,7 @@ def install(driver, tensors):
         synchronize=as_runtime_error()(lambda device=None: queues.wait(queues.everything())),
         empty_cache=as_runtime_error()(memory.empty_cache),
         memory_stats_as_nested_dict=lambda device=None: memory.figures(),
+        host_memory_stats_as_nested_dict=lambda: {"allocated_bytes": {"current": memory.pinned_by_torch}},
         mem_get_info=free_and_total,
     )
     _install_storages(tensors)
@@ -109,5 +110,9 @@ def _install_storages(tensors):
         real = base.device.__get__(storage)
         return CUDA if real.type == "cpu" and tensors.memory.is_on_gpu(storage.data_ptr()) else real
 
+    def resizable(storage):
+        return base.resizable(storage) or bool(tensors.memory.blocks.find(storage.data_ptr()))
+
+    torch.UntypedStorage.resizable = resizable
     torch.UntypedStorage.__new__ = staticmethod(new)
     torch.UntypedStorage.device = property(device)

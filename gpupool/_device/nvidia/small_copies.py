@@ -1,0 +1,130 @@
+"""Buffers that travel inside messages. Each costs more in calls than in bytes, so many are copied at once."""
+
+import ctypes
+import itertools
+import pickle
+from typing import cast
+
+import torch
+
+from gpupool._device.device import Target
+from gpupool._device.nvidia import driver
+from gpupool._device.nvidia.captures import Captures
+from gpupool._device.nvidia.copy_streams import Copy, CopyStreams
+from gpupool._device.nvidia.driver import check
+from gpupool._internals import of_torch
+from gpupool._serialize import decode
+from gpupool._serialize.layout import Span
+
+_SCRATCH_BYTES = 4 << 20
+
+
+class _Scratch:
+    """Memory of the host where small results arrive."""
+
+    def __init__(self) -> None:
+        try:
+            self._tensor = torch.empty(_SCRATCH_BYTES, dtype=torch.uint8, device="cpu", pin_memory=True)
+        except RuntimeError:  # no memory can be pinned
+            self._tensor = torch.empty(_SCRATCH_BYTES, dtype=torch.uint8, device="cpu")
+        self.address = self._tensor.data_ptr()
+        self.view = memoryview((ctypes.c_char * _SCRATCH_BYTES).from_address(self.address)).toreadonly()
+
+
+class SmallCopies:
+    """`Device` says what each method promises."""
+
+    def __init__(self, streams: CopyStreams, captures: Captures, device: torch.device) -> None:
+        self._driver = driver.load()
+        self._streams = streams
+        self._captures = captures
+        self._device = device
+        self._scratch = _Scratch()
+        # For `read_later`: its memory and how much is taken, and the copies that have yet to be queued.
+        self._later = _Scratch()
+        self._promised_bytes = 0
+        self._promised: list[Copy] = []
+        # The sources of those: the ones that no later code can reach, and the ones that have not been looked at.
+        self._private: list[torch.UntypedStorage] = []
+        self._unchecked: list[torch.UntypedStorage] = []
+
+    def upload(self, targets: list[Target], pieces: list[bytes]) -> None:
+        data = b"".join(pieces)
+        joined = decode.own_memory(len(data), self._device)
+        check(self._driver.cuMemcpyHtoDAsync_v2(joined.data_ptr(), data, len(data), of_torch.current_stream()))
+        sizes = list(map(len, pieces))
+        sources = itertools.accumulate(sizes, initial=joined.data_ptr())
+        addresses = [target.data_ptr() for target in targets]
+        self._streams.scatter_in_line(list(zip(addresses, sources, sizes, strict=False)))
+
+    def read_one(self, tensor: torch.Tensor, address: int, nbytes: int) -> bytes:
+        """One call for the copy and the wait, which costs much less than two."""
+        if code := self._driver.cuMemcpyDtoH_v2(self._scratch.address, address, nbytes):
+            check(code)
+        return self._scratch.view[:nbytes].tobytes()
+
+    def read(self, spans: list[Span]) -> list[bytes]:
+        pieces: list[bytes] = []
+        # The copies for one wait, and the index of each one's piece.
+        copies: dict[int, Copy] = {}
+        used = 0
+        for index, span in enumerate(spans):
+            if not span.on_gpu or span.nbytes > _SCRATCH_BYTES:
+                pieces.append(span.read())
+                continue
+            if used + span.nbytes > _SCRATCH_BYTES:
+                self._collect(copies, pieces)
+                used = 0
+            pieces.append(b"")
+            copies[index] = self._scratch.address + used, span.address, span.nbytes
+            used += span.nbytes
+        if copies:
+            self._collect(copies, pieces)
+        return pieces
+
+    def _collect(self, copies: dict[int, Copy], pieces: list[bytes]) -> None:
+        self._streams.download_in_line(list(copies.values()))
+        self._streams.wait_for_downloads()
+        view, start = self._scratch.view, self._scratch.address
+        for index, (address, _, nbytes) in copies.items():
+            pieces[index] = view[address - start : address - start + nbytes].tobytes()
+        copies.clear()
+
+    def read_later(self, spans: list[Span]) -> list[bytes]:
+        self._streams.go_on_after_stream(of_torch.current_stream())  # a kernel may be closing a span's gaps
+        with of_torch.ignoring_subclasses():
+            return [
+                self.read_one_later(cast(torch.Tensor, span.owner), span.address, span.nbytes) if span.nbytes else b""
+                for span in spans
+            ]
+
+    def read_one_later(self, tensor: torch.Tensor, address: int, nbytes: int) -> bytes:
+        start = self._promised_bytes
+        end = start + nbytes
+        if end > _SCRATCH_BYTES:
+            return self.read([Span(tensor, address, nbytes, True)])[0]
+        self._promised_bytes = end
+        self._promised.append((self._later.address + start, address, nbytes))
+        self._unchecked.append(tensor.untyped_storage())
+        # It is pickled as the bytes that lie there by then.
+        return cast(bytes, pickle.PickleBuffer(self._later.view[start:end]))
+
+    def protect_reads(self) -> None:
+        """A CUDA graph writes to its outputs whoever refers to them, as may the owner of memory that is not torch's."""
+        if not self._captures.have_begun and all(map(of_torch.is_only_reference, self._unchecked)):
+            self._private += self._unchecked
+            self._unchecked.clear()
+        else:
+            self._queue_promised()
+
+    def finish_reads(self) -> None:
+        self._queue_promised()
+        self._streams.wait_for_downloads()
+        self._promised_bytes = 0
+
+    def _queue_promised(self) -> None:
+        if self._promised:
+            self._streams.download_in_line(self._promised)
+        self._promised = []
+        self._private.clear()
+        self._unchecked.clear()

@@ -1,0 +1,66 @@
+"""Going on while the last item's kernels still run, so that the GPU never waits for the host.
+
+    host     | launch 1 | report 1 | launch 2 | wait for 1  | report 2 | launch 3 | wait for 2  |
+    device   | kernels 1                        count 1 | kernels 2                   count 2 | kernels 3
+
+A task that is *reported early* has its `Done` sent before its kernels end. The GPU counts it on the status page when
+they have, and only then does the caller take it for finished. So after a fault, the first task that has not been
+counted is its owner. The next task starts before that count only if both may be run again. Within a chunk, the next
+item always does, since a fault costs the whole chunk.
+
+The host is never more than one item ahead, so that an interrupt has no long queue to wait for.
+"""
+
+import time
+
+from gpupool._device.device import Device, Fence
+from gpupool._protocol.messages import Run
+from gpupool._worker.inbox import Inbox
+from gpupool._worker.timing import TaskTimer
+
+# Seconds. For quicker tasks, an early report costs more than the wait that it saves.
+_SLOW_ENOUGH = 0.0003
+
+
+class LaunchAhead:
+    """Decides whether a task is reported early, and holds the fence that has yet to be waited for."""
+
+    def __init__(self, device: Device, inbox: Inbox, timer: TaskTimer, is_remote: bool) -> None:
+        self._device = device
+        self._inbox = inbox
+        self._timer = timer
+        self._is_remote = is_remote
+        self.fence: Fence | None = None
+        # For features: their actions that launch nothing and return None, and so need not wait for the task before.
+        self.actions_without_kernels: set[str] = set()
+
+    def is_worth_it(self, run: Run) -> bool:
+        """Whether this task, which has just returned, is slow enough and of a kind to be reported early."""
+        if self._is_remote or not (run.may_launch_ahead or run.action is None):  # there the caller sees no count
+            return False
+        timer = self._timer
+        return timer.recent_seconds > _SLOW_ENOUGH or time.perf_counter() - timer.began > _SLOW_ENOUGH
+
+    def may_overlap_next(self, run: Run) -> bool:
+        """Whether the task that follows `run` may start before the kernels of `run` have ended."""
+        runs = self._inbox.runs
+        return run.may_launch_ahead and bool(runs) and runs[0].may_launch_ahead
+
+    def may_report_early(self, run: Run, has_large_result: bool) -> bool:
+        """With a large result it pays even if the next task has to wait, since that then starts sooner."""
+        is_useful = self.may_overlap_next(run) or (has_large_result and bool(self._inbox.runs))
+        return is_useful and self.is_worth_it(run) and self._device.can_launch_ahead()
+
+    def record_fence(self, is_timed: bool) -> None:
+        """After an item's function has returned. It then waits for the item before."""
+        fence = self._device.record_fence(is_timed)
+        if self.fence is not None:
+            self.wait()
+        self.fence = fence
+
+    def wait(self, since: float | None = None) -> None:
+        """For the fence, if there is one. The kernels' seconds count from `since`, or else from now."""
+        fence = self.fence
+        if fence is not None:
+            self.fence = None
+            self._timer.lap_computing(until=(since or time.perf_counter()) + fence.wait())

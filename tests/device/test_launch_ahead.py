@@ -1,0 +1,293 @@
+"""On a fake GPU: which tasks start while another's kernels still run, and who pays when something goes wrong."""
+
+import gc
+import time
+
+import pytest
+import torch
+
+from gpupool import TaskInterruptedError, WorkerCrashedError, share
+from gpupool._device.nvidia import driver
+from gpupool._features.map_batches import RUN
+from gpupool._worker import launch_ahead
+from gpupool._worker.runner import Runner
+from tests.support.fake_cuda import kernels
+from tests.support.fake_cuda.pools import FakeGPUPool
+from tests.support.faults import die
+from tests.support.gates import eventually
+from tests.support.skips import needs_fork_server
+from tests.support.tasks import LARGE, SMALL, kept
+
+pytestmark = needs_fork_server
+
+
+def count_every_task_as_slow():
+    launch_ahead._SLOW_ENOUGH = 0.0
+
+
+@pytest.fixture(scope="module")
+def fake():
+    with FakeGPUPool(initializer=count_every_task_as_slow) as executor:
+        yield executor
+
+
+def add_one(x, started, kernel=None, faults=False, action=None):
+    """It arrives at `started`. Its kernels wait at `kernel`."""
+    started.arrive()
+    if action is not None:
+        action()
+    result = x + 1
+    if kernel is not None:
+        kernels.hang(kernel)
+    if faults:
+        kernels.fault()
+    return result
+
+
+class Pair:
+    """Two tasks that a worker holds together. The first one's kernels go on until `kernel` is opened."""
+
+    def __init__(self, executor, gates, size=SMALL, retries=(1, 1), first=None, second=None, **options):
+        start, self.kernel = gates(), gates()
+        self.starts = gates(), gates()
+        views = [executor.options(retries=count, **options) for count in retries]
+        executor.submit(start.hold)
+        self.first = views[0].submit(add_one, torch.zeros(size), self.starts[0], self.kernel, **first or {})
+        self.second = views[1].submit(add_one, torch.ones(size), self.starts[1], **second or {})
+        eventually(lambda: self.second.task.sent_to, "the second task to be sent")
+        executor.stats()  # it has been written by then
+        start.open()
+        self.kernel.wait_for()
+
+    def count_starts(self):
+        return [len(gate.arrivals()) for gate in self.starts]
+
+
+def value_of(future):
+    return future.result().unique().item()
+
+
+@pytest.mark.parametrize("size", [SMALL, LARGE])
+def test_with_retries_a_task_starts_while_the_kernels_before_it_run(fake, gates, size):
+    pair = Pair(fake, gates, size)
+    pair.starts[1].wait_for()
+    assert pair.first.running() and not pair.first.cancel()
+    pair.kernel.open()
+    assert [value_of(pair.first), value_of(pair.second)] == [1, 2]
+    assert size == LARGE or pair.first.result().untyped_storage().resizable()  # as any small result is
+    assert pair.count_starts() == [1, 1] and fake.take_races() == []
+
+
+@pytest.mark.parametrize("size", [SMALL, LARGE])
+@pytest.mark.parametrize(
+    "options", [{"retries": (0, 0)}, {"retries": (1, 0)}, {"retries": (0, 1)}, {"task_timeout": 60}]
+)
+def test_otherwise_it_waits_for_them(fake, gates, size, options):
+    pair = Pair(fake, gates, size, **options)
+    assert pair.second.cancel()
+    assert not pair.first.done()
+    pair.kernel.open()
+    assert value_of(pair.first) == 1 and pair.count_starts() == [1, 0]
+
+
+@pytest.mark.parametrize("retries", [0, 1])
+def test_a_result_does_not_wait_for_the_next_function_to_return(fake, gates, retries):
+    end = gates()
+    pair = Pair(fake, gates, LARGE // 4, (retries, retries), second={"action": end.hold})
+    pair.kernel.open()
+    assert value_of(pair.first) == 1 and not pair.second.done()
+    end.open()
+    assert value_of(pair.second) == 2
+
+
+def dies_at(gate, arrival):
+    def action():
+        gate.arrive()
+        if len(gate.arrivals()) == arrival:
+            die()
+
+    return action
+
+
+@pytest.mark.parametrize("size", [SMALL, LARGE])
+def test_a_fault_is_charged_to_its_owner_and_not_to_the_task_behind(fake, gates, size):
+    pair = Pair(fake, gates, size, first={"faults": True}, second={"action": dies_at(gates(), 2)})
+    pair.starts[1].wait_for()
+    pair.kernel.open()
+    error = pair.first.exception()
+    assert isinstance(error, WorkerCrashedError) and kernels.FAULT in str(error)
+    assert value_of(pair.second) == 2  # so it still had the retry that its own crash took
+    assert pair.count_starts() == [2, 3]
+
+
+def test_a_fault_of_the_task_behind_spares_the_one_before(fake, gates):
+    pair = Pair(fake, gates, second={"faults": True})
+    pair.starts[1].wait_for()
+    pair.kernel.open()
+    assert isinstance(pair.second.exception(), WorkerCrashedError)
+    assert value_of(pair.first) == 1 and pair.count_starts() == [1, 2]
+
+
+def test_a_crash_that_has_no_sure_owner_costs_neither_a_retry_and_is_tried_again_apart(fake, gates):
+    pair = Pair(fake, gates, first={"action": dies_at(gates(), 2)}, second={"action": die})
+    pair.starts[0].wait_for(2)
+    pair.kernel.open()
+    assert isinstance(pair.second.exception(), WorkerCrashedError)
+    assert value_of(pair.first) == 1 and pair.count_starts() == [3, 3]
+
+
+def test_interrupting_a_task_that_is_stuck_in_a_kernel_reruns_the_one_behind(fake, gates):
+    pair = Pair(fake, gates)
+    pair.starts[1].wait_for()
+    eventually(lambda: pair.first.interrupt(grace=0.1), "the first task's report to be read")
+    assert isinstance(pair.first.exception(), TaskInterruptedError)
+    assert value_of(pair.second) == 2 and pair.count_starts() == [1, 2]
+
+
+def test_interrupting_the_task_behind_does_not_fail_the_one_before(fake, gates):
+    pair = Pair(fake, gates)
+    pair.starts[1].wait_for()
+    assert pair.second.interrupt(grace=0.1)
+    assert isinstance(pair.second.exception(), TaskInterruptedError)
+    pair.kernel.open()
+    assert value_of(pair.first) == 1 and pair.count_starts() == [2, 1]
+
+
+def test_interrupting_the_pool_ends_both(fake, gates):
+    pair = Pair(fake, gates)
+    pair.starts[1].wait_for()
+    fake.interrupt()
+    assert [type(future.exception()) for future in (pair.first, pair.second)] == [TaskInterruptedError] * 2
+    assert fake.submit(int).result() == 0 and pair.count_starts() == [1, 1]
+
+
+def through_pinned_buffer(number):
+    """As a plain loop may, whose `.cpu()` has waited for the last copy."""
+    if "pinned" not in kept():
+        time.sleep(0.001)  # as pinning takes
+        kept()["pinned"] = torch.empty(1000, pin_memory=True)
+    return kept()["pinned"].fill_(number).cuda(non_blocking=True) + 1
+
+
+@pytest.mark.parametrize("chunksize", [1, 4])
+def test_tasks_that_refill_a_pinned_buffer_are_not_launched_ahead(chunksize):
+    with FakeGPUPool(retries=1, initializer=count_every_task_as_slow) as executor:
+        results = executor.map(through_pinned_buffer, range(12), chunksize=chunksize)
+        assert [result.unique().item() for result in results] == list(range(1, 13))
+
+
+def test_the_host_sees_what_the_last_items_kernels_wrote_to_shared_memory():
+    def count(on_device, on_host):
+        seen = on_host.item()
+        on_device += 1
+        return seen
+
+    total = share(torch.zeros(1), writable=True)
+    with FakeGPUPool() as executor:
+        assert list(executor.map(count, [total] * 6, [total.numpy()] * 6, chunksize=6)) == list(range(6))
+
+
+# Within a chunk.
+
+
+def driver_calls():
+    return driver.load().calls.copy()
+
+
+def test_a_chunk_of_small_tensors_is_one_upload_and_one_download(fake):
+    inputs = [torch.full((SMALL,), float(i)) for i in range(20)]
+    before = fake.submit(driver_calls).result()
+    results = list(fake.map(torch.neg, inputs, chunksize=20))
+    calls = fake.submit(driver_calls).result() - before
+    assert all(map(torch.equal, results, [-x for x in inputs]))
+    assert calls["cuMemcpyHtoDAsync_v2"] == 1
+    assert calls["cuMemcpyBatchAsync_v2"] == 2  # one of them spreads the upload over the tensors
+    assert not calls["cuMemcpyDtoH_v2"] + calls["cuMemcpyDtoHAsync_v2"]
+
+
+def test_each_item_of_a_chunk_has_a_storage_of_its_own(fake):
+    def look(x):
+        return x.untyped_storage().nbytes(), x._base is None, x._version
+
+    assert set(fake.map(look, torch.ones(8, SMALL), chunksize=8)) == {(4 * SMALL, True, 0)}
+
+
+def test_a_chunk_with_more_results_than_are_downloaded_at_once(fake):
+    results = fake.map(lambda i: torch.full((15_000,), float(i), device="cuda"), range(150), chunksize=150)
+    assert [result.unique().item() for result in results] == list(range(150))
+
+
+def test_a_chunk_keeps_each_items_error_in_its_place(fake):
+    def task(x, index):
+        return x + 1 // (index % 3)
+
+    got = list(fake.map(task, torch.zeros(7, SMALL), range(7), chunksize=7, return_exceptions=True))
+    assert [type(one) for one in got[::3]] == [ZeroDivisionError] * 3
+    assert [got[index].unique().item() for index in (1, 2, 4, 5)] == [1, 0, 1, 0]
+
+
+def test_a_chunk_runs_one_item_ahead_of_its_kernels_and_no_more(fake, gates):
+    started, kernel = gates(), gates()
+    results = fake.map(add_one, torch.zeros(5, SMALL), [started] * 5, [kernel] + [None] * 4, chunksize=5)
+    started.wait_for(2)
+    kernel.wait_for()
+    assert len(started.arrivals()) == 2
+    kernel.open()
+    assert [result.unique().item() for result in results] == [1] * 5
+
+
+def test_a_fault_in_a_chunk_gives_no_result_of_it(fake, gate):
+    faults = [index == 1 for index in range(8)]
+    got = list(
+        fake.map(add_one, torch.zeros(8, SMALL), [gate] * 8, [None] * 8, faults, chunksize=4, return_exceptions=True)
+    )
+    assert [type(one) for one in got] == [WorkerCrashedError] * 4 + [torch.Tensor] * 4
+
+
+# In `map_batches`.
+
+
+class Row:
+    """Its batch knows it on the host, with no wait for the GPU."""
+
+    def __init__(self, size):
+        self.size = size
+
+    def __call__(self, index):
+        return {"name": str(index), "x": torch.full((self.size,), float(index))}
+
+
+@pytest.mark.parametrize("size", [SMALL, LARGE // 2])
+def test_map_batches_launches_a_batch_behind_another(fake, gates, size):
+    hung, kernel = gates(), gates()
+
+    def function(batch):
+        """The first that has another waiting behind it hangs, until that one has started."""
+        if hung.arrivals():
+            kernel.open()
+        elif is_another_batch_coming():
+            return add_one(batch["x"], hung, kernel)
+        return batch["x"] + 1
+
+    rows = fake.map_batches(function, range(100), batch_size=4, preprocess=Row(size))
+    assert [row.unique().item() for row in rows] == list(range(1, 101))
+    assert hung.arrivals() and fake.take_races() == []
+
+
+def is_another_batch_coming():
+    """It gives the CPU workers a moment, but they may need this worker to feed them first."""
+    (runner,) = [one for one in gc.get_objects() if type(one) is Runner]
+    time.sleep(0.2)
+    return any(run.action[0] == RUN for run in runner.upcoming())
+
+
+@pytest.mark.parametrize("harm", [kernels.fault, die])
+def test_in_map_batches_one_bad_item_still_fails_alone(fake, harm):
+    def function(batch):
+        if "21" in batch["name"]:
+            harm()
+        return batch["x"] + 1
+
+    got = list(fake.map_batches(function, range(60), batch_size=4, preprocess=Row(SMALL), return_exceptions=True))
+    assert isinstance(got.pop(21), WorkerCrashedError)
+    assert [row.unique().item() for row in got] == [index + 1 for index in range(60) if index != 21]
