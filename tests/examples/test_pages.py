@@ -1,4 +1,4 @@
-"""The programs in the README and in docs/, run as a reader would run them.
+"""The programs in the README and in docs/, run as a reader would run them, and the links between the pages.
 
 A page's `python` blocks, in order, are one program, and every one of them runs. Code that is not meant to run is fenced
 as `text`. A comment after a `print` is the line that it prints. It may go on with a colon and a remark, and if it ends
@@ -25,7 +25,7 @@ classify = lambda batch: model(batch).argmax(dim=1)
 """
 }
 # What a page imports beyond the `test` extra.
-LIBRARIES = {"batch-inference.md": ["pandas", "pyarrow"]}
+LIBRARIES = {"docs/batch-inference.md": ["pandas", "pyarrow"]}
 ONLY_ON_A_GPU = " on a GPU"
 
 
@@ -46,8 +46,9 @@ def first_not_printed(program, output):
     return None
 
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-PROGRAMS = {page.name: program for page in PAGES if (program := program_in(page.read_text("utf-8")))}
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+TEXTS = {page.relative_to(ROOT).as_posix(): page.read_text("utf-8") for page in PAGES}
+PROGRAMS = {name: program for name, text in TEXTS.items() if (program := program_in(text))}
 FOR_A_CLUSTER = [name for name, program in PROGRAMS.items() if "gpupool.ray" in program]
 
 
@@ -74,10 +75,39 @@ def test_a_page_about_ray_runs_on_a_cluster(page, tmp_path):
 
 
 def test_the_programs_are_found():
-    assert {"README.md", "getting-started.md"} <= PROGRAMS.keys()
-    assert "ray.md" in FOR_A_CLUSTER
+    assert {"README.md", "docs/getting-started.md"} <= PROGRAMS.keys()
+    assert "docs/ray.md" in FOR_A_CLUSTER
 
 
 @pytest.mark.parametrize(("output", "missing"), [("1\nmore\n2\n", None), ("2\n1\n", "2: a remark"), ("11\n2\n", "1")])
 def test_output_that_is_wrong_or_out_of_order_is_noticed(output, missing):
     assert first_not_printed("print(a)  # 1\nprint(b)  # 2: a remark\n", output) == missing
+
+
+def without_code(text):
+    return re.sub(r"^ *```.*?^ *```", "", text, flags=re.MULTILINE | re.DOTALL)
+
+
+def links_in(text):
+    return [link for link in re.findall(r"\]\(([^)\s]+)\)", without_code(text)) if "://" not in link]
+
+
+def anchors_in(text):
+    """The anchors that GitHub gives to the headings."""
+    headings = re.findall(r"^#+ (.*)$", without_code(text), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+def leads_somewhere(link, page):
+    path, _, anchor = link.partition("#")
+    target = page.parent / path if path else page
+    return target.exists() and (not anchor or anchor in anchors_in(target.read_text("utf-8")))
+
+
+@pytest.mark.parametrize("page", TEXTS)
+def test_a_pages_links_lead_to_files_and_headings(page):
+    assert [link for link in links_in(TEXTS[page]) if not leads_somewhere(link, ROOT / page)] == []
+
+
+def test_the_readme_lists_every_page():
+    assert TEXTS.keys() - set(links_in(TEXTS["README.md"])) == {"README.md"}
