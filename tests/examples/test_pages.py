@@ -25,7 +25,7 @@ classify = lambda batch: model(batch).argmax(dim=1)
 """
 }
 # What a page imports beyond the `test` extra.
-LIBRARIES = {"docs/batch-inference.md": ["pandas", "pyarrow"]}
+LIBRARIES = {"docs/run-batch-inference.md": ["pandas", "pyarrow"]}
 ONLY_ON_A_GPU = " on a GPU"
 
 
@@ -76,7 +76,7 @@ def test_a_page_about_ray_runs_on_a_cluster(page, tmp_path):
 
 def test_the_programs_are_found():
     assert {"README.md", "docs/getting-started.md"} <= PROGRAMS.keys()
-    assert "docs/ray.md" in FOR_A_CLUSTER
+    assert "docs/run-on-a-ray-cluster.md" in FOR_A_CLUSTER
 
 
 @pytest.mark.parametrize(("output", "missing"), [("1\nmore\n2\n", None), ("2\n1\n", "2: a remark"), ("11\n2\n", "1")])
