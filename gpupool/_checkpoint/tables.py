@@ -1,4 +1,4 @@
-"""The tables of each format, as docs/run-a-long-job.md describes them. They hold bytes, whatever those mean.
+"""The tables of each format, as docs/reference/checkpoints.md describes them. They hold bytes, whatever those mean.
 
 Both classes have the same methods, which are called inside their file's `using` or `transaction`.
 """
