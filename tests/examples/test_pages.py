@@ -18,10 +18,13 @@ from tests.support.scripts import ROOT, run_script
 GIVEN = {
     "README.md": """
 import torch
-model, batches = torch.nn.Linear(4, 2), torch.randn(8, 4).split(2)
+from PIL import Image
+model = torch.nn.Sequential(torch.nn.Conv2d(3, 2, 1), torch.nn.AdaptiveAvgPool2d(1), torch.nn.Flatten())
+batches = torch.randn(8, 3, 4, 4).split(2)
 paths = ["a.jpg", "b.jpg"]
-load_image = lambda path: torch.ones(4)
-classify = lambda batch: model(batch).argmax(dim=1)
+for path in paths:
+    Image.new("RGB", (8, 8)).save(path)
+train = lambda lr: lr
 """
 }
 # What a page imports beyond the `test` extra.
