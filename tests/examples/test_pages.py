@@ -28,7 +28,7 @@ train = lambda lr: lr
 """
 }
 # What a page imports beyond the `test` extra.
-LIBRARIES = {"docs/run-batch-inference.md": ["pandas", "pyarrow"]}
+LIBRARIES = {"docs/run-batch-inference.md": ["pandas", "pyarrow"], "docs/set-up-workers.md": ["pandas"]}
 ONLY_ON_A_GPU = " on a GPU"
 
 
