@@ -129,11 +129,12 @@ def _copy_of(buffer: Buffer, borrower: Borrower) -> decode.Memory:
     return storage
 
 
-def from_bytes(form: Form, shape: tuple[int, ...], data: bytes) -> Any:
-    """A tensor or array of the form's dtype, on the CPU, with a copy of `data`."""
+def from_bytes(form: Form, shape: tuple[int, ...], pieces: list[bytes]) -> Any:
+    """A tensor or array of the form's dtype, on the CPU, with a copy of `pieces`, one after another."""
     kind, dtype, _ = form
     if kind == ARRAY:
-        return np.frombuffer(bytearray(data), dtype).reshape(shape)
+        return np.frombuffer(bytearray().join(pieces), dtype).reshape(shape)
+    data = b"".join(pieces)
     tensor = tensor_for(data, dtype, shape, decode.CPU)
     ctypes.memmove(tensor.data_ptr(), data, len(data))
     return tensor
@@ -155,7 +156,7 @@ def load_answer(answer: Answer, borrower: Borrower, where: str) -> tuple[Any, Ba
         kind, _, shape = form
         payload = next(leaves)
         if kind != OTHER and payload.encoding == PLAIN:
-            leaf = from_bytes(form, shape, payload.data)
+            leaf = from_bytes(form, shape, [payload.data])
         else:
             leaf = load_leaf(payload, borrower)
         return leaf[()] if kind == ARRAY and not shape else leaf  # a scalar, as a row of a flat array is

@@ -45,9 +45,10 @@ def _stack_column(form: Form, column: Sequence[Payload], borrowers: Sequence[Bor
 def _stack_small(form: Form, column: Sequence[Payload], gpu: Device | None) -> Any:
     kind, dtype, row_shape = form
     shape = len(column), *row_shape
-    data = b"".join([payload.data for payload in column])
+    pieces = [payload.data for payload in column]
     if gpu is None or kind == ARRAY:
-        return rows.from_bytes(form, shape, data)
+        return rows.from_bytes(form, shape, pieces)
+    data = b"".join(pieces)
     batch = rows.tensor_for(data, dtype, shape, gpu.torch_device)
     gpu.upload(batch, data, len(data))
     return batch
