@@ -1,6 +1,7 @@
 """Twelve agent processes ask one predictor: `ex.batched`, beside batching servers written by hand over queues.
 
-Every answer is checked. The exit status is 1 if any is wrong.
+They take turns in several runs, each with a new pool and new servers. A figure is the median of the runs, with their
+range, and a ratio is taken within a run. Every answer is checked. The exit status is 1 if any is wrong.
 """
 
 import argparse
@@ -22,8 +23,9 @@ import numpy as np
 import torch
 import torch.multiprocessing
 from checking import WrongResultError
-from options import positive
-from report import describe_machine, figure, table
+from options import count, positive
+from report import VERDICTS, describe_machine, table
+from spread import Spread, figure
 from torch import nn
 
 from gpupool import GPUPoolExecutor, current_worker
@@ -35,6 +37,7 @@ AGENTS, ACTIONS = 12, 8
 VARIETY = 4  # how many observations each agent goes round
 TOLERANCE = 0.02  # of the largest value: a GPU's convolutions round to TF32
 PATIENCE = 60
+OBSERVATIONS = {"vectors": "16 floats", "frames": "84x84x4 uint8"}
 RIVALS = {"arrays": ("multiprocessing.Queue", 5), "tensors": ("torch.multiprocessing.Queue", 20)}  # and the target
 
 Predict = Callable[[Any], Any]
@@ -94,13 +97,16 @@ class Figures:
         return cls(len(latencies) / seconds, *np.percentile(latencies, [50, 99]))
 
 
-def make_cases(policy: Policy, agents: int) -> list[Case]:
-    random, count = np.random.default_rng(0), agents * VARIETY
+Run = dict[tuple[str, str], list[Figures]]  # by server and kind, then by case
+
+
+def make_cases(policy: Policy, agents: int, names: list[str]) -> list[Case]:
+    random, total = np.random.default_rng(0), agents * VARIETY
     observations = {
-        "16 floats": random.standard_normal((count, 16), np.float32),
-        "84x84x4 uint8": random.integers(0, 256, (count, 84, 84, 4), np.uint8),
+        "vectors": random.standard_normal((total, 16), np.float32),
+        "frames": random.integers(0, 256, (total, 84, 84, 4), np.uint8),
     }
-    return [Case(title, rows, policy(rows)) for title, rows in observations.items()]
+    return [Case(OBSERVATIONS[name], rows, policy(rows)) for name, rows in observations.items() if name in names]
 
 
 def warm(policy: Policy, samples: list[np.ndarray], device: str) -> None:
@@ -209,52 +215,64 @@ def measure_by_hand(policy: Policy, kind: str, cases: list[Case], device: str, s
     return figures
 
 
-def show(title: str, cases: list[Case], figures: list[Figures]) -> list[list[str]]:
-    """Say the rates as they come, and return the rows for the table."""
-    print(f"{title}: {' and '.join(figure(it.rate) for it in figures)} calls/s", flush=True)
-    return [
-        [case.title, title, figure(it.rate), figure(it.median * 1e3), figure(it.tail * 1e3)]
-        for case, it in zip(cases, figures, strict=True)
-    ]
+def run_once(policy: Policy, kinds: list[str], cases: list[Case], seconds: float) -> tuple[Run, dict[str, str]]:
+    """The figures, and a description of the machine."""
+    agents, figures = len(cases[0].observations) // VARIETY, {}
+    with GPUPoolExecutor(1) as ex:
+        device = ex.submit(lambda: current_worker().device.type).result()
+        machine = ex.submit(describe_machine, device).result()
+        ex.submit(warm, policy, [case.observations[:agents] for case in cases], device).result()
+        predict = ex.batched(policy, max_batch_size=agents)
+        for kind in kinds:
+            figures["gpupool", kind] = measure([predict] * agents, kind, cases, seconds, [])
+    for kind in kinds:
+        figures[RIVALS[kind][0], kind] = measure_by_hand(policy, kind, cases, device, seconds)
+    for (server, kind), row in figures.items():
+        print(f"{server}, {kind}: {' and '.join(figure(it.rate) for it in row)} calls/s", flush=True)
+    return figures, machine
+
+
+def rates_table(runs: list[Run], cases: list[Case]) -> str:
+    rows = [["Observation", "Server", "Calls/s", "Median, ms", "99th percentile, ms"]]
+    for index, case in enumerate(cases):
+        for server in runs[0]:
+            samples = [(it.rate, it.median * 1e3, it.tail * 1e3) for it in (run[server][index] for run in runs)]
+            rows.append([case.title, ", ".join(server), *(str(Spread.of(one)) for one in zip(*samples, strict=True))])
+    return table(rows)
+
+
+def targets_table(runs: list[Run], cases: list[Case], kinds: list[str], applies: bool) -> str:
+    rows = [["Observation", "gpupool", "Against", "Target", ""]]
+    for index, case in enumerate(cases):
+        for kind in kinds:
+            rival, target = RIVALS[kind]
+            lead = Spread.of(run["gpupool", kind][index].rate / run[rival, kind][index].rate for run in runs)
+            verdict = VERDICTS[lead.median >= target if applies else None]
+            rows.append([case.title, lead.text("x"), f"{rival}, {kind}", f"{target}x", verdict])
+    return table(rows)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--quick", action="store_true", help="three agents, briefly: only shows that everything works")
     parser.add_argument("--seconds", type=positive, help="the length of one timed pass (default: 1)")
+    parser.add_argument("--runs", type=count, help="(default: 3)")
+    parser.add_argument("--observations", nargs="+", choices=OBSERVATIONS, default=list(OBSERVATIONS))
+    parser.add_argument("--kinds", nargs="+", choices=RIVALS, default=list(RIVALS), help="what the agents send")
     arguments = parser.parse_args()
-    agents, seconds = 3 if arguments.quick else AGENTS, arguments.seconds or (0.05 if arguments.quick else 1)
+    agents, seconds, total = (3, 0.05, 1) if arguments.quick else (AGENTS, 1, 3)
+    kinds = [kind for kind in RIVALS if kind in arguments.kinds]
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    rates, ratios, ours = [], [], {}
-
-    with GPUPoolExecutor(1) as ex:
-        policy = Policy()
-        cases = make_cases(policy, agents)
-        device = ex.submit(lambda: current_worker().device.type).result()
-        machine = ex.submit(describe_machine, device).result()
-        print("; ".join(f"{name}: {fact}" for name, fact in machine.items()), f"{agents} agents\n", sep="; ")
-        ex.submit(warm, policy, [case.observations[:agents] for case in cases], device).result()
-        predict = ex.batched(policy, max_batch_size=agents)
-        for kind in RIVALS:
-            ours[kind] = measure([predict] * agents, kind, cases, seconds, [])
-            rates += show(f"gpupool, {kind}", cases, ours[kind])
-
-    for kind, (rival, target) in RIVALS.items():
-        theirs = measure_by_hand(policy, kind, cases, device, seconds)
-        rates += show(f"{rival}, {kind}", cases, theirs)
-        for case, our, their in zip(cases, ours[kind], theirs, strict=True):
-            ratio = our.rate / their.rate
-            verdict = "met" if ratio >= target else "MISSED"
-            if arguments.quick or device != "cuda":
-                verdict = "applies at full size on a GPU"
-            ratios.append([case.title, f"{ratio:.2f}x", f"{rival}, {kind}", f"{target}x", verdict])
-
-    for header, rows in (
-        (["observation", "", "calls/s", "median, ms", "99th percentile, ms"], rates),
-        (["observation", "gpupool", "against", "target", ""], ratios),
-    ):
-        print("\n" + table([header, *sorted(rows, key=lambda row: row[0])]))
+    policy = Policy()
+    cases = make_cases(policy, agents, arguments.observations)
+    runs = []
+    for _ in range(arguments.runs or total):
+        run, machine = run_once(policy, kinds, cases, arguments.seconds or seconds)
+        runs.append(run)
+    print("\n" + "; ".join(f"{name}: {fact}" for name, fact in machine.items()), f"{agents} agents", sep="; ")
+    print("\n" + rates_table(runs, cases))
+    print("\n" + targets_table(runs, cases, kinds, applies=machine["GPU"] != "none" and not arguments.quick))
 
 
 if __name__ == "__main__":

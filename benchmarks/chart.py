@@ -11,7 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 COLUMNS = 3
-OURS, OURS_SHARED, EXPERT, LIMIT, PEER = "#1f63c6", "#7fb0f0", "#e08a1e", "#404040", "#b0b0b0"
+OURS, OURS_VARIED, EXPERT, LIMIT, PEER = "#1f63c6", "#7fb0f0", "#e08a1e", "#404040", "#b0b0b0"
 COLOURS = {"gpupool": OURS, "expert": EXPERT, "limit": LIMIT}
 FULL_SIZE_TITLES = {"roundtrip": "64 MB there and back", "kept": "64 MB, every result kept", "filter": "1080p filter"}
 # Text stays text, and the same figures give the same file.
@@ -25,14 +25,14 @@ class Bar(NamedTuple):
 
 
 def bars_of(figures: dict[str, Any], job: str) -> list[Bar]:
-    """A job from shared data is one more bar in the panel of the job that it is based on."""
-    shared = [name for name, other in figures["jobs"].items() if other["base"] == job]
+    """A variant of a job, such as one from shared data, is one more bar in the panel of the job that it is based on."""
+    variants = {name: other["variant"] for name, other in figures["jobs"].items() if other["base"] == job}
     bars = []
     for contender, row in figures["results"].items():
         label = figures["contenders"][contender].partition(" (")[0]
         if contender == "limit":
             label = "limit: the link" if figures["jobs"][job]["unit"] == "GB/s" else "limit: resident data"
-        entries = [(name, f"{label}, shared data", OURS_SHARED) for name in shared]
+        entries = [(name, f"{label}, {variant}", OURS_VARIED) for name, variant in variants.items()]
         for name, text, colour in [*entries, (job, label, COLOURS.get(contender, PEER))]:
             if rate := row.get(name, {}).get("rate"):
                 bars.append(Bar(text, rate, colour))
@@ -62,6 +62,8 @@ def draw(figures: dict[str, Any], panels: dict[str, list[Bar]]) -> Figure:
         draw_panel(figure.add_subplot(grid[row, column]), title, job["unit"], panels[name], heights[row])
     machine = figures["machine"]
     caption = f"GPU: {machine['GPU']}; torch {machine['torch']}; {figures['scale']} sizes"
+    if figures["runs"] > 1:
+        caption += f"; medians of up to {figures['runs']} runs"
     figure.supxlabel(caption, fontsize=8, color="#606060")
     return figure
 

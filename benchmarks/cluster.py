@@ -21,6 +21,7 @@ from unittest import mock
 
 import isolation
 from options import count, output_file, positive
+from spread import Spread, figure
 
 TARGET = 0.9
 MB = 1 << 20
@@ -191,8 +192,9 @@ def summarise(job: Job, trials: dict[str, Trial]) -> dict[str, Any]:
         rate, caller, raylet = map(statistics.median, zip(*trial.passes, strict=True))
         rates = [one.rate for one in trial.passes]
         row[who] = {"rate": rate, "rates": rates, "caller_seconds": caller, "raylet_seconds": raylet}
-    ratio = row["gpupool"]["rate"] / row["by hand"]["rate"]
-    return row | {"ratio": ratio, "met": ratio >= TARGET}
+    ratios = [ours / theirs for ours, theirs in zip(row["gpupool"]["rates"], row["by hand"]["rates"], strict=True)]
+    ratio = statistics.median(ratios)
+    return row | {"ratio": ratio, "ratios": ratios, "met": ratio >= TARGET}
 
 
 def feeding(rows: dict[str, Any]) -> dict[str, Any]:
@@ -214,14 +216,15 @@ def feeding(rows: dict[str, Any]) -> dict[str, Any]:
 
 
 def as_text(figures: dict[str, Any]) -> str:
-    from report import VERDICTS, figure, table
+    from report import VERDICTS, table
 
     verdicts = VERDICTS | {None: "applies at full size"}
     rates = [["tasks/s", "gpupool", "by hand", "ratio", f"at least {TARGET:g}"]]
     costs = [["CPU ms a task", "gpupool's caller", "its raylet", "by hand: caller", "its raylet"]]
     for name, row in figures["jobs"].items():
         both = row["gpupool"], row["by hand"]
-        rates.append([name, *(figure(one["rate"]) for one in both), figure(row["ratio"]), verdicts[row["met"]]])
+        spreads = [str(Spread.of(one["rates"])) for one in both]
+        rates.append([name, *spreads, Spread.of(row["ratios"]).text("x"), verdicts[row["met"]]])
         costs.append([name, *(figure(1e3 * one[f"{who}_seconds"]) for one in both for who in ("caller", "raylet"))])
     parts = [table(rates), table(costs)]
     if "fed" in figures:

@@ -72,6 +72,7 @@ class Contender:
     title: str
     needs: str | None = None  # a package, which is imported before any clock starts
     holds_memory: bool = False  # that `forget` cannot give up, and that would be much of a short pass's
+    is_stretched: bool = False  # whether a job's `stretch` applies
     remark: str = ""  # on how the job last bound is run, where that is unusual
 
     def __init__(self, device: str, scale: str, folder: Path) -> None:
@@ -79,7 +80,7 @@ class Contender:
 
     @classmethod
     def enters(cls, job: Job, device: str) -> bool:
-        return job.draw is not None and job.mode != "shared"
+        return job.draw is not None and job.base is None
 
     def open(self) -> None:
         pass
@@ -103,6 +104,7 @@ class Contender:
 
 class Limit(Contender):
     title = "limit (link, or resident data)"
+    is_stretched = True
 
     @classmethod
     def enters(cls, job: Job, device: str) -> bool:
@@ -164,7 +166,7 @@ class Pool(Contender):
 
     @classmethod
     def enters(cls, job: Job, device: str) -> bool:
-        return job.mode != "shared"
+        return job.base is None
 
     def begin(self, task: Task, item: Any) -> Callable[[], Any]:
         return self.pool.submit(task, item).result
@@ -187,6 +189,8 @@ class Pool(Contender):
 class GPUPool(Pool):
     title = "gpupool"
     needs = "gpupool"
+    is_stretched = True
+    retries = 0  # of the pool that is open, and of the next
 
     @classmethod
     def enters(cls, job: Job, device: str) -> bool:
@@ -195,9 +199,14 @@ class GPUPool(Pool):
     def open(self) -> None:
         from gpupool import GPUPoolExecutor
 
-        self.pool = GPUPoolExecutor()
+        self.pool = GPUPoolExecutor(retries=self.retries)
 
     def bind(self, job: Job, inputs: list[Any]) -> Run:
+        if job.retries != self.retries:
+            self.retries = job.retries
+            self.forget()
+        if job.chunksize > 1:
+            return lambda count: self.pool.map(job.task, rounds(inputs, count), chunksize=job.chunksize)
         return super().bind(job, shared_slices(inputs) if job.mode == "shared" else inputs)
 
     def forget(self) -> None:

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 from checking import WrongResultError, check
-from contenders import CONTENDERS, KEPT_TASKS, PEERS
+from contenders import CONTENDERS, KEPT_TASKS, PEERS, POOLS
 from jobs import Job, make_case, wake
 from lane import Outcome, Settings
 from timing import Effort, Trial
@@ -33,7 +33,7 @@ def load_case(job: Job, settings: Settings) -> tuple[list[Any], list[Any]]:
 
 class Entrant:
     def __init__(self, name: str, settings: Settings) -> None:
-        self.settings, self.is_peer, self.is_open = settings, name in PEERS, False
+        self.name, self.settings, self.is_peer, self.is_open = name, settings, name in PEERS, False
         self.contender = CONTENDERS[name](settings.device, settings.scale, settings.folder)
         if self.contender.needs:
             importlib.import_module(self.contender.needs)
@@ -58,6 +58,13 @@ class Entrant:
         finally:
             faulthandler.cancel_dump_traceback_later()
 
+    def end_turn(self) -> Outcome:
+        """gpupool learns from its tasks and holds memory, so each round has a new pool. The others stay warm."""
+        if self.name == "gpupool" and self.is_open:
+            self.contender.close()
+            self.is_open = False
+        return Outcome("ok")
+
     def close(self) -> None:
         if self.is_open:
             self.contender.leave()
@@ -75,6 +82,11 @@ class Entrant:
         check([result], 1, [1.0], job.tolerance)
         return Outcome("ok", "", [seconds], [1])
 
+    def _seconds_of_a_pass(self, job: Job) -> float:
+        if self.name in POOLS and job.size != "tiny":
+            return self.settings.seconds / 2  # these are far behind, and there are many of them
+        return self.settings.seconds * (job.stretch if self.contender.is_stretched else 1)
+
     def _time_tasks(self, job: Job) -> Outcome:
         settings, contender = self.settings, self.contender
         self.open()
@@ -90,7 +102,7 @@ class Entrant:
             if passes[0].tasks < count:
                 remarks.append(f"kept only {passes[0].tasks} of the {count} results, to save time")
         else:
-            effort = Effort(settings.seconds * (1 if self.is_peer else job.stretch), fewest, hurried=self.is_peer)
+            effort = Effort(self._seconds_of_a_pass(job), fewest, settings.passes, hurried=self.is_peer)
             passes = trial.measure(effort, giant=job.size == "giant")
             if (most := max(one.tasks for one in passes)) < fewest:
                 remarks.append(f"timed on {most} of {fewest} tasks, to save time")
@@ -113,4 +125,5 @@ def serve(channel: Connection) -> None:
     with contextlib.closing(entrant), contextlib.suppress(EOFError, ConnectionError):
         channel.send(Outcome("ok"))
         while True:
-            channel.send(entrant.run(channel.recv()))
+            job = channel.recv()
+            channel.send(entrant.run(job) if job else entrant.end_turn())

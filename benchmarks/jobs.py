@@ -85,10 +85,13 @@ class Job:
     size: Literal["tiny", "large", "giant"] = "large"
     tolerance: float = 0.0  # as a share of the largest right value
     mode: Literal["map", "submit", "shared", "kept", "first", "second"] = "map"
-    base: str | None = None  # the job whose inputs this one uses
+    base: str | None = None  # the job whose inputs and rivals this one uses. Only gpupool enters a job that has one
+    variant: str = ""  # how it differs from that job
+    retries: int = 0
+    chunksize: int = 1
     variety: int = 5  # of inputs. A prime, so that a stale buffer from a ring of the usual sizes holds another answer
     fewest: int = FEWEST_TASKS
-    stretch: float = 1.0  # of a pass's length, where a target turns on a few percent
+    stretch: float = 1.0  # of a pass's length, where a target turns on a few percent: filling a pipeline takes some ms
 
     @property
     def is_exact(self) -> bool:
@@ -109,11 +112,21 @@ def by_scale(full: Shape, reduced: Shape | None = None, quick: Shape | None = No
     return {"full": full, "reduced": reduced or full, "quick": quick or reduced or full}
 
 
+def vary(job: Job, suffix: str, how: str, **changes: Any) -> Job:
+    names = {"name": f"{job.name}-{suffix}", "title": f"{job.title}, {how}", "base": job.base or job.name}
+    return replace(job, variant=f"{job.variant}, {how}".removeprefix(", "), **names, **changes)
+
+
 def from_shared_data(job: Job) -> Job:
-    return replace(job, name=f"{job.name}-shared", title=f"{job.title}, from shared data", mode="shared", base=job.name)
+    return vary(job, "shared", "shared data", mode="shared")
+
+
+def with_retries(job: Job) -> Job:
+    return vary(job, "retries", "retries=1", retries=1)
 
 
 NOOP = Job("noop", "no-op map", "tasks/s", echo, None, by_scale(()), "tiny", variety=61)
+SMALL = Job("small", "4 KB", "tasks/s", double, random_floats, by_scale((1024,)), "tiny", variety=61)
 ROUNDTRIP = Job("roundtrip", "there and back", "GB/s", double, random_floats, by_scale((2**24,), (2**22,), (2**18,)))
 RESNET = Job(
     "resnet",
@@ -123,7 +136,7 @@ RESNET = Job(
     random_images,
     by_scale((256, 3, 224, 224), (4, 3, 64, 64), (1, 3, 32, 32)),
     tolerance=0.02,
-    stretch=2.5,
+    stretch=5,
 )
 FILTER = Job(
     "filter",
@@ -133,9 +146,10 @@ FILTER = Job(
     random_images,
     by_scale((8, 3, 1080, 1920), (2, 3, 540, 960), (2, 3, 90, 160)),
     tolerance=0.01,
+    stretch=3,
 )
 
-# In the order run: a first pool must be its process's first, and keeping results replaces the pool.
+# In the order run: a first pool must be its process's first, and retries and keeping results replace the pool.
 JOBS = {
     job.name: job
     for job in (
@@ -143,12 +157,15 @@ JOBS = {
         Job("second", "first result, second pool", "s", one_kernel, None, by_scale(()), mode="second"),
         NOOP,
         replace(NOOP, name="submit", title="no-op submit, one at a time", mode="submit"),
-        Job("small", "4 KB", "tasks/s", double, random_floats, by_scale((1024,)), "tiny", variety=61),
+        SMALL,
+        vary(SMALL, "chunks", "chunksize=64", chunksize=64),
         ROUNDTRIP,
         from_shared_data(ROUNDTRIP),
         RESNET,
         FILTER,
         from_shared_data(FILTER),
+        with_retries(RESNET),
+        with_retries(from_shared_data(FILTER)),
         replace(ROUNDTRIP, name="kept", title="every result kept", mode="kept"),
     )
 }

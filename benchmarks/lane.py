@@ -4,6 +4,7 @@ import contextlib
 import multiprocessing
 import os
 import signal
+import statistics
 import subprocess
 import sys
 from dataclasses import dataclass, field
@@ -21,6 +22,7 @@ class Settings:
     device: str
     scale: str
     seconds: float
+    passes: int  # in each round
     keeping_passes: int
     timeout: float
     folder: Path
@@ -35,6 +37,10 @@ class Outcome:
     remark: str = ""
     rates: list[float] = field(default_factory=list)  # of each pass, in the job's unit
     tasks: list[int] = field(default_factory=list)  # in each pass
+
+    @property
+    def rate(self) -> float | None:
+        return statistics.median(self.rates) if self.rates else None
 
 
 class Lane:
@@ -57,18 +63,26 @@ class Lane:
                 start_new_session=True,
             )
         self.channel.send((name, settings, cold))
+        self._readiness: Outcome | None = None
+
+    @property
+    def is_closed(self) -> bool:
+        return self.channel.closed
 
     def wait_until_ready(self) -> Outcome:
-        return self._receive(START_TIMEOUT + self.settings.timeout)
+        if self._readiness is None:
+            self._readiness = self._receive(START_TIMEOUT + self.settings.timeout)
+        return self._readiness
 
-    def run(self, job: Job) -> Outcome:
+    def run(self, job: Job | None) -> Outcome:
+        """None ends the contender's turn in this round."""
         with contextlib.suppress(OSError):  # a dead process is reported by the read
             self.channel.send(job)
         # The extra second lets a stuck process print its stacks.
         return self._receive(self.settings.timeout + 1)
 
     def close(self, patience: float = CLOSE_TIMEOUT) -> None:
-        if self.channel.closed:
+        if self.is_closed:
             return
         self.channel.close()
         with contextlib.suppress(subprocess.TimeoutExpired):

@@ -10,13 +10,15 @@ import signal
 import sys
 import traceback
 from collections.abc import Iterator
+from dataclasses import asdict
 from typing import Any
 
 from options import count, output_file, positive
 from race import say
-from report import VERDICTS, describe_machine, figure, table
+from report import VERDICTS, describe_machine, table
 from scaling import costs, flat, idle, launches, linear
 from scaling.common import Row, Settings
+from spread import Spread, figure
 
 from gpupool import GPUPoolExecutor, current_worker
 
@@ -29,10 +31,12 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("--workers", nargs="+", type=count, help=f"for the linear part (default: {WORKERS})")
+    parser.add_argument("--cases", nargs="+", choices=linear.CASES, default=list(linear.CASES), help="likewise")
+    parser.add_argument("--runs", type=count, default=3, help="likewise, for a median and a range (default: 3)")
     parser.add_argument("--json", type=output_file, metavar="PATH", help="also write the figures here, as they come")
     parser.add_argument("--quick", action="store_true", help="tiny sizes: only shows that everything works")
     parser.add_argument("--stretch", type=positive, help="make every timed pass this many times as long")
-    parser.add_argument("--timeout", type=positive, default=120, help="seconds for one part (default: 120)")
+    parser.add_argument("--timeout", type=positive, default=240, help="seconds for one part (default: 240)")
     return parser.parse_args()
 
 
@@ -59,6 +63,8 @@ def text_of(row: Row, key: str) -> str:
     value = row.get(key)
     if key == "met" and key in row:
         return VERDICTS[value]
+    if isinstance(value, Spread):
+        return value.text("%" if key == "share" else "")
     if isinstance(value, float):
         return figure(value)
     return "" if value is None else f"{value:,}" if isinstance(value, int) else value
@@ -76,13 +82,14 @@ def main() -> int:
         device, machine = executor.submit(look_around).result()
     scale = "quick" if arguments.quick else "full" if device == "cuda" else "reduced"
     workers = arguments.workers or ([1, 2] if arguments.quick else WORKERS)
-    settings = Settings(device, scale, workers, arguments.stretch or (0.05 if arguments.quick else 1))
+    stretch = arguments.stretch or (0.05 if arguments.quick else 1)
+    settings = Settings(device, scale, workers, stretch, arguments.runs, arguments.cases)
     parts: dict[str, dict[str, Any]] = {}
 
     def save() -> None:
         if arguments.json:
             figures = {"machine": machine, "device": device, "scale": scale, "parts": parts}
-            arguments.json.write_text(json.dumps(figures, indent=2) + "\n")
+            arguments.json.write_text(json.dumps(figures, indent=2, default=asdict) + "\n")
 
     for name in filter(arguments.parts.__contains__, PARTS):
         part = parts[name] = {"rows": []}

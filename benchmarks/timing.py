@@ -13,8 +13,8 @@ WARM_TASKS = 48  # enough for a pool to have grown and locked all the memory tha
 FIRST_WARM_PASS = 12  # tasks for each worker
 
 # What a contender in a hurry may spend, in seconds.
-LONGEST_WARMING = 0.8
-LONGEST_PASS = 1.5
+LONGEST_WARMING = 0.4
+LONGEST_PASS = 0.8
 LONGEST_GIANT_TASK = 4.0  # past this, the first task is the only one
 LONGEST_KEEPING = 6.0
 

@@ -25,6 +25,8 @@ class Settings:
     scale: str
     workers: list[int]
     stretch: float  # of the length of every timed pass
+    runs: int  # of the linear part
+    cases: list[str]  # likewise
 
     @property
     def quick(self) -> bool:

@@ -38,6 +38,8 @@ def on_one_device(settings: Settings) -> Iterator[Measured]:
     cases = {}
     with pool(1, settings.device) as executor:
         for job in JOBS.values():
+            if job.retries or job.chunksize > 1:
+                continue
             if job.mode == "map":
                 arguments = job, settings.scale, settings.device
                 case = make_case(*arguments) if job.is_exact else executor.submit(make_case, *arguments).result()

@@ -42,6 +42,13 @@ def test_the_benchmark_has_figures_for_every_contender(tmp_path):
     assert re.findall(r"\| (\d+)x +\| applies", output) == ["5", "20"] * 2
 
 
+def test_several_runs_of_one_case_give_a_median_and_a_range(tmp_path):
+    choice = "--runs", 2, "--observations", "frames", "--kinds", "arrays"
+    output = run_python(BENCHMARK, "--quick", *choice, cwd=tmp_path).stdout
+    ((median, low, high),) = re.findall(r"\| (\S+)x \((\S+) to (\S+)\)", output)
+    assert float(low) <= float(median) <= float(high)
+
+
 def test_a_wrong_answer_fails_the_benchmark(tmp_path):
     write_script(tmp_path, FAULTY_POOL, "gpupool.py")
     assert "Wrong" in run_python(BENCHMARK, "--quick", cwd=tmp_path, status=1, PYTHONPATH=str(tmp_path)).stderr

@@ -1,4 +1,6 @@
 import json
+import re
+import statistics
 from xml.etree import ElementTree
 
 import pytest
@@ -10,8 +12,8 @@ pytestmark = pytest.mark.slow
 RACE = ROOT / "benchmarks/race.py"
 JOBS = {
     "main": {
-        "first", "second", "noop", "submit", "small", "roundtrip", "roundtrip-shared",
-        "resnet", "filter", "filter-shared", "kept",
+        "first", "second", "noop", "submit", "small", "small-chunks", "roundtrip", "roundtrip-shared",
+        "resnet", "resnet-retries", "filter", "filter-shared", "filter-shared-retries", "kept",
     },
     "shapes": {"1kb", "32kb", "128kb", "1mb", "16mb", "1gb", "uneven", "dict", "transposed", "stepped", "model"},
 }  # fmt: skip
@@ -22,6 +24,9 @@ FAULTY_POOL = """
     from concurrent.futures import ThreadPoolExecutor
 
     class GPUPoolExecutor(ThreadPoolExecutor):
+        def __init__(self, retries):
+            super().__init__()
+
         def map(self, fn, items):
             if isinstance(items[0], int):
                 os._exit(7)
@@ -34,15 +39,15 @@ def race(folder, *arguments, **options):
     return done.stdout, json.loads((folder / "race.json").read_text())
 
 
-@pytest.mark.parametrize("jobs", JOBS)
-def test_every_contender_gets_every_job_right(tmp_path, jobs):
-    output, figures = race(tmp_path, "--set", jobs, "--timeout", 120)
+def test_every_contender_gets_every_job_right(tmp_path):
+    output, figures = race(tmp_path, "--set", "all", "--timeout", 120)
+    jobs = JOBS["main"] | JOBS["shapes"]
     for name, row in figures["results"].items():
         allowed = {"ok", "skipped"} if name in ("loky", "ray") else {"ok"}
         assert {outcome["status"] for outcome in row.values()} <= allowed, (name, row)
-    assert set(figures["results"]["gpupool"]) == JOBS[jobs]
+    assert set(figures["results"]["gpupool"]) == jobs
     without_a_link = {"roundtrip-shared"} if figures["device"] == "cpu" else set()
-    assert set(figures["ratios"]) == JOBS[jobs] - without_a_link
+    assert set(figures["ratios"]) == jobs - without_a_link
     assert "torch.multiprocessing.Pool" in output
 
 
@@ -58,8 +63,20 @@ def test_the_report_names_the_best_peer_and_those_that_are_missing(short_race):
     ours, loop, expert = (figures["results"][name]["kept"]["rate"] for name in ("gpupool", "loop", "expert"))
     kept = figures["ratios"]["kept"]
     assert (kept["best"], kept["missing"], kept["met"]) == ("loop", ["futures", "torch", "loky", "ray"], None)
-    assert (kept["ratio"], figures["over_expert"]["kept"]) == (ours / loop, ours / expert)
+    assert (kept["ratio"], figures["over_expert"]["kept"]["ratio"]) == (ours / loop, ours / expert)
     assert ("A peer wins at every result kept" in output) == (loop > ours)
+
+
+def test_several_runs_give_medians_and_ranges_of_ratios_within_a_round(tmp_path):
+    choice = ["--contenders", "gpupool", "loop", "futures", "--jobs", "first", "small", "small-chunks", "kept", "1kb"]
+    output, figures = race(tmp_path, *choice, "--pool-jobs", "small", "kept", "--runs", 3, "--timeout", 120)
+    results, ratio = figures["results"], figures["ratios"]["small-chunks"]
+    ours, loop = results["gpupool"]["small-chunks"]["rounds"], results["loop"]["small"]["rounds"]
+    leads = [our["rates"][0] / their["rates"][0] for our, their in zip(ours, loop, strict=True)]
+    assert (ratio["low"], ratio["ratio"], ratio["high"]) == (min(leads), statistics.median(leads), max(leads))
+    assert {result["runs"] for result in results["gpupool"].values()} == {3}
+    assert {job: result["runs"] for job, result in results["futures"].items()} == {"small": 3, "kept": 1}
+    assert re.search(r"chunksize=64 .* A plain loop +\| \S+x \(\S+ to \S+\) +\| 1.5x", output)
 
 
 def test_the_chart_has_a_bar_for_each_figure(short_race):

@@ -16,6 +16,7 @@ def test_every_part_gives_its_figures(tmp_path):
     rows = {name: len(part["rows"]) for name, part in parts.items()}
     assert rows == {"flat": 2, "idle": 3, "linear": 6, "costs": 7, "launches": 4}
     assert [row["count"] for row in parts["idle"]["rows"]] == [1, 1, 2]
+    assert {row["share"]["runs"] for row in parts["linear"]["rows"]} == {3}
 
 
 def test_a_part_that_takes_too_long_costs_only_itself(tmp_path):
