@@ -6,7 +6,6 @@ Every result is checked. The exit status is 1 if any is wrong.
 
 import argparse
 import contextlib
-import statistics
 import sys
 import tempfile
 import time
@@ -18,6 +17,7 @@ from typing import Any
 import numpy as np
 import torch
 from options import count, positive
+from spread import Spread
 
 from gpupool import GPUPoolExecutor
 from gpupool._checkpoint.job import Initializer, Job
@@ -91,12 +91,9 @@ def main() -> None:
             run(items[: 4 * arguments.workers], Path(folder) / f"warm-{size}")
             paths = [Path(folder) / f"run-{size}-{repeat}" for repeat in range(arguments.repeats)]
             # In pairs, so that a busy moment of the machine's falls on both sides of a ratio.
-            ratios = [run(items, path) / run(items, None) for path in paths]
-            print(
-                f"{title} in and out: {statistics.median(ratios):.3f} times as long "
-                f"({min(ratios):.3f} to {max(ratios):.3f}); read back in {run(items, paths[0]):.2f} s",
-                flush=True,
-            )
+            ratio = Spread.of(run(items, path) / run(items, None) for path in paths)
+            reading = run(items, paths[0])
+            print(f"{title} in and out: {ratio.text(' times as long')}; read back in {reading:.2f} s", flush=True)
         measure_store(Path(folder), arguments.items)
 
 

@@ -2,16 +2,17 @@
 
     python benchmarks/fresh.py
 
-Each figure is a median. It leaves out the pool's own start, and includes opening the GPU if there is one.
+Each figure is a median, with its range. It leaves out the pool's own start, and includes opening the GPU, if any.
 """
 
 import argparse
 import importlib
 import itertools
-import statistics
 import subprocess
 import sys
 import time
+
+from spread import Spread
 
 from gpupool import GPUPoolExecutor
 
@@ -29,7 +30,7 @@ def first_line(module: str) -> float:
     return time.time()
 
 
-def in_a_pool(module: str, preload: list[str], repeats: int) -> dict[str, float]:
+def in_a_pool(module: str, preload: list[str], repeats: int) -> dict[str, Spread]:
     with GPUPoolExecutor(1, preload=preload) as ex:
         fresh = ex.options(fresh=True)
 
@@ -46,9 +47,9 @@ def in_a_pool(module: str, preload: list[str], repeats: int) -> dict[str, float]
             started_ahead.append(from_submit())
         starts = list(fresh.map(first_line, [module] * (repeats + 1)))
     return {
-        "from submit, to a worker that has to be replaced": statistics.median(used),
-        "from submit, to a worker that has started ahead": statistics.median(started_ahead),
-        "from the end of the task before": statistics.median(b - a for a, b in itertools.pairwise(starts)),
+        "from submit, to a worker that has to be replaced": Spread.of(used),
+        "from submit, to a worker that has started ahead": Spread.of(started_ahead),
+        "from the end of the task before": Spread.of(b - a for a, b in itertools.pairwise(starts)),
     }
 
 
@@ -64,9 +65,9 @@ def main() -> None:
     options = parser.parse_args()
     for title, preload in [("with preload", [options.module]), ("without preload", [])]:
         for what, seconds in in_a_pool(options.module, preload, options.repeats).items():
-            print(f"{title}, {what}: {seconds:.3f} s", flush=True)
-    seconds = statistics.median(in_a_new_interpreter(options.module) for _ in range(options.repeats))
-    print(f"python -c: {seconds:.3f} s")
+            print(f"{title}, {what}: {seconds.text(' s')}", flush=True)
+    seconds = Spread.of(in_a_new_interpreter(options.module) for _ in range(options.repeats))
+    print(f"python -c: {seconds.text(' s')}")
 
 
 if __name__ == "__main__":

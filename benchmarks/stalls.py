@@ -4,7 +4,7 @@
     python benchmarks/stalls.py ../before   # and others beside it
 
 Each checkout gets a caller with two workers. A stall lasts two seconds, and no-ops are sent one at a time for as long
-as it does. A figure is the median of their round trips, with the longest.
+as it does. A run gives the median of their round trips, and the longest. Each is shown as a median and range of runs.
 """
 
 import argparse
@@ -21,7 +21,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from options import positive
+from options import count, positive
+from spread import Spread
 
 HERE = Path(__file__).parents[1]
 
@@ -111,7 +112,7 @@ def round_trips(executor: Any, until: float) -> list[float]:
     return seconds
 
 
-def be_caller(seconds: float) -> None:
+def run_once(seconds: float) -> dict[str, tuple[float, float]]:
     from gpupool import GPUPoolExecutor
 
     figures = {}
@@ -123,26 +124,31 @@ def be_caller(seconds: float) -> None:
                 stall.began.wait()
                 trips = round_trips(executor, stall.ends_at)
             figures[name] = statistics.median(trips), max(trips)
-    print(json.dumps(figures))
+    return figures
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("others", nargs="*", type=Path, help="checkouts to compare with")
     parser.add_argument("--seconds", type=positive, default=2.0, help="the length of a stall (default: 2)")
+    parser.add_argument("--runs", type=count, default=3, help="each with a new pool (default: 3)")
     parser.add_argument("--caller", action="store_true", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.caller:
-        return be_caller(arguments.seconds)
+        print(json.dumps([run_once(arguments.seconds) for _ in range(arguments.runs)]))
+        return
     checkouts = [HERE, *(path.resolve() for path in arguments.others)]
     if not all((path / "gpupool/__init__.py").exists() for path in checkouts):
         parser.error("each folder must hold a checkout of gpupool")
-    command = [sys.executable, __file__, "--caller", "--seconds", str(arguments.seconds)]
+    command = [sys.executable, __file__, "--caller", "--seconds", str(arguments.seconds), "--runs", str(arguments.runs)]
     for checkout in checkouts:
         output = subprocess.check_output(command, env={**os.environ, "PYTHONPATH": str(checkout)})
         print(checkout)
-        for name, (median, longest) in json.loads(output).items():
-            print(f"  {name:<24}{1000 * median:>10,.2f} ms, at most {1000 * longest:,.1f}")
+        runs = json.loads(output)
+        for name in CASES:
+            median = Spread.of(1000 * run[name][0] for run in runs)
+            longest = Spread.of(1000 * run[name][1] for run in runs)
+            print(f"  {name:<24}{median} ms, at most {longest}")
 
 
 if __name__ == "__main__":

@@ -141,4 +141,4 @@ def test_each_of_twelve_runs_on_two_workers_equals_the_same_run_made_alone(new_p
 @pytest.mark.slow
 def test_the_benchmark_of_a_fresh_tasks_start(with_libraries, tmp_path):
     output = run_python(ROOT / "benchmarks/fresh.py", "--repeats", 1, cwd=tmp_path).stdout
-    assert len(re.findall(r"\d+\.\d+ s", output)) == 7
+    assert len(re.findall(r"\d s$", output, re.MULTILINE)) == 7
