@@ -52,7 +52,8 @@ def deadline(seconds: float) -> Iterator[None]:
         raise TimeoutError(f"not finished in {seconds:g} s")
 
     signal.signal(signal.SIGALRM, expire)
-    signal.setitimer(signal.ITIMER_REAL, seconds)
+    # Again and again, since an exception that is raised in a finalizer is lost.
+    signal.setitimer(signal.ITIMER_REAL, seconds, 10)
     try:
         yield
     finally:
