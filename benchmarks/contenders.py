@@ -72,7 +72,6 @@ class Contender:
     title: str
     needs: str | None = None  # a package, which is imported before any clock starts
     holds_memory: bool = False  # that `forget` cannot give up, and that would be much of a short pass's
-    is_stretched: bool = False  # whether a job's `stretch` applies
     remark: str = ""  # on how the job last bound is run, where that is unusual
 
     def __init__(self, device: str, scale: str, folder: Path) -> None:
@@ -104,7 +103,6 @@ class Contender:
 
 class Limit(Contender):
     title = "limit (link, or resident data)"
-    is_stretched = True
 
     @classmethod
     def enters(cls, job: Job, device: str) -> bool:
@@ -189,7 +187,6 @@ class Pool(Contender):
 class GPUPool(Pool):
     title = "gpupool"
     needs = "gpupool"
-    is_stretched = True
     retries = 0  # of the pool that is open, and of the next
 
     @classmethod

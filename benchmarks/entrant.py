@@ -85,7 +85,7 @@ class Entrant:
     def _seconds_of_a_pass(self, job: Job) -> float:
         if self.name in POOLS and job.size != "tiny":
             return self.settings.seconds / 2  # these are far behind, and there are many of them
-        return self.settings.seconds * (job.stretch if self.contender.is_stretched else 1)
+        return self.settings.seconds * (1 if self.is_peer else job.stretch)
 
     def _time_tasks(self, job: Job) -> Outcome:
         settings, contender = self.settings, self.contender
