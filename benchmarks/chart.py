@@ -68,24 +68,36 @@ def draw(figures: dict[str, Any], panels: dict[str, list[Bar]]) -> Figure:
     return figure
 
 
+def load(paths: list[Path]) -> dict[str, Any]:
+    """The first file's figures, with the jobs of the others."""
+    figures, *others = (json.loads(path.read_text()) for path in paths)
+    for other in others:
+        figures["jobs"] |= other["jobs"]
+        figures["contenders"] |= other["contenders"]
+        for contender, row in other["results"].items():
+            figures["results"].setdefault(contender, {}).update(row)
+    return figures
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("figures", type=Path, help="the race's JSON file")
+    parser.add_argument("figures", type=Path, nargs="+", help="the race's JSON file, or several with different jobs")
     parser.add_argument("chart", type=Path, help="the SVG file to write")
     parser.add_argument("--jobs", nargs="+", help="only these, in this order (default: all, the largest tasks first)")
     arguments = parser.parse_args()
+    files = " or ".join(map(str, arguments.figures))
     try:
-        figures = json.loads(arguments.figures.read_text())
+        figures = load(arguments.figures)
         jobs = {name: job for name, job in figures["jobs"].items() if not job["base"]}
     except (OSError, ValueError, KeyError, TypeError) as error:
-        parser.error(f"{arguments.figures} is not a file that race.py wrote: {error!r}")
+        parser.error(f"{files} is not a file that race.py wrote: {error!r}")
     if unknown := set(arguments.jobs or ()) - set(jobs):
         parser.error(f"no panel for {', '.join(sorted(unknown))}: choose from {', '.join(jobs)}")
     order = arguments.jobs or sorted(
         jobs, key=lambda name: (jobs[name]["unit"] == "s", -math.prod(jobs[name]["shape"]))
     )
     if not (panels := {name: bars for name in order if (bars := bars_of(figures, name))}):
-        parser.error(f"{arguments.figures} has no figures to draw")
+        parser.error(f"{files} has no figures to draw")
     with matplotlib.rc_context(STYLE):
         draw(figures, panels).savefig(arguments.chart, facecolor="white", metadata={"Date": None})
 

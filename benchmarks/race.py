@@ -52,6 +52,7 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--set", choices=SETS, default="main", help="the main jobs, the awkward shapes, or both")
     parser.add_argument("--jobs", nargs="+", choices=JOBS | SHAPES, help="these in place of a whole set")
+    parser.add_argument("--without", nargs="+", choices=SETS["all"], default=[], help="leave these jobs out")
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
     parser.add_argument("--pool-jobs", nargs="+", choices=SETS["all"], help="the other pools enter only these")
     parser.add_argument("--runs", type=count, default=1, help="rounds, for a median and a range (default: 1)")
@@ -174,7 +175,7 @@ def main() -> int:
     names = [name for name in CONTENDERS if name in arguments.contenders]
     brief = not set(names) & set(PEERS)
     chosen = arguments.jobs or [job.name for job in SETS[arguments.set].values() if not (brief and job.times_a_start)]
-    jobs = {name: job for name, job in (JOBS | SHAPES).items() if name in chosen}
+    jobs = {name: job for name, job in (JOBS | SHAPES).items() if name in chosen and name not in arguments.without}
     device = "cuda" if torch.cuda.is_available() else "cpu"
     scale = "quick" if arguments.quick else "full" if device == "cuda" else "reduced"
     seconds = arguments.seconds or (0.01 if arguments.quick else SECONDS[arguments.set] * (BRIEF if brief else 1))

@@ -88,6 +88,15 @@ def test_the_chart_has_a_bar_for_each_figure(short_race):
     assert len(bars) == sum(map(len, figures["results"].values()))
 
 
+def test_the_chart_joins_two_races(short_race, tmp_path):
+    pytest.importorskip("matplotlib")
+    _, figures = race(tmp_path, "--contenders", "loop", "--jobs", "small", "1kb", "--without", "small")
+    assert list(figures["jobs"]) == ["1kb"]
+    run_python(ROOT / "benchmarks/chart.py", short_race[0] / "race.json", "race.json", "race.svg", cwd=tmp_path)
+    texts = {text.text for text in ElementTree.parse(tmp_path / "race.svg").iterfind(".//{*}text")}
+    assert {"1 KB", "every result kept"} <= texts
+
+
 def test_a_crash_costs_one_figure_and_a_wrong_result_fails_the_race(tmp_path):
     write_script(tmp_path, FAULTY_POOL, "gpupool.py")
     choice = ["--contenders", "gpupool", "loop", "--jobs", "noop", "resnet", "filter"]
