@@ -230,4 +230,13 @@ def _describe(obj: object) -> str:
     return f"an object of type {kind.__module__}.{kind.__qualname__}".replace("builtins.", "")
 
 
-_REBUILDERS = frozenset({torch_reducers.with_class, decode.tensor, decode.array, decode.known_class})
+_REBUILDERS = frozenset(
+    {
+        torch_reducers.with_class,
+        torch_reducers.parameter,
+        torch_reducers.fill_module,
+        decode.tensor,
+        decode.array,
+        decode.known_class,
+    }
+)

@@ -51,11 +51,12 @@ def _wrapped_by(function: types.FunctionType) -> Any:
 
 def _has_own_way_to_move(root: torch.nn.Module) -> bool:
     usual = torch.nn.Module
+    kinds: set[Any] = set(map(type, root.modules()))
     return getattr(root.to, "__func__", None) is not usual.to or any(
-        type(module)._apply is not usual._apply
-        or not torch_reducers.pickles_as_usual(type(module))
-        or isinstance(module, torch.jit.ScriptModule)
-        for module in root.modules()
+        kind._apply is not usual._apply
+        or not torch_reducers.pickles_as_usual(kind)
+        or issubclass(kind, torch.jit.ScriptModule)
+        for kind in kinds
     )
 
 
@@ -110,13 +111,14 @@ class DevicePlacement:
             if ATOMS.issuperset(map(type, values)):
                 continue
             for value in values:
+                kind = type(value)
+                if kind in ATOMS or (kind in _PLAIN_CONTAINERS and not value):  # as most of a module's dicts are
+                    continue
                 if isinstance(value, torch.Tensor):
                     self._add_tensor(value)
-                    continue
-                is_empty = type(value) in _PLAIN_CONTAINERS and not value  # as most of a module's dicts are
-                if not (is_empty or is_plain(value) or id(value) in self._seen):
+                elif not (id(value) in self._seen or is_plain(value)):
                     self._seen.add(id(value))
-                    pending.append(self._look_into(value, in_module))
+                    pending.append((value.values(), in_module) if kind is dict else self._look_into(value, in_module))
 
     def add_holder(self, holder: object) -> None:
         """An object whose every model moves, so that its record of their device must follow."""
@@ -129,9 +131,6 @@ class DevicePlacement:
 
     def _look_into(self, value: Any, in_module: bool) -> tuple[Iterable[Any], bool]:
         """What `value` holds that is still to be looked at, and whether that is inside a module."""
-        if isinstance(value, torch.export.ExportedProgram):
-            self._models.add(id(value))
-            return (value.state_dict, value.constants), True
         if isinstance(value, torch.nn.Module):
             self._models.add(id(value))
             # `.to` has little left to move, but an LSTM repacks its weights,
@@ -139,6 +138,9 @@ class DevicePlacement:
             if not in_module and _has_own_way_to_move(value) and not any(map(_is_writable_shared, value.parameters())):
                 self.self_moving.append(value)
             return list(vars(value).values()), True
+        if isinstance(value, torch.export.ExportedProgram):
+            self._models.add(id(value))
+            return (value.state_dict, value.constants), True
         if pipelines.is_pipeline(value):
             return list(vars(value).values()), in_module
         if moves_itself(value):

@@ -21,6 +21,8 @@ CopyRange = Callable[[int, int], object]
 Work = tuple[CopyRange, int]
 
 _SMALLEST_PIECE = 1 << 20
+# Where nobody waits, other copies keep the other threads busy, and each piece less is a wait less for the GIL.
+_SMALLEST_PIECE_AHEAD = 8 << 20
 _MAX_THREADS = 14
 _IDLE_SECONDS = 1.0
 
@@ -38,6 +40,8 @@ class _ThreadPool:
         """Have `function` run `count` times, side by side if possible. Returns False if there is no thread to do so."""
         for _ in range(count):
             self._queue.put(function)
+        if len(self._running) == self.size:
+            return True
         try:
             for number in range(self.size):
                 if number not in self._running:
@@ -66,9 +70,9 @@ platform.at_fork(after_in_child=_threads.__init__)  # type: ignore[misc]
 class CopyJob:
     """Copies that have been cut or gathered into pieces of about equal size, one for each thread."""
 
-    def __init__(self, works: list[Work], on_done: Callable[[], object]) -> None:
+    def __init__(self, works: list[Work], on_done: Callable[[], object], smallest_piece: int) -> None:
         total = sum(nbytes for _, nbytes in works)
-        threads = max(1, min(_threads.size, total // _SMALLEST_PIECE))
+        threads = max(1, min(_threads.size, total // smallest_piece))
         piece_bytes = round_up(math.ceil(total / threads))
         # Only the pieces refer to the work, so a thread that comes too late keeps no memory alive.
         self._pieces: collections.deque[list[tuple[CopyRange, int, int]]] = collections.deque()
@@ -87,8 +91,11 @@ class CopyJob:
         self._on_done = on_done
         # An entry for each finished piece. Appending, unlike adding to a number, needs no lock.
         self._finished: list[None] = []
+        self._is_awaited = False
 
     def is_done(self) -> bool:
+        """If it is not, `on_done` will be called when it is."""
+        self._is_awaited = True
         return len(self._finished) == self.count
 
     def take_pieces(self) -> None:
@@ -102,13 +109,13 @@ class CopyJob:
                 work(offset, length)
             del piece, work
             self._finished.append(None)
-            if self.is_done():
+            if self._is_awaited and len(self._finished) == self.count:
                 self._on_done()
 
 
 def start(works: list[Work], on_done: Callable[[], object]) -> CopyJob:
-    """Start the copies on other threads, and do not wait. `on_done` is called at least once, on any thread."""
-    job = CopyJob(works, on_done)
+    """Start the copies on other threads, and do not wait. Any thread may call `on_done`, and more than once."""
+    job = CopyJob(works, on_done, _SMALLEST_PIECE_AHEAD)
     if not _threads.submit(job.take_pieces, job.count):
         job.take_pieces()
     return job
@@ -121,10 +128,11 @@ def finish(works: list[Work]) -> None:
             work(0, nbytes)
         return
     done: queue.SimpleQueue[None] = queue.SimpleQueue()
-    job = CopyJob(works, lambda: done.put(None))
+    job = CopyJob(works, lambda: done.put(None), _SMALLEST_PIECE)
     _threads.submit(job.take_pieces, job.count - 1)
     job.take_pieces()
-    done.get()
+    if not job.is_done():
+        done.get()
 
 
 def move(target: int, source: int, nbytes: int, owners: object) -> Work:

@@ -58,6 +58,34 @@ def test_a_cuda_fault_is_retried(new_pool, gate):
     assert new_pool(devices=[0], retries=1).submit(fail_at_first, gate, 1, FAULTS["assert"]).result() == 2
 
 
+@pytest.mark.parametrize(("fault", "size"), [("assert", SMALL), ("illegal", SMALL), ("assert", LARGE)])
+def test_a_fault_under_a_task_that_was_launched_ahead_is_its_owners(new_pool, gates, fault, size):
+    launch = FAULTS[fault]
+
+    def task(x, started, is_guilty):
+        started.arrive()
+        result = x + 1
+        torch.cuda._sleep(100_000_000)
+        if is_guilty:
+            launch()
+        return result
+
+    def load_kernels():
+        """The first launch of each may wait for the GPU."""
+        zeros = torch.zeros(6, device="cuda")
+        zeros[torch.full((1,), 5, device="cuda")] + 1, zeros[::2].fill_(1), torch.cuda._sleep(1)
+
+    executor = new_pool(devices=[0], retries=1, initializer=load_kernels)
+    starts = [gates() for _ in range(8)]
+    inputs = [torch.full((size,), float(i)) for i in range(8)]
+    got = list(executor.map(task, inputs, starts, [i == 4 for i in range(8)], return_exceptions=True))
+    assert isinstance(got[4], WorkerCrashedError) and fault in str(got.pop(4))
+    assert [one.unique().item() for one in got] == [1, 2, 3, 4, 6, 7, 8]
+    counts = [len(gate.arrivals()) for gate in starts]
+    assert counts[:3] == [1, 1, 1] and counts[4] == 2
+    assert fault == "illegal" or counts[5] == 2  # a view of foreign memory waits for the GPU
+
+
 def test_a_retry_goes_to_another_device(new_pool, gates, tmp_path):
     def task(log):
         with open(log, "a") as file:

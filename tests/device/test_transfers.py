@@ -124,6 +124,60 @@ def test_a_fault_behind_a_large_result_is_its_own_tasks_and_no_result_is_wrong(n
     assert "leaving the GPU" in str(got[3]) if isinstance(got[3], WorkerCrashedError) else only_value(got[3]) == 6
 
 
+AHEAD = {"with retries": ({"retries": 1}, 1), "in chunks": ({}, 5)}
+
+
+@pytest.mark.parametrize("size", [SMALL, 20_000, HUGE // 8])
+@pytest.mark.parametrize(("options", "chunksize"), AHEAD.values(), ids=AHEAD)
+def test_launching_ahead_mixes_no_values_on_any_stream(solo, options, chunksize, size):
+    def task(x):
+        turn = kept()["turn"] = 1 - kept().get("turn", 0)
+        side = kept().setdefault(("stream", turn), torch.cuda.Stream())
+        side.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(side):
+            static = kept().setdefault(("static", size), torch.empty_like(x))
+            torch.cuda._sleep(A_WHILE // 20 * turn)
+            return static.copy_(x + 1)
+
+    inputs = [torch.full((size,), float(i)) for i in range(20)]
+    results = solo.options(**options).map(task, inputs, chunksize=chunksize)
+    assert list(map(only_value, results)) == list(range(1, 21))
+
+
+@pytest.mark.parametrize(("options", "chunksize"), AHEAD.values(), ids=AHEAD)
+def test_the_next_item_starts_while_kernels_run(new_pool, options, chunksize):
+    def task(x):
+        was_busy = not torch.cuda.current_stream().query()
+        torch.cuda._sleep(A_WHILE)
+        return x + 1, was_busy
+
+    results = list(new_pool(devices=[0], **options).map(task, torch.arange(10.0)[:, None], chunksize=chunksize))
+    assert [x.item() for x, _ in results] == list(range(1, 11))
+    assert [was_busy for _, was_busy in results[6:]] == [True] * 4
+
+
+@pytest.mark.parametrize(("options", "chunksize"), AHEAD.values(), ids=AHEAD)
+def test_a_graph_may_be_captured_and_replayed_ahead(new_pool, options, chunksize):
+    def task(x):
+        if x.numel() > SMALL and "graph" not in kept():
+            graph, static = torch.cuda.CUDAGraph(), torch.zeros_like(x)
+            with torch.cuda.stream(torch.cuda.Stream()):
+                graph.capture_begin()
+                kept()["graph"] = graph, static, static + 1
+                graph.capture_end()
+        torch.cuda._sleep(A_WHILE // 10)
+        if "graph" not in kept():
+            return x + 1
+        graph, static, output = kept()["graph"]
+        static.copy_(x)
+        graph.replay()
+        return output
+
+    inputs = [torch.full((SMALL + (i > 6),), float(i)) for i in range(20)]
+    results = new_pool(devices=[0], **options).map(task, inputs, chunksize=chunksize)
+    assert list(map(only_value, results)) == list(range(1, 21))
+
+
 def test_moving_a_huge_result_is_no_running_time(new_pool):
     executor = new_pool(devices=[0], task_timeout=0.3, initializer=refill, initargs=(2**30, 0))
     assert executor.submit(refill, 2**30, 7).result()[-1] == 7

@@ -18,7 +18,7 @@ def test_the_pieces_cover_each_work_exactly(sizes, waits):
     else:
         done = threading.Event()
         job = parallel_copy.start(works, done.set)
-        assert done.wait(30) and job.is_done()
+        assert job.is_done() or (done.wait(30) and job.is_done())
     for own, size in zip(pieces, sizes, strict=True):
         starts, ends = zip(*sorted((at, at + length) for at, length in own), strict=True)
         assert (*starts, size) == (0, *ends)

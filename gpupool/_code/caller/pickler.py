@@ -201,7 +201,8 @@ class PickledCall(PickledValue):
 
     def add_leaf(self, leaf: Leaf) -> int:
         # Not any tensor: a `DataLoader`'s batches are in torch's shared memory too.
-        if isinstance(leaf, torch.nn.Parameter) and leaf.is_cpu and leaf.is_shared():  # type: ignore[no-untyped-call]
+        is_parameter = type(leaf) is not torch.Tensor and isinstance(leaf, torch.nn.Parameter)
+        if is_parameter and leaf.is_cpu and leaf.is_shared():  # type: ignore[union-attr]
             self.uses_share_memory = True
         return super().add_leaf(leaf)
 

@@ -17,10 +17,14 @@ from gpupool._options import TaskOptions
 from gpupool._pool.pool import Pool
 from gpupool._pool.task import Result, Task, task_with
 from gpupool._serialize.encode import ATOMS
+from gpupool._serialize.layout import LARGE
 
 # An errand pickles this far ahead of the workers' room: so many small tasks, or two large ones.
 _WEIGHT_AHEAD = 256
 _BYTES_FOR_A_WEIGHT = 32 << 10
+# The copies of mere data begin this far ahead, in tasks and in bytes, so that they have ended when a worker has room.
+_COPIES_AHEAD = 4
+_BYTES_AHEAD = 64 << 20
 
 # One task's items, serialized: the task, unless no item needs a worker, and by position the results of those that
 # need none. It is a plain tuple for speed.
@@ -30,6 +34,10 @@ _Chunk = tuple[Task | None, dict[int, Result]]
 def _weigh(chunk: _Chunk) -> int:
     task, _ = chunk
     return 1 if task is None else min(1 + task.nbytes // _BYTES_FOR_A_WEIGHT, _WEIGHT_AHEAD // 2)
+
+
+def _nbytes(chunk: _Chunk | None) -> int:
+    return 0 if chunk is None or chunk[0] is None else chunk[0].nbytes
 
 
 def _is_only_data(sequence: Any) -> bool:
@@ -149,6 +157,8 @@ class MapTasks:
         self._needs_errand = result_queue.checkpoint is not None or not all(map(_is_only_data, items.sequences))
         # What the errand has made, each with its weight. None is the end of the items, and an error ends the map.
         self._ahead: collections.deque[tuple[_Chunk | BaseException | None, int]] = collections.deque()
+        # Without an errand: what has been made ahead.
+        self._copying: collections.deque[_Chunk] = collections.deque()
         # The errand adds to one of these and the supervisor to the other, so neither needs a lock.
         self._weight_made = 0
         self._weight_taken = 0
@@ -183,11 +193,22 @@ class MapTasks:
         try:
             if self._needs_errand:
                 return self._take_from_errand()
-            assert self._maker is not None
-            return self._accept(self._maker.make(self._wake))
+            return self._take_data()
         except BaseException as error:
             self.fail(error)
             return None
+
+    def _take_data(self) -> Task | None:
+        maker = self._maker
+        assert maker is not None
+        copying = self._copying
+        chunk = copying.popleft() if copying else maker.make(self._wake)
+        if copying or _nbytes(chunk) >= LARGE:
+            held = _nbytes(chunk) + sum(map(_nbytes, copying))
+            while len(copying) < _COPIES_AHEAD and 0 < held < _BYTES_AHEAD and (later := maker.make(self._wake)):
+                copying.append(later)
+                held += _nbytes(later)
+        return self._accept(chunk)
 
     def _take_from_errand(self) -> Task | None:
         if not self._is_errand_out and self._weight_made - self._weight_taken <= _WEIGHT_AHEAD // 2:
@@ -247,6 +268,7 @@ class MapTasks:
         self._errands.let_go((self._maker, self._ahead))
         self._maker = None
         self._ahead = collections.deque()
+        self._copying.clear()
         self.receiver.set_totals(self.made, items_read)
 
 

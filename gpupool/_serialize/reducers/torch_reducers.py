@@ -17,13 +17,14 @@ Reduction = tuple[Any, ...]
 _COMPRESSED_BY_ROW = (torch.sparse_csr, torch.sparse_bsr)
 _COMPILED = "_compiled_call_impl"
 _HOOKS = [name for name in vars(torch.nn.Module()) if "hooks" in name]
+# Stands for an empty dict of them. There is only one, and it pickles as one byte.
+_NO_HOOKS = ()
 _PICKLING = [
     (name, getattr(torch.nn.Module, name, None))
     for name in (
         "__reduce_ex__",
         "__reduce__",
         "__getstate__",
-        "__setstate__",
         "__getnewargs__",
         "__getnewargs_ex__",
         "__new__",
@@ -63,6 +64,8 @@ def reduce_tensor(tensor: torch.Tensor, add_leaf: Callable[[torch.Tensor], int],
     if is_simple(tensor):
         return decode.tensor, (add_leaf(tensor),)
     kind = type(tensor)
+    if kind is torch.nn.Parameter and not tensor.__dict__ and is_strided(tensor) and not _autograd_state(tensor):
+        return parameter, (add_leaf(tensor), tensor.is_leaf and tensor.requires_grad)  # a model has hundreds
     if not is_ordinary(tensor):
         # The subclass knows best. Its own pickle names its device, so it travels as a CPU tensor.
         moving = moving or tensor.is_cuda
@@ -159,6 +162,10 @@ def _move(tensor: torch.Tensor, moving: bool) -> torch.Tensor:
     return moved.requires_grad_(tensor.requires_grad)
 
 
+def parameter(index: int, requires_grad: bool) -> torch.Tensor:
+    return of_torch.make_subclass(torch.nn.Parameter, decode.tensor(index), requires_grad)
+
+
 def with_class(data: torch.Tensor, kind: type[torch.Tensor], requires_grad: bool) -> torch.Tensor:
     if kind is torch.Tensor:
         return data.requires_grad_(requires_grad)
@@ -203,9 +210,10 @@ def reduce_module(module: torch.nn.Module) -> Any:
         return NotImplemented
     # Each module has a dozen empty dicts of hooks, which would take most of the time.
     state = module.__getstate__()  # type: ignore[no-untyped-call]
-    empty = [name for name in _HOOKS if type(hooks := state.get(name)) is collections.OrderedDict and not hooks]
-    state.update(dict.fromkeys(empty))
-    return copyreg.__newobj__, (type(module),), (state, " ".join(empty)), None, None, _fill_module  # type: ignore[attr-defined]
+    for name in _HOOKS:
+        if type(hooks := state.get(name)) is collections.OrderedDict and not hooks:
+            state[name] = _NO_HOOKS
+    return copyreg.__newobj__, (type(module),), state, None, None, fill_module  # type: ignore[attr-defined]
 
 
 def _with_compiled(module: torch.nn.Module, state: Any) -> Any:
@@ -215,14 +223,18 @@ def _with_compiled(module: torch.nn.Module, state: Any) -> Any:
     return state
 
 
-def pickles_as_usual(kind: type) -> bool:
-    return kind not in copyreg.dispatch_table and all(getattr(kind, name, None) is usual for name, usual in _PICKLING)
+def pickles_as_usual(kind: Any) -> bool:
+    """The `__setstate__` of torch's own layers only fills in what older versions did not store."""
+    for name, usual in _PICKLING:
+        if getattr(kind, name, None) is not usual:
+            return False
+    return kind not in copyreg.dispatch_table and str(kind.__setstate__.__module__).startswith("torch.nn.modules.")
 
 
-def _fill_module(module: torch.nn.Module, parts: tuple[dict[str, Any], str]) -> None:
-    state, empty = parts
-    for name in empty.split():
-        state[name] = collections.OrderedDict()
+def fill_module(module: torch.nn.Module, state: dict[str, Any]) -> None:
+    for name in _HOOKS:
+        if state.get(name) is _NO_HOOKS:
+            state[name] = collections.OrderedDict()
     module.__setstate__(state)  # type: ignore[no-untyped-call]
 
 
