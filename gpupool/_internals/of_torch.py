@@ -31,6 +31,15 @@ get_attributes = _torch._utils._get_obj_state
 set_attributes = _torch._utils._set_obj_state
 # Each is None or a dict, and assigning one registers it with autograd.
 TENSOR_HOOKS = "_backward_hooks", "_post_accumulate_grad_hooks"
+_dispatch_keys = _torch._C._dispatch_keys
+_CONJUGATE = _torch._C.DispatchKey.Conjugate
+_NEGATIVE = _torch._C.DispatchKey.Negative
+
+
+def lazy_flags(tensor: torch.Tensor) -> tuple[bool, bool]:
+    """`is_conj()` and `is_neg()`. Those each give up the GIL, which costs far more while another thread wants it."""
+    keys = _dispatch_keys(tensor)
+    return tensor.dtype.is_complex and keys.has(_CONJUGATE), keys.has(_NEGATIVE)
 
 
 def set_lazy_flags(tensor: torch.Tensor, is_conj: bool, is_neg: bool) -> None:

@@ -19,6 +19,10 @@ from gpupool._serialize.layout import DTYPES, Array
 from gpupool._shm.lending import Bytes, bytes_at
 
 CPU = torch.device("cpu")
+# `memmove` for a few bytes. It keeps the GIL, since getting that back would take longer than the copy.
+fill = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_size_t)(
+    ctypes.cast(ctypes.memmove, ctypes.c_void_p).value or 0
+)
 # One buffer's bytes in this process: our own, on any device, or somebody's shared memory or file.
 # Where they are all of one tensor, that may stand for them.
 Memory = torch.UntypedStorage | torch.Tensor | Bytes
@@ -100,13 +104,13 @@ def memory_for(payload: Payload, index: int, device: torch.device) -> torch.Unty
 
 def copy_of_inline(payload: Payload, index: int, data: bytes) -> Memory:
     memory = memory_for(payload, index, CPU)
-    ctypes.memmove(memory.data_ptr(), data, len(data))
+    fill(memory.data_ptr(), data, len(data))
     return memory
 
 
 def own_copy(data: bytes) -> torch.UntypedStorage:
     storage = own_memory(len(data))
-    ctypes.memmove(storage.data_ptr(), data, len(data))
+    fill(storage.data_ptr(), data, len(data))
     return storage
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from gpupool._protocol.payloads import TENSOR, TENSORS, Inline, Payload, Spec, make
-from gpupool._serialize.decode import CPU
+from gpupool._serialize.decode import CPU, fill
 from gpupool._serialize.layout import DTYPE_NAMES, DTYPES, LARGE
 from gpupool._shm import shared_ranges
 
@@ -68,5 +68,5 @@ def value_with(data: Any, tensor: torch.Tensor) -> Any:
 def load(payload: Payload, buffer: Inline) -> Any:
     """On the CPU."""
     value, tensor = allocate(payload, CPU)
-    ctypes.memmove(tensor.data_ptr(), buffer.data, buffer.nbytes)
+    fill(tensor.data_ptr(), buffer.data, buffer.nbytes)
     return value

@@ -10,10 +10,11 @@ from typing import Any
 from torch import Tensor
 
 from gpupool._code.worker.task_context import TaskContext
+from gpupool._device.device import WORTH_OVERLAPPING
 from gpupool._device.transfers import Transfers
 from gpupool._errors import TransferError, is_out_of_memory, summarise
 from gpupool._protocol.messages import COMPUTE, DOWNLOAD, ContextLost, Notice, Outcome, Run
-from gpupool._protocol.payloads import PLAIN, Payload, make, plain
+from gpupool._protocol.payloads import PLAIN, Payload, make
 from gpupool._serialize.encode import ATOMS
 from gpupool._worker import tracebacks
 from gpupool._worker.inbox import Inbox
@@ -68,40 +69,30 @@ class Completion:
         """The item at `index` has returned `value`, or raised `error`."""
         timer = self._timer
         transfers = self._transfers
-        ahead = self._ahead
-        is_last = index == len(run.items) - 1
+        count = len(run.items)
+        is_last = index == count - 1
         if is_last and time.perf_counter() - timer.began > _TOO_SHORT_TO_SET_UP:
             self.take_back_process(run)
-        is_large = type(value) is Tensor and transfers.is_one_large_tensor(value)
-        # A chunk's last result joins the others, if they are all to be downloaded at once.
-        is_joined = not is_last or (transfers.has_unread and not is_large)
-        goes_on = is_joined and error is None and self._device.can_launch_ahead()
-        outcome: Outcome | None = None
+        is_large = type(value) is Tensor and error is None and transfers.is_one_large_tensor(value)
+        outcome = None
         try:
-            if goes_on and not (is_large or self._device.is_copying):
-                ahead.record_fence(is_timed=False)
-                timer.lap(COMPUTE)
-                return self._pack_behind_fence(value, is_last=False)
-            if run.action and ahead.fence and error is None and run.action[0] in ahead.actions_without_kernels:
-                self._report_early()
-                transfers.is_downloading = False
-                outcome = plain(None), None
-            elif is_large or self._device.is_copying or (run.may_launch_ahead and ahead.is_worth_it(run)):
-                outcome = self._work_while_waiting(run, index, value, error, is_large, goes_on)
+            if is_large or count > 1 or run.may_launch_ahead or self._device.is_copying:
+                outcome = self._overlap(run, index, value, error, is_large)
             else:
                 self._device.synchronize()
-                ahead.fence = None
                 timer.lap(COMPUTE)
         except RuntimeError as fault:
             raise self._lost(fault, error) from None
-        if is_last and not (self.is_early or goes_on):
+        if is_last and self._ahead.fence is None:
             self._interrupts.stop_clock(timer.lap_ended)
-        if outcome is None:
-            if error is None and type(value) in ATOMS:  # nothing to copy, and so nothing to time
-                transfers.is_downloading = False
-                return make(Payload, (PLAIN, value, (), ())), None
+        if outcome is not None:
+            timer.lap(None if transfers.is_downloading else DOWNLOAD)
+        elif error is None and type(value) in ATOMS:  # nothing to copy, and so nothing to time
+            transfers.is_downloading = False
+            outcome = make(Payload, (PLAIN, value, (), ())), None
+        else:
             outcome = self._pack_result(value, is_last) if error is None else self._pack_error(error)
-        timer.lap(None if transfers.is_downloading else DOWNLOAD)
+            timer.lap(None if transfers.is_downloading else DOWNLOAD)
         return outcome
 
     def end_chunk(self) -> None:
@@ -129,6 +120,36 @@ class Completion:
             )
             self._outbox.put(Notice(run.ticket, name, text))
 
+    def _overlap(self, run: Run, index: int, value: Any, error: BaseException | None, is_large: bool) -> Outcome | None:
+        """Make what use it can of the time that the item's kernels still take.
+
+        Returns its outcome, or None if that is to be packed now that they have ended.
+        """
+        ahead = self._ahead
+        device = self._device
+        is_last = index == len(run.items) - 1
+        # A chunk's last result joins the others, if they are all to be downloaded at once.
+        is_joined = not is_last or (self._transfers.has_unread and not is_large)
+        goes_on = is_joined and error is None and device.can_launch_ahead()
+        if run.action and ahead.fence and error is None and run.action[0] in ahead.actions_without_kernels:
+            self._report_early()
+            return self._pack_behind_fence(None, is_last)
+        has_long_copies = device.is_copying or (is_large and value.nbytes >= WORTH_OVERLAPPING)
+        if has_long_copies or (is_last and (is_large or run.may_launch_ahead) and ahead.is_worth_it(run)):
+            return self._work_while_waiting(run, index, value, error, is_large, goes_on)
+        if not (goes_on or (is_large and device.timeline is None)):
+            ahead.synchronize()
+            return None
+        ahead.record_fence(is_timed=False)
+        self._timer.lap(COMPUTE)
+        if goes_on:
+            return self._pack_behind_fence(value, is_last=False)
+        with self._interrupts.off_the_clock(extra=0.0):
+            outcome = self._pack_behind_fence(value, is_last)
+        self._timer.lap(None)
+        ahead.wait()
+        return outcome
+
     def _work_while_waiting(
         self, run: Run, index: int, value: Any, error: BaseException | None, is_large: bool, goes_on: bool
     ) -> Outcome | None:
@@ -140,7 +161,6 @@ class Completion:
         transfers = self._transfers
         ahead = self._ahead
         is_last = index == len(run.items) - 1
-        is_large = is_large and error is None
         outcome = None
         ahead.record_fence(is_timed=True)
         fenced_at = time.perf_counter()

@@ -3,10 +3,10 @@
     host     | launch 1 | report 1 | launch 2 | wait for 1  | report 2 | launch 3 | wait for 2  |
     device   | kernels 1                        count 1 | kernels 2                   count 2 | kernels 3
 
-A task that is *reported early* has its `Done` sent before its kernels end. The GPU counts it on the status page when
-they have, and only then does the caller take it for finished. So after a fault, the first task that has not been
-counted is its owner. The next task starts before that count only if both may be run again. Within a chunk, the next
-item always does, since a fault costs the whole chunk.
+A task whose kernels run on for long is *reported early*: its `Done` is sent before they end. The GPU counts it on the
+status page when they have, and only then does the caller take it for finished. So after a fault, the first task that
+has not been counted is its owner. The next task starts before that count only if both may be run again. Within a chunk
+the next item always does, since a fault costs the whole chunk.
 
 The host is never more than one item ahead, so that an interrupt has no long queue to wait for.
 """
@@ -14,12 +14,12 @@ The host is never more than one item ahead, so that an interrupt has no long que
 import time
 
 from gpupool._device.device import Device, Fence
-from gpupool._protocol.messages import Run
+from gpupool._protocol.messages import COMPUTE, Run
 from gpupool._worker.inbox import Inbox
 from gpupool._worker.timing import TaskTimer
 
-# Seconds. For quicker tasks, an early report costs more than the wait that it saves.
-_SLOW_ENOUGH = 0.0003
+# Seconds that kernels run on after their function. For less, an early report costs more than the wait that it saves.
+_WORTH_OVERLAPPING = 0.00015
 
 
 class LaunchAhead:
@@ -31,15 +31,18 @@ class LaunchAhead:
         self._timer = timer
         self._is_remote = is_remote
         self.fence: Fence | None = None
+        # How long kernels have lately run on: quick to believe that it is long.
+        self._run_on = 4 * _WORTH_OVERLAPPING
         # For features: their actions that launch nothing and return None, and so need not wait for the task before.
         self.actions_without_kernels: set[str] = set()
 
     def is_worth_it(self, run: Run) -> bool:
-        """Whether this task, which has just returned, is slow enough and of a kind to be reported early."""
-        if self._is_remote or not (run.may_launch_ahead or run.action is None):  # there the caller sees no count
-            return False
-        timer = self._timer
-        return timer.recent_seconds > _SLOW_ENOUGH or time.perf_counter() - timer.began > _SLOW_ENOUGH
+        """Whether this task is of a kind to be reported early, and its kernels are likely to run on."""
+        is_of_a_kind = not self._is_remote and (run.may_launch_ahead or run.action is None)  # there nobody sees a count
+        return is_of_a_kind and self._run_on >= _WORTH_OVERLAPPING
+
+    def _note_run_on(self, seconds: float) -> None:
+        self._run_on = seconds if 2 * seconds > self._run_on else self._run_on / 2
 
     def may_overlap_next(self, run: Run) -> bool:
         """Whether the task that follows `run` may start before the kernels of `run` have ended."""
@@ -63,4 +66,13 @@ class LaunchAhead:
         fence = self.fence
         if fence is not None:
             self.fence = None
-            self._timer.lap_computing(until=(since or time.perf_counter()) + fence.wait())
+            since = since or time.perf_counter()
+            until = self._timer.lap_computing(until=since + fence.wait())
+            self._note_run_on(until - since)
+
+    def synchronize(self) -> None:
+        """After an item's function has returned: wait for all the device's work."""
+        returned_at = time.perf_counter()
+        self._device.synchronize()
+        self.fence = None
+        self._note_run_on(self._timer.lap(COMPUTE) - returned_at)

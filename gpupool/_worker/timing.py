@@ -29,8 +29,6 @@ class TaskTimer:
         self._computing = 0.0
         self._waited = 0.0
         self._starved = 0.0
-        # How long tasks have lately taken: quick to believe a slow one.
-        self.recent_seconds = 0.0
         self._sampled_at = 0.0
         self._unreported_memory: int | None = None
 
@@ -58,14 +56,15 @@ class TaskTimer:
         self.lap_ended = now
         return now
 
-    def lap_computing(self, until: float) -> None:
-        """The task's kernels ran until then, while this thread did other things."""
+    def lap_computing(self, until: float) -> float:
+        """The task's kernels ran until then, or until now, while this thread did other things. Returns which."""
         start = self.lap_ended
         now = time.perf_counter()
         self.lap_ended = now if until > now else until if until > start else start
         self._computing += self.lap_ended - start
         if self._device.timeline is not None:
             self._device.timeline.append((COMPUTE, start, self.lap_ended))
+        return self.lap_ended
 
     def end(self, ticket: int, is_last: bool) -> tuple[float, Usage]:
         """The task's seconds in all, and its usage. `is_last`: no task is waiting."""
@@ -76,7 +75,6 @@ class TaskTimer:
         seconds = now - self.began + self._waited
         self._unreported_memory = None
         self._computing = self._waited = 0.0
-        self.recent_seconds = seconds if 2 * seconds > self.recent_seconds else self.recent_seconds / 2
         if self._device.timeline:
             self._report(ticket, is_last=False)
         return seconds, usage

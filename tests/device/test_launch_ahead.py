@@ -22,7 +22,7 @@ pytestmark = needs_fork_server
 
 
 def count_every_task_as_slow():
-    launch_ahead._SLOW_ENOUGH = 0.0
+    launch_ahead._WORTH_OVERLAPPING = 0.0
 
 
 @pytest.fixture(scope="module")
@@ -200,9 +200,7 @@ def test_a_chunk_of_small_tensors_is_one_upload_and_one_download(fake):
     results = list(fake.map(torch.neg, inputs, chunksize=20))
     calls = fake.submit(driver_calls).result() - before
     assert all(map(torch.equal, results, [-x for x in inputs]))
-    assert calls["cuMemcpyHtoDAsync_v2"] == 1
-    assert calls["cuMemcpyBatchAsync_v2"] == 2  # one of them spreads the upload over the tensors
-    assert not calls["cuMemcpyDtoH_v2"] + calls["cuMemcpyDtoHAsync_v2"]
+    assert {name: count for name, count in calls.items() if "Memcpy" in name} == {"cuMemcpyBatchAsync_v2": 2}
 
 
 def test_each_item_of_a_chunk_has_a_storage_of_its_own(fake):
@@ -215,6 +213,11 @@ def test_each_item_of_a_chunk_has_a_storage_of_its_own(fake):
 def test_a_chunk_with_more_results_than_are_downloaded_at_once(fake):
     results = fake.map(lambda i: torch.full((15_000,), float(i), device="cuda"), range(150), chunksize=150)
     assert [result.unique().item() for result in results] == list(range(150))
+
+
+def test_an_item_with_more_small_tensors_than_are_uploaded_at_once(fake):
+    tensors = [torch.full((15_000,), float(i)) for i in range(150)]
+    assert all(map(torch.equal, fake.submit(list, tensors).result(), tensors))
 
 
 def test_a_chunk_keeps_each_items_error_in_its_place(fake):

@@ -90,6 +90,7 @@ class CopyStreams:
         self._can_copy_in_one_call = hasattr(self._driver, "cuMemcpyBatchAsync_v2")  # since CUDA 13
 
         self._event = driver.new("cuEventCreate", _EVENT_DISABLE_TIMING)
+        self._uploaded_in_line = driver.new("cuEventCreate", _EVENT_DISABLE_TIMING)
         self._fence = FenceEvents()
         self._earlier_fence = FenceEvents()
         # From recording a fence until waiting for it.
@@ -193,9 +194,15 @@ class CopyStreams:
         """After the current stream's work, and before all later work. The latest fence covers them."""
         self._move_fence(self._queue_in_line(self._driver.cuMemcpyDtoHAsync_v2, copies))
 
-    def scatter_in_line(self, copies: list[Copy]) -> None:
-        """Copies within the device: after the current stream's work, and before all later work."""
-        self.go_on_after_stream(self._queue_in_line(self._driver.cuMemcpyDtoDAsync_v2, copies))
+    def upload_in_line(self, copies: list[Copy]) -> None:
+        """After the current stream's work, and before all later work."""
+        stream = self._queue_in_line(self._driver.cuMemcpyHtoDAsync_v2, copies)
+        check(self._driver.cuEventRecord(self._uploaded_in_line, stream))
+        self._go_on_after(self._uploaded_in_line)
+
+    def wait_for_uploads(self) -> None:
+        """Those that are in line."""
+        check(self._driver.cuEventSynchronize(self._uploaded_in_line))
 
     def wait_for_downloads(self) -> None:
         """Those that are in line."""

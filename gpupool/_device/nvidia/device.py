@@ -57,7 +57,7 @@ class NvidiaGPU(TorchGPU):
         self._streams = CopyStreams(status_page)
         self._waited_by_host = Event(lambda: check(self._driver.cuStreamSynchronize(current_stream())))
         self._waited_by_gpu = Event(lambda: self._streams.go_on_after_stream(current_stream()))
-        self._small = SmallCopies(self._streams, self._captures, self.torch_device)
+        self._small = SmallCopies(self._streams, self._captures)
         self.read_small = self._small.read_one
         self.read_small_later = self._small.read_one_later
         # Whether the user's code has no pinned memory, and when that was last asked.
@@ -87,7 +87,7 @@ class NvidiaGPU(TorchGPU):
         return self._waited_by_host if is_long else self._waited_by_gpu
 
     def upload_many(self, targets: list[Target], pieces: list[bytes]) -> None:
-        self._own_allocations += len(targets) + 1
+        self._own_allocations += len(targets)
         self._small.upload(targets, pieces)
 
     def download(self, copies: BlockCopies, is_fenced: bool = False) -> None:

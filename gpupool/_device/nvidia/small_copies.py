@@ -13,14 +13,13 @@ from gpupool._device.nvidia.captures import Captures
 from gpupool._device.nvidia.copy_streams import Copy, CopyStreams
 from gpupool._device.nvidia.driver import check
 from gpupool._internals import of_torch
-from gpupool._serialize import decode
 from gpupool._serialize.layout import Span
 
 _SCRATCH_BYTES = 4 << 20
 
 
 class _Scratch:
-    """Memory of the host where small results arrive."""
+    """Memory of the host that small buffers pass through."""
 
     def __init__(self) -> None:
         try:
@@ -28,17 +27,18 @@ class _Scratch:
         except RuntimeError:  # no memory can be pinned
             self._tensor = torch.empty(_SCRATCH_BYTES, dtype=torch.uint8, device="cpu")
         self.address = self._tensor.data_ptr()
-        self.view = memoryview((ctypes.c_char * _SCRATCH_BYTES).from_address(self.address)).toreadonly()
+        self.view = memoryview((ctypes.c_char * _SCRATCH_BYTES).from_address(self.address)).cast("B")
+        self.read_only = self.view.toreadonly()
 
 
 class SmallCopies:
     """`Device` says what each method promises."""
 
-    def __init__(self, streams: CopyStreams, captures: Captures, device: torch.device) -> None:
+    def __init__(self, streams: CopyStreams, captures: Captures) -> None:
         self._driver = driver.load()
         self._streams = streams
         self._captures = captures
-        self._device = device
+        self._outgoing = _Scratch()
         self._scratch = _Scratch()
         # For `read_later`: its memory and how much is taken, and the copies that have yet to be queued.
         self._later = _Scratch()
@@ -49,13 +49,21 @@ class SmallCopies:
         self._unchecked: list[torch.UntypedStorage] = []
 
     def upload(self, targets: list[Target], pieces: list[bytes]) -> None:
-        data = b"".join(pieces)
-        joined = decode.own_memory(len(data), self._device)
-        check(self._driver.cuMemcpyHtoDAsync_v2(joined.data_ptr(), data, len(data), of_torch.current_stream()))
-        sizes = list(map(len, pieces))
-        sources = itertools.accumulate(sizes, initial=joined.data_ptr())
-        addresses = [target.data_ptr() for target in targets]
-        self._streams.scatter_in_line(list(zip(addresses, sources, sizes, strict=False)))
+        ends = list(itertools.accumulate(map(len, pieces)))
+        if ends[-1] > _SCRATCH_BYTES:  # no one piece is that large
+            half = len(pieces) // 2
+            self.upload(targets[:half], pieces[:half])
+            self.upload(targets[half:], pieces[half:])
+            return
+        self._streams.wait_for_uploads()
+        self._outgoing.view[: ends[-1]] = b"".join(pieces)
+        address = self._outgoing.address
+        self._streams.upload_in_line(
+            [
+                (target.data_ptr(), address + end - len(piece), len(piece))
+                for target, piece, end in zip(targets, pieces, ends, strict=True)
+            ]
+        )
 
     def read_one(self, tensor: torch.Tensor, address: int, nbytes: int) -> bytes:
         """One call for the copy and the wait, which costs much less than two."""
@@ -107,7 +115,7 @@ class SmallCopies:
         self._promised.append((self._later.address + start, address, nbytes))
         self._unchecked.append(tensor.untyped_storage())
         # It is pickled as the bytes that lie there by then.
-        return cast(bytes, pickle.PickleBuffer(self._later.view[start:end]))
+        return cast(bytes, pickle.PickleBuffer(self._later.read_only[start:end]))
 
     def protect_reads(self) -> None:
         """A CUDA graph writes to its outputs whoever refers to them, as may the owner of memory that is not torch's."""

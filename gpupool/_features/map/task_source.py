@@ -24,7 +24,7 @@ _WEIGHT_AHEAD = 256
 _BYTES_FOR_A_WEIGHT = 32 << 10
 # The copies of mere data begin this far ahead, in tasks and in bytes, so that they have ended when a worker has room.
 _COPIES_AHEAD = 4
-_BYTES_AHEAD = 64 << 20
+_BYTES_AHEAD = 96 << 20
 
 # One task's items, serialized: the task, unless no item needs a worker, and by position the results of those that
 # need none. It is a plain tuple for speed.

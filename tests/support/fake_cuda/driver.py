@@ -170,7 +170,7 @@ class Driver:
             return _INVALID_VALUE
         columns = [(ctypes.c_size_t * count).from_address(address) for address in (targets, sources, sizes)]
         for target, source, nbytes in zip(*columns, strict=True):
-            copy = self.cuMemcpyDtoDAsync_v2 if self._memory.is_on_gpu(target, nbytes) else self.cuMemcpyDtoHAsync_v2
+            copy = self.cuMemcpyHtoDAsync_v2 if self._memory.is_on_gpu(target, nbytes) else self.cuMemcpyDtoHAsync_v2
             if code := copy(target, source, nbytes, stream):
                 return code
 
