@@ -86,7 +86,7 @@ class _Lane:
         if batch.items is None and worker.runner.ahead.may_report_early(run, has_large_result=False):
             worker.runner.ahead.wait()  # for the batch before, whose kernels' time stands for this one's
         else:
-            worker.transfers.device.synchronize()
+            worker.runner.ahead.synchronize()
         return output
 
     def _next_batch(self) -> Sealed | None:
