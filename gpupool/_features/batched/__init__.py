@@ -3,7 +3,6 @@
     the pool's process      caller                                   makes the listeners, and tells the workers
     any process             predictor, client, client_connection     sends each call straight to a worker
     each worker             worker, worker_connections               queues the calls
-                            worker_rounds                            has a batch wait for clients that are due back
                             worker_batch, worker_rows, function      runs a batch
     between them            directory, handshake, messages, rows
 

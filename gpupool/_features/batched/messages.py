@@ -58,17 +58,15 @@ class Request(NamedTuple):
     leaves: list[Payload]
     # It was in flight when a worker died. It runs by itself, so that if it was the cause, it fails by itself.
     runs_alone: bool = False
-    # By `time.perf_counter`, which all of a machine's processes share.
-    made_at: float = 0.0
 
     def flatten(self) -> Flat:
-        id, form, has_keywords, leaves, runs_alone, made_at = self
-        return "Request", id, form, has_keywords, [*map(payloads.flatten, leaves)], runs_alone, made_at
+        id, form, has_keywords, leaves, runs_alone = self
+        return "Request", id, form, has_keywords, [*map(payloads.flatten, leaves)], runs_alone
 
     @staticmethod
     def restore(flat: Flat) -> "Request":
-        _, id, form, has_keywords, leaves, runs_alone, made_at = flat
-        return make(Request, (id, form, has_keywords, [*map(payloads.restore, leaves)], runs_alone, made_at))
+        _, id, form, has_keywords, leaves, runs_alone = flat
+        return make(Request, (id, form, has_keywords, [*map(payloads.restore, leaves)], runs_alone))
 
 
 # To a client.

@@ -9,7 +9,6 @@ common. Their blocks are copied out, and not borrowed.
 
 import ctypes
 import sys
-import time
 from typing import Any
 
 import cloudpickle
@@ -68,7 +67,7 @@ class OutgoingRow:
         """Copy a call's arguments as they are now. Raises `ValueError` if they are too large."""
         row = (args, kwargs) if kwargs else args
         form = collate.take_apart(row, self._add_to_request)
-        return make(Request, (id, form, bool(kwargs), self.leaves, False, time.perf_counter()))
+        return make(Request, (id, form, bool(kwargs), self.leaves, False))
 
     def _add_to_request(self, form: Form, leaf: Any) -> None:
         kind, _, _ = form

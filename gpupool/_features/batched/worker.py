@@ -12,9 +12,8 @@ from gpupool._errors import GPUPoolError
 from gpupool._features.batched import predictor, rows
 from gpupool._features.batched.directory import closed_error
 from gpupool._features.batched.messages import Answer, EndService, Request, Serve, Trying
-from gpupool._features.batched.worker_batch import BatchRunner
+from gpupool._features.batched.worker_batch import Batch, BatchRunner
 from gpupool._features.batched.worker_connections import ClientHandle, Connections, Endpoint
-from gpupool._features.batched.worker_rounds import Rounds
 from gpupool._os import forks
 from gpupool._os.ipc import Connection
 from gpupool._protocol.payloads import make
@@ -25,7 +24,6 @@ from gpupool._shm.lending import Borrower
 from gpupool._worker.loop import Worker
 from gpupool._worker_info import current_worker
 
-_BUSY_WAIT_SECONDS = 0.0003
 _MOST_EXTRA_READS = 8
 
 
@@ -34,7 +32,7 @@ class _Queue(NamedTuple):
 
     # When the oldest will have waited for `batch_timeout`.
     due_at: float
-    requests: list[tuple[ClientHandle, Request]]
+    requests: Batch
 
 
 class _Service:
@@ -46,14 +44,12 @@ class _Service:
         # By their form, and whether they have keywords.
         self.queues: dict[tuple[Form, bool], _Queue] = {}
         self.to_run_alone: list[tuple[ClientHandle, Request]] = []
-        self.rounds = Rounds()
 
     def add(self, client: ClientHandle, request: Request) -> None:
         if request.runs_alone:
             self.to_run_alone.append((client, request))
             return
         key = request.form, request.has_keywords
-        client.pace.on_request(key, request.made_at)
         queue = self.queues.get(key)
         if queue is None:
             queue = self.queues[key] = make(_Queue, (time.perf_counter() + self.serve.timeout, []))
@@ -126,38 +122,22 @@ class Services:
                 wake_times.append(queue.due_at)
         timeout = min(wake_times) - time.perf_counter() if wake_times else None
         # Clients that have just been answered are about to ask again.
-        busy_seconds = _BUSY_WAIT_SECONDS if self._has_answered else 0.0
+        caller_has_written = self._connections.read(timeout, expect_soon=self._has_answered)
         self._has_answered = False
-        caller_has_written = self._connections.read(timeout, busy_seconds) or self._read_more()
+        # Reading takes time, in which more arrive. Left for later, they would split the clients into two
+        # groups that take turns, and each group would pay for a forward pass.
+        for _ in range(_MOST_EXTRA_READS):
+            if caller_has_written or not self._connections.has_read_request:
+                break
+            caller_has_written = self._connections.read(0, expect_soon=False)
         self._run_due(time.perf_counter())
         return caller_has_written
 
     def serve_waiting(self) -> None:
         """Before a task, which may be long: answer all that has come."""
-        self._connections.read(0)
+        self._connections.read(0, expect_soon=False)
         self._has_answered = False
         self._run_due(math.inf)
-
-    def _read_more(self) -> bool:
-        """Take in what came while we read, and what is about to come. Returns whether the caller has written."""
-        extra_reads = 0
-        while self._connections.has_read_request and extra_reads < _MOST_EXTRA_READS:
-            busy_seconds = self._seconds_to_wait()
-            if not busy_seconds:  # a wait has its own deadline
-                extra_reads += 1
-            if self._connections.read(0, busy_seconds):
-                return True
-        return False
-
-    def _seconds_to_wait(self) -> float:
-        """For clients that are due back. There is no wait while any queue would gain nothing by it."""
-        now = time.perf_counter()
-        waits = []
-        for service in self._services.values():
-            for key, queue in service.queues.items():
-                is_full = len(queue.requests) >= service.serve.max_size
-                waits.append(0.0 if is_full else service.rounds.seconds_to_wait(key, now))
-        return min(waits, default=0.0)
 
     def _run_due(self, now: float) -> None:
         for service in self._services.values():
@@ -177,13 +157,9 @@ class Services:
             while len(requests) >= max_size or (requests and now >= due_at):
                 batch = requests[:max_size]
                 del requests[:max_size]
-                began = time.perf_counter()
                 service.runner.answer(batch)
-                ended = time.perf_counter()
                 self._has_answered = True
                 self._connections.flush()
-                paces = [client.pace for client, _ in batch]
-                service.rounds.on_batch(key, paces, began, ended, sent_at=time.perf_counter())
             if not requests:
                 del service.queues[key]
 

@@ -1,6 +1,6 @@
 """Running one batch of a batched function, so that one bad request fails alone."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, Protocol
 
 from gpupool._errors import TransferError, WrongRows, is_out_of_memory, summarise
@@ -27,7 +27,7 @@ class Requester(Protocol):
         """`blocks` are those that the answer lies in."""
 
 
-Batch = Sequence[tuple[Requester, Request]]
+Batch = list[tuple[Requester, Request]]
 
 
 class BatchRunner:

@@ -9,7 +9,6 @@ from collections.abc import Callable
 from gpupool._features.batched import rows
 from gpupool._features.batched.handshake import Handshake
 from gpupool._features.batched.messages import READ_SIZE, Answer, Goodbye, Request, Serve, Welcome
-from gpupool._features.batched.worker_rounds import Pace
 from gpupool._os.ipc import READ, WRITE, Acceptor, Connection, Selector
 from gpupool._os.ipc.busy_wait import busy_wait
 from gpupool._protocol.channel import Channel
@@ -18,6 +17,7 @@ from gpupool._protocol.status_page import StatusPage
 from gpupool._shm.arena import Arena, Block
 from gpupool._shm.lending import Borrower, Lender
 
+_BUSY_WAIT_SECONDS = 0.0003
 # Past this many, the oldest is dropped.
 _MOST_UNAUTHENTICATED = 128
 _MOST_ACCEPTED_AT_ONCE = _MOST_UNAUTHENTICATED // 4
@@ -47,7 +47,6 @@ class ClientHandle:
         self.borrower = Borrower()
         self.arena = Arena()
         self.lender = Lender()
-        self.pace = Pace()
         # Whether `arena` has ever been used, and so may have memory to give back.
         self.has_lent = False
         # Whether it has not read all that we have for it.
@@ -92,13 +91,10 @@ class Connections:
                 client.channel.flush(wait=False)
             self._drop(client)
 
-    def read(self, timeout: float | None, busy_seconds: float = 0.0) -> bool:
-        """Wait until anything arrives, and take it in. Returns whether the caller has written.
-
-        Where there are cores to spare, a busy wait of `busy_seconds` comes before the `timeout`.
-        """
+    def read(self, timeout: float | None, expect_soon: bool) -> bool:
+        """Wait until anything arrives, and take it in. Returns whether the caller has written."""
         self.has_read_request = False
-        events = busy_wait(self._selector.select, busy_seconds) if busy_seconds else None
+        events = busy_wait(self._selector.select, _BUSY_WAIT_SECONDS) if expect_soon else None
         caller_has_written = False
         for source, mask in events or self._selector.select(timeout):
             if type(source) is ClientHandle:
