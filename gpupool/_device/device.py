@@ -92,6 +92,10 @@ class Device:
         """Copy large spans into blocks. Those are filled when it returns, or else once the latest fence is reached."""
         encode.write_each(copies)
 
+    def adopt_result(self, tensor: torch.Tensor) -> torch.Tensor:
+        """A tensor to download in its place. That is quicker if `tensor` is then freed, and so cannot be written to."""
+        return tensor
+
     def download_in_background(self, copies: BlockCopies) -> bool:
         """Returns whether it could. Later work may overwrite the spans. The status page counts the download's end."""
         began = time.perf_counter()

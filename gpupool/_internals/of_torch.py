@@ -31,15 +31,6 @@ get_attributes = _torch._utils._get_obj_state
 set_attributes = _torch._utils._set_obj_state
 # Each is None or a dict, and assigning one registers it with autograd.
 TENSOR_HOOKS = "_backward_hooks", "_post_accumulate_grad_hooks"
-_dispatch_keys = _torch._C._dispatch_keys
-_CONJUGATE = _torch._C.DispatchKey.Conjugate
-_NEGATIVE = _torch._C.DispatchKey.Negative
-
-
-def lazy_flags(tensor: torch.Tensor) -> tuple[bool, bool]:
-    """`is_conj()` and `is_neg()`. Those each give up the GIL, which costs far more while another thread wants it."""
-    keys = _dispatch_keys(tensor)
-    return tensor.dtype.is_complex and keys.has(_CONJUGATE), keys.has(_NEGATIVE)
 
 
 def set_lazy_flags(tensor: torch.Tensor, is_conj: bool, is_neg: bool) -> None:
@@ -47,9 +38,9 @@ def set_lazy_flags(tensor: torch.Tensor, is_conj: bool, is_neg: bool) -> None:
     _torch._C._set_neg(tensor, is_neg)
 
 
-def is_only_reference(storage: torch.UntypedStorage) -> bool:
-    """Whether no tensor lies in it, and its memory is torch's own."""
-    return _torch._C._storage_Use_Count(storage._cdata) == 1 and storage.resizable()
+def is_private(storage: torch.UntypedStorage, tensors: int = 0) -> bool:
+    """Whether no more than so many tensors lie in it, and its memory is torch's own."""
+    return _torch._C._storage_Use_Count(storage._cdata) == 1 + tensors and storage.resizable()
 
 
 # Modules.

@@ -291,7 +291,7 @@ def _lay_out_apart(
         if not (leaf.is_contiguous() or leaf.is_contiguous(memory_format=torch.channels_last)):
             return None
         kind = DTYPE_NAMES[leaf.dtype]
-        fields = len(spans), 0, tuple(leaf.shape), leaf.stride(), kind, *of_torch.lazy_flags(leaf)
+        fields = len(spans), 0, tuple(leaf.shape), leaf.stride(), kind, leaf.is_conj(), leaf.is_neg()
         specs.append(make(Spec, fields))
         spans.append(Span(leaf, address, nbytes, leaf.is_cuda or id(leaf) in moving))
     if len(spans) > 1:

@@ -25,10 +25,10 @@ from gpupool._serialize.decode import LoadedTensors, Memory
 from gpupool._serialize.layout import LARGE, WRITE_TO_READ_ONLY
 from gpupool._worker import tracebacks
 from gpupool._worker.completion import Completion
+from gpupool._worker.completion.launch_ahead import LaunchAhead
 from gpupool._worker.cpu_models import CPUModelWatch
 from gpupool._worker.inbox import Inbox
 from gpupool._worker.interrupts import Interrupt, Interrupts
-from gpupool._worker.launch_ahead import LaunchAhead
 from gpupool._worker.loads import LoadClock
 from gpupool._worker.outbox import Outbox
 from gpupool._worker.output.labels import Labels
@@ -124,7 +124,10 @@ class Runner:
             self.context.leave()
             if (self._read_only or definitions.read_only) and self._wrote_to_read_only(run) and error is None:
                 error = GPUPoolError(WRITE_TO_READ_ONLY)
-            outcomes.append(completion.complete(run, index, value, error))
+            is_large = type(value) is torch.Tensor and error is None and transfers.is_one_large_tensor(value)
+            if is_large:  # here, since no other name of ours may hold it
+                value = transfers.device.adopt_result(value)
+            outcomes.append(completion.complete(run, index, value, error, is_large))
             value = error = None
             if transfers.has_unread:
                 transfers.device.protect_reads()

@@ -9,7 +9,7 @@ import torch
 from gpupool import TaskInterruptedError, WorkerCrashedError, share
 from gpupool._device.nvidia import driver
 from gpupool._features.map_batches import RUN
-from gpupool._worker import launch_ahead
+from gpupool._worker.completion import launch_ahead
 from gpupool._worker.runner import Runner
 from tests.support.fake_cuda import kernels
 from tests.support.fake_cuda.pools import FakeGPUPool
@@ -187,11 +187,25 @@ def test_the_host_sees_what_the_last_items_kernels_wrote_to_shared_memory():
         assert list(executor.map(count, [total] * 6, [total.numpy()] * 6, chunksize=6)) == list(range(6))
 
 
-# Within a chunk.
-
-
 def driver_calls():
     return driver.load().calls.copy()
+
+
+def kept_as_view(x):
+    kept()["view"] = (result := x + 1)[:1]
+    return result
+
+
+@pytest.mark.parametrize(
+    ("function", "copies"), [(lambda x: x + 1, 0), (lambda x: kept().setdefault("result", x + 1), 1), (kept_as_view, 1)]
+)
+def test_a_large_result_is_copied_on_the_gpu_only_if_a_later_task_could_reach_it(fake, function, copies):
+    before = fake.submit(driver_calls).result()
+    assert value_of(fake.submit(function, torch.zeros(LARGE))) == 1
+    assert (fake.submit(driver_calls).result() - before)["cuMemcpyDtoDAsync_v2"] == copies
+
+
+# Within a chunk.
 
 
 def test_a_chunk_of_small_tensors_is_one_upload_and_one_download(fake):

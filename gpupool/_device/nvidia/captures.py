@@ -27,6 +27,7 @@ class Captures:
 
     def __init__(self, clear_error: Callable[[], object]) -> None:
         self._clear_error = clear_error
+        # A graph writes to its outputs, whether or not a tensor still refers to them.
         self.have_begun = False
         # By the `id` of the graph.
         self.unfinished: dict[int, _Capture] = {}

@@ -249,13 +249,14 @@ class CopyStreams:
     def stage_and_download(
         self, to_staging: list[Copy], to_host: list[Copy], owners: object, timeline: Timeline
     ) -> None:
-        """Copy values on the device, and from there to the host. Later work comes after only the first of those."""
+        """Make the copies within the device, then those to the host. Later work comes after only the former."""
         self.hold(owners)
         self.go_on_after_stream(current_stream())
         start = None if timeline is None else _timestamp(self._torch_down)
         for copy in to_staging:
             check(self._driver.cuMemcpyDtoDAsync_v2(*copy, self._down))
-        self.go_on_after_stream(self._down)
+        if to_staging:
+            self.go_on_after_stream(self._down)
         for copy in to_host:
             check(self._driver.cuMemcpyDtoHAsync_v2(*copy, self._down))
         if start is not None:

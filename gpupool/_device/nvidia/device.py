@@ -3,6 +3,7 @@
 import functools
 import time
 import weakref
+from collections.abc import Callable
 
 import torch
 
@@ -63,6 +64,7 @@ class NvidiaGPU(TorchGPU):
         # Whether the user's code has no pinned memory, and when that was last asked.
         self._has_no_pinned = True
         self._asked_at = 0.0
+        self._adopted: Callable[[], torch.Tensor | None] = lambda: None
         self._most_pinned = of_torch.pinned_bytes() + _PINNED_BY_TORCH
         # A mapped segment stays pinned until the caller has forgotten it and no tensor here lies in it.
         self._mapped: dict[Segment, weakref.WeakSet[_DeviceView]] = {}
@@ -98,25 +100,42 @@ class NvidiaGPU(TorchGPU):
             if not is_fenced:
                 self._streams.wait_for_downloads()
 
+    def adopt_result(self, tensor: torch.Tensor) -> torch.Tensor:
+        alias = tensor.data
+        self._adopted = weakref.ref(alias)
+        return alias
+
     def download_in_background(self, copies: BlockCopies) -> bool:
-        """The next task may overwrite the originals, on any stream, so they are first copied on the device."""
+        """What the next task could overwrite, on any stream, is first copied on the device."""
         from_gpu = [(span, block) for span, block in copies if span.on_gpu]
         if not (from_gpu and self._streams.can_count and all(self.pin(block.segment) for _, block in from_gpu)):
             return False
-        try:
-            staging = [decode.own_memory(span.nbytes, self.torch_device) for span, _ in from_gpu]
-        except torch.OutOfMemoryError:
-            return False
-        _write_from_host(copies)
         to_staging = []
         to_host = []
-        for storage, (span, block) in zip(staging, from_gpu, strict=True):
-            to_staging.append((storage.data_ptr(), span.address, span.nbytes))
-            to_host.append((block.address, storage.data_ptr(), span.nbytes))
-        blocks = [block for _, block in from_gpu]
+        owners: list[object] = []
+        for span, block in from_gpu:
+            source: object = span.owner
+            address = span.address
+            if not self._is_out_of_reach(span):
+                try:
+                    source = staging = decode.own_memory(span.nbytes, self.torch_device)
+                except torch.OutOfMemoryError:
+                    return False
+                address = staging.data_ptr()
+                to_staging.append((address, span.address, span.nbytes))
+            to_host.append((block.address, address, span.nbytes))
+            owners += source, block
+        _write_from_host(copies)
         self.is_copying = True
-        self._streams.stage_and_download(to_staging, to_host, (staging, blocks), self.timeline)
+        self._streams.stage_and_download(to_staging, to_host, owners, self.timeline)
         return True
+
+    def _is_out_of_reach(self, span: Span) -> bool:
+        """Whether only we refer to its memory, and it keeps no more of that alive than a copy would take."""
+        if (tensor := self._adopted()) is not span.owner or tensor is None or self._captures.have_begun:
+            return False
+        storage = tensor.untyped_storage()
+        return storage.nbytes() == span.nbytes and of_torch.is_private(storage, tensors=1)
 
     def read(self, spans: list[Span]) -> list[bytes]:
         return self._small.read(spans)

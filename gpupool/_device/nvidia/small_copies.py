@@ -118,8 +118,7 @@ class SmallCopies:
         return cast(bytes, pickle.PickleBuffer(self._later.read_only[start:end]))
 
     def protect_reads(self) -> None:
-        """A CUDA graph writes to its outputs whoever refers to them, as may the owner of memory that is not torch's."""
-        if not self._captures.have_begun and all(map(of_torch.is_only_reference, self._unchecked)):
+        if not self._captures.have_begun and all(map(of_torch.is_private, self._unchecked)):
             self._private += self._unchecked
             self._unchecked.clear()
         else:

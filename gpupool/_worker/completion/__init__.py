@@ -7,8 +7,6 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor
-
 from gpupool._code.worker.task_context import TaskContext
 from gpupool._device.device import WORTH_OVERLAPPING
 from gpupool._device.transfers import Transfers
@@ -17,9 +15,9 @@ from gpupool._protocol.messages import COMPUTE, DOWNLOAD, ContextLost, Notice, O
 from gpupool._protocol.payloads import PLAIN, Payload, make
 from gpupool._serialize.encode import ATOMS
 from gpupool._worker import tracebacks
+from gpupool._worker.completion.launch_ahead import LaunchAhead
 from gpupool._worker.inbox import Inbox
 from gpupool._worker.interrupts import Interrupts
-from gpupool._worker.launch_ahead import LaunchAhead
 from gpupool._worker.outbox import Outbox
 from gpupool._worker.timing import TaskTimer
 
@@ -65,15 +63,14 @@ class Completion:
         # Told of each item's exception before it is packed.
         self.on_error: Callable[[BaseException], None] = lambda error: None
 
-    def complete(self, run: Run, index: int, value: Any, error: BaseException | None) -> Outcome:
-        """The item at `index` has returned `value`, or raised `error`."""
+    def complete(self, run: Run, index: int, value: Any, error: BaseException | None, is_large: bool) -> Outcome:
+        """The item at `index` has returned `value`, or raised `error`. `is_large`: see `is_one_large_tensor`."""
         timer = self._timer
         transfers = self._transfers
         count = len(run.items)
         is_last = index == count - 1
         if is_last and time.perf_counter() - timer.began > _TOO_SHORT_TO_SET_UP:
             self.take_back_process(run)
-        is_large = type(value) is Tensor and error is None and transfers.is_one_large_tensor(value)
         outcome = None
         try:
             if is_large or count > 1 or run.may_launch_ahead or self._device.is_copying:
