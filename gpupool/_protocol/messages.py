@@ -169,7 +169,7 @@ class Run(NamedTuple):
     def restore(flat: Flat) -> "Run":
         _, fields, items = flat
         items = [payloads.restore(items[0])] if len(items) == 1 else [*map(payloads.restore, items)]
-        return make(Run, (*fields, items))
+        return make(Run, fields + (items,))  # noqa: RUF005 - unpacking would make a list first
 
 
 @message
@@ -245,7 +245,7 @@ class Done(NamedTuple):
         outcomes = []
         for payload, traceback in flat_outcomes:
             outcomes.append((payloads.restore(payload), traceback))
-        return make(Done, (*fields, outcomes))
+        return make(Done, fields + (outcomes,))  # noqa: RUF005
 
 
 @message

@@ -141,7 +141,8 @@ class Worker:
         inbox = self._inbox
         transfers = self.transfers
         runner = self.runner
-        if runner.ahead.fence is not None and not run.may_launch_ahead:  # the task that was to follow was taken back
+        ahead = runner.ahead
+        if ahead.fence is not None and not run.may_launch_ahead:  # the task that was to follow was taken back
             runner.completion.wait_for_early_task()
         inbox.has_read_ahead = False
         self._send(runner.run(run))
@@ -155,7 +156,7 @@ class Worker:
             self._handle_messages()
         if runner.timer.lap_ended > self._garbage.next_look:
             self._garbage.collect_if_grown()
-        if runner.ahead.fence is not None and (self.server is not None or not runner.ahead.may_overlap_next(run)):
+        if ahead.fence is not None and (self.server is not None or not ahead.may_overlap_next(run)):
             runner.completion.wait_for_early_task()
 
     def _serve_then_execute(self, server: Server) -> None:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from gpupool._code import per_worker
 from gpupool._code.worker.definitions import DefinitionStore, WriteDetector
@@ -116,7 +117,8 @@ class Runner:
         completion.out_of_memory = completion.is_early = False
         outcomes: list[Outcome] = []
         borrowed: list[BlockId] = []
-        for index in range(len(run.items)):
+        count = len(run.items)
+        for index in range(count):
             if index and self._interrupts.wanted:
                 transfers.drop_prefetched(run.items)
                 break
@@ -124,7 +126,7 @@ class Runner:
             self.context.leave()
             if (self._read_only or definitions.read_only) and self._wrote_to_read_only(run) and error is None:
                 error = GPUPoolError(WRITE_TO_READ_ONLY)
-            is_large = type(value) is torch.Tensor and error is None and transfers.is_one_large_tensor(value)
+            is_large = type(value) is Tensor and error is None and transfers.is_one_large_tensor(value)
             if is_large:  # here, since no other name of ours may hold it
                 value = transfers.device.adopt_result(value)
             outcomes.append(completion.complete(run, index, value, error, is_large))
@@ -133,7 +135,7 @@ class Runner:
                 transfers.device.protect_reads()
             if completion.out_of_memory:
                 transfers.make_room()
-        if len(run.items) > 1:
+        if count > 1:
             completion.end_chunk()
         is_downloading = transfers.is_downloading
         if self.after_task is not None:
@@ -151,8 +153,9 @@ class Runner:
             self.cpu_models.search()
         for draw in definitions.end_task(run):
             self._outbox.put(Notice(run.ticket, f"draw {draw.name}", draw.warning, if_repeated=draw.source))
-        flags = completion.is_early, is_downloading, completion.out_of_memory
-        return make(Done, (run.ticket, seconds, usage, borrowed, *flags, outcomes))
+        is_early = completion.is_early
+        out_of_memory = completion.out_of_memory
+        return make(Done, (run.ticket, seconds, usage, borrowed, is_early, is_downloading, out_of_memory, outcomes))
 
     def _run_item(self, run: Run, index: int, borrowed: list[BlockId] | None) -> tuple[Any, BaseException | None]:
         """Returns its value, or its error. The caller cuts a stack that it shows the user at this function's name."""
