@@ -46,7 +46,7 @@ class Fence(NamedTuple):
 
 
 ENDED = Event(lambda: None)
-_REACHED = Fence(float)
+_REACHED = Fence(lambda: 0.0)
 
 
 class Device:
@@ -93,7 +93,10 @@ class Device:
         encode.write_each(copies)
 
     def adopt_result(self, tensor: torch.Tensor) -> torch.Tensor:
-        """A tensor to download in its place. That is quicker if `tensor` is then freed, and so cannot be written to."""
+        """An alias to download in its place, once the worker has dropped `tensor`.
+
+        If the alias then has its storage to itself, no later task can write there, and a copy is saved.
+        """
         return tensor
 
     def download_in_background(self, copies: BlockCopies) -> bool:

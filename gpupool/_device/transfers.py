@@ -88,6 +88,8 @@ class Transfers:
         self._filled: weakref.WeakValueDictionary[int, Block] = weakref.WeakValueDictionary()
         # Segments that tasks have shared and returned, until the caller has been sent them.
         self.returned_segments: list[Segment] = []
+        # For the running task.
+        self.may_download_in_background = True
         # Whether the last value packed is downloading in the background.
         self.is_downloading = False
         # Whether any payload has stand-ins from `Device.read_later`.
@@ -265,6 +267,7 @@ class Transfers:
         nbytes = sum([span.nbytes for span, _ in copies])
         self.is_downloading = (
             background
+            and self.may_download_in_background
             and nbytes >= WORTH_OVERLAPPING
             # The caller opens shared data when it reads the result, which must be before we forget the segment.
             and not (self.returned_segments or shared_ranges.any_made_here())

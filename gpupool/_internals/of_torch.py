@@ -8,6 +8,7 @@ and `_is_zerotensor`; a storage's `_cdata` and `_untyped_storage`; a module's `_
 import contextlib
 import functools
 import gc
+import sys
 import types
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -38,9 +39,17 @@ def set_lazy_flags(tensor: torch.Tensor, is_conj: bool, is_neg: bool) -> None:
     _torch._C._set_neg(tensor, is_neg)
 
 
-def is_private(storage: torch.UntypedStorage, tensors: int = 0) -> bool:
-    """Whether no more than so many tensors lie in it, and its memory is torch's own."""
-    return _torch._C._storage_Use_Count(storage._cdata) == 1 + tensors and storage.resizable()
+def _users(tensor: torch.Tensor) -> tuple[int, int, bool]:
+    storage = tensor.untyped_storage()
+    return _torch._C._storage_Use_Count(storage._cdata), sys.getrefcount(storage), storage.resizable()
+
+
+_NO_OTHER_USERS = _users(torch.empty(1, device="cpu"))
+
+
+def has_storage_to_itself(tensor: torch.Tensor) -> bool:
+    """Whether nothing else refers to its storage, in C++ or in Python, and the memory is torch's own."""
+    return _users(tensor) == _NO_OTHER_USERS
 
 
 # Modules.
@@ -148,10 +157,15 @@ def synchronize() -> None:
     _torch._C._cuda_synchronize()
 
 
-def pinned_bytes() -> float:
-    """All that torch has pinned, in use or cached. Infinite before torch 2.7, which does not say."""
+def pinned_bytes() -> int | None:
+    """All that torch has pinned, in use or cached. None before torch 2.7, which does not say."""
     figures: Any = getattr(torch.cuda, "host_memory_stats_as_nested_dict", dict)()
-    return float(figures.get("allocated_bytes", {}).get("current", "inf"))
+    nbytes: int | None = figures.get("allocated_bytes", {}).get("current")
+    return nbytes
+
+
+def free_cached_pinned() -> None:
+    getattr(_torch._C, "_host_emptyCache", int)()
 
 
 def has_context(index: int) -> bool:

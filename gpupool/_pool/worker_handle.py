@@ -4,7 +4,6 @@ import collections
 import contextlib
 import contextvars
 from collections.abc import Callable
-from typing import Any
 
 from gpupool._code.caller.encoder import Call
 from gpupool._launch.process import Process
@@ -23,7 +22,6 @@ from gpupool._protocol.messages import (
     Done,
     Forget,
     Initialize,
-    Label,
     Release,
     Reported,
     Run,
@@ -146,8 +144,7 @@ class WorkerHandle:
 
     def _put(self, ticket: int, task: Task) -> None:
         in_place = not task.retries and task.rank is None  # the ranks of a `run_all` have one copy between them
-        is_ahead = not in_place and self.may_launch_ahead(task)
-        self.channel.put(self._run(ticket, task.call, task.items, in_place, is_ahead, task.action, task.label))
+        self.channel.put(self._run(ticket, task.call, task.items, in_place, task))
         self._unissued.append(ticket)
 
     def _run(
@@ -156,9 +153,7 @@ class WorkerHandle:
         call: Call,
         items: list[OutgoingPayload],
         in_place: bool,
-        may_launch_ahead: bool = False,
-        action: tuple[Any, ...] | None = None,
-        label: Label | None = None,
+        task: Task | None = None,
     ) -> Run:
         """Send whatever the worker needs first, and return the message for the task itself."""
         module_facts: tuple[ModuleFact, ...] = ()
@@ -183,10 +178,11 @@ class WorkerHandle:
             call.looks_by_name,
             call.function,
             in_place,
-            may_launch_ahead,
+            task is not None and not in_place and self.may_launch_ahead(task),  # the middle test is only a shortcut
+            task is not None and task.must_run_alone,
             module_facts,
-            action,
-            label,
+            task and task.action,
+            task and task.label,
             payloads,
         )
         return tuple.__new__(Run, fields)  # a third of the cost of `Run(...)`

@@ -155,6 +155,8 @@ class Run(NamedTuple):
     in_place: bool
     # Whether its kernels may be queued behind those of another such task, whose fault would then cost it a rerun.
     may_launch_ahead: bool
+    # It has been lost beside another task, so not even its result's download may overlap with the next.
+    must_run_alone: bool
     module_facts: tuple[ModuleFact, ...]
     # What to do instead of only calling the function: a name in `Runner.actions`, and its details.
     action: tuple[Any, ...] | None

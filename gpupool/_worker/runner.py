@@ -115,6 +115,7 @@ class Runner:
         self._interrupts.begin(run.ticket, self.timer.begin(run))
         self.current = run
         completion.out_of_memory = completion.is_early = False
+        transfers.may_download_in_background = not run.must_run_alone
         outcomes: list[Outcome] = []
         borrowed: list[BlockId] = []
         count = len(run.items)

@@ -22,7 +22,7 @@ pytestmark = needs_fork_server
 
 
 def count_every_task_as_slow():
-    launch_ahead._WORTH_OVERLAPPING = 0.0
+    launch_ahead._SECONDS_WORTH_SAVING = 0.0
 
 
 @pytest.fixture(scope="module")
@@ -161,19 +161,43 @@ def test_interrupting_the_pool_ends_both(fake, gates):
     assert fake.submit(int).result() == 0 and pair.count_starts() == [1, 1]
 
 
-def through_pinned_buffer(number):
+def through_pinned_buffer(number, size):
     """As a plain loop may, whose `.cpu()` has waited for the last copy."""
     if "pinned" not in kept():
         time.sleep(0.001)  # as pinning takes
-        kept()["pinned"] = torch.empty(1000, pin_memory=True)
+        kept()["pinned"] = torch.empty(size, pin_memory=True)
     return kept()["pinned"].fill_(number).cuda(non_blocking=True) + 1
 
 
 @pytest.mark.parametrize("chunksize", [1, 4])
-def test_tasks_that_refill_a_pinned_buffer_are_not_launched_ahead(chunksize):
+@pytest.mark.parametrize("size", [1, 1000])
+def test_tasks_that_refill_a_pinned_buffer_are_not_launched_ahead(size, chunksize):
     with FakeGPUPool(retries=1, initializer=count_every_task_as_slow) as executor:
-        results = executor.map(through_pinned_buffer, range(12), chunksize=chunksize)
+        results = executor.map(through_pinned_buffer, range(12), [size] * 12, chunksize=chunksize)
         assert [result.unique().item() for result in results] == list(range(1, 13))
+
+
+@pytest.mark.parametrize(("size", "chunksize"), [(SMALL, 8), (LARGE, 1)])
+def test_a_result_in_a_storage_that_tasks_keep_is_copied_in_time(fake, size, chunksize):
+    def refill(number):
+        if ("storage", size) not in kept():
+            kept()["storage", size] = torch.empty(size, device="cuda").untyped_storage()
+        return torch.empty(0, device="cuda").set_(kept()["storage", size], 0, (size,), (1,)).fill_(number)
+
+    assert [result.unique().item() for result in fake.map(refill, range(8), chunksize=chunksize)] == list(range(8))
+    assert fake.take_races() == []
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_download_that_the_next_tasks_crash_has_cost_is_not_lost_again(fake, gates, seed):
+    start, started = gates(), gates()
+    fake.submit(kernels.reseed, seed)
+    fake.submit(start.hold)
+    view = fake.options(retries=1)
+    before, crash = view.submit(add_one, torch.zeros(LARGE), started), view.submit(die)
+    start.open()
+    assert isinstance(crash.exception(), WorkerCrashedError)
+    assert value_of(before) == 1 and len(started.arrivals()) <= 2
 
 
 def test_the_host_sees_what_the_last_items_kernels_wrote_to_shared_memory():
@@ -232,6 +256,12 @@ def test_a_chunk_with_more_results_than_are_downloaded_at_once(fake):
 def test_an_item_with_more_small_tensors_than_are_uploaded_at_once(fake):
     tensors = [torch.full((15_000,), float(i)) for i in range(150)]
     assert all(map(torch.equal, fake.submit(list, tensors).result(), tensors))
+
+
+def test_a_chunk_does_not_hold_the_large_tensors_that_its_results_are_views_of():
+    with FakeGPUPool(memory=32 << 20) as executor:
+        rows = executor.map(lambda i: torch.full((512, 1024), float(i), device="cuda")[0], range(32), chunksize=32)
+        assert [row.unique().item() for row in rows] == list(range(32))
 
 
 def test_a_chunk_keeps_each_items_error_in_its_place(fake):

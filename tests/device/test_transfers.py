@@ -151,7 +151,9 @@ def test_the_next_item_starts_while_kernels_run(new_pool, options, chunksize):
         torch.cuda._sleep(A_WHILE)
         return x + 1, was_busy
 
-    results = list(new_pool(devices=[0], **options).map(task, torch.arange(10.0)[:, None], chunksize=chunksize))
+    # `item()` pins a few bytes, which must not be taken for a buffer of the tasks'.
+    executor = new_pool(devices=[0], initializer=lambda: torch.ones(1, device="cuda").double().item(), **options)
+    results = list(executor.map(task, torch.arange(10.0)[:, None], chunksize=chunksize))
     assert [x.item() for x, _ in results] == list(range(1, 11))
     assert [was_busy for _, was_busy in results[6:]] == [True] * 4
 
@@ -176,6 +178,18 @@ def test_a_graph_may_be_captured_and_replayed_ahead(new_pool, options, chunksize
     inputs = [torch.full((SMALL + (i > 6),), float(i)) for i in range(20)]
     results = new_pool(devices=[0], **options).map(task, inputs, chunksize=chunksize)
     assert list(map(only_value, results)) == list(range(1, 21))
+
+
+@pytest.mark.parametrize(("options", "chunksize"), AHEAD.values(), ids=AHEAD)
+def test_a_pinned_scalar_is_not_refilled_before_it_has_been_copied(new_pool, options, chunksize):
+    def task(number):
+        if "pinned" not in kept():
+            kept()["pinned"] = torch.empty(1, pin_memory=True)
+        torch.cuda._sleep(A_WHILE // 10)
+        return kept()["pinned"].fill_(number).cuda(non_blocking=True)
+
+    results = new_pool(devices=[0], **options).map(task, range(10), chunksize=chunksize)
+    assert list(map(only_value, results)) == list(range(10))
 
 
 def test_moving_a_huge_result_is_no_running_time(new_pool):

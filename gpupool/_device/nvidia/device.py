@@ -1,7 +1,6 @@
 """A GPU with pinned shared memory, and copies that run beside its tasks."""
 
 import functools
-import time
 import weakref
 from collections.abc import Callable
 
@@ -12,6 +11,7 @@ from gpupool._device.nvidia import driver
 from gpupool._device.nvidia.captures import Captures
 from gpupool._device.nvidia.copy_streams import CopyStreams, FenceEvents
 from gpupool._device.nvidia.driver import check
+from gpupool._device.nvidia.pinned_by_tasks import PinnedByTasks
 from gpupool._device.nvidia.pinning import PinnedSegments
 from gpupool._device.nvidia.small_copies import SmallCopies
 from gpupool._device.torch_gpu import TorchGPU
@@ -23,11 +23,6 @@ from gpupool._protocol.status_page import StatusPage
 from gpupool._serialize import decode, encode
 from gpupool._serialize.encode import BlockCopies
 from gpupool._serialize.layout import Span
-
-# Torch pins a few bytes of its own, as for `item()`.
-_PINNED_BY_TORCH = 64
-# Seconds. Asking how much is pinned costs as much as a small kernel.
-_TOO_SHORT_TO_PIN = 0.0001
 
 
 class _DeviceView:
@@ -61,11 +56,8 @@ class NvidiaGPU(TorchGPU):
         self._small = SmallCopies(self._streams, self._captures)
         self.read_small = self._small.read_one
         self.read_small_later = self._small.read_one_later
-        # Whether the user's code has no pinned memory, and when that was last asked.
-        self._has_no_pinned = True
-        self._asked_at = 0.0
+        self._pinned_by_tasks = PinnedByTasks()
         self._adopted: Callable[[], torch.Tensor | None] = lambda: None
-        self._most_pinned = of_torch.pinned_bytes() + _PINNED_BY_TORCH
         # A mapped segment stays pinned until the caller has forgotten it and no tensor here lies in it.
         self._mapped: dict[Segment, weakref.WeakSet[_DeviceView]] = {}
         self._forgotten: set[Segment] = set()
@@ -134,8 +126,7 @@ class NvidiaGPU(TorchGPU):
         """Whether only we refer to its memory, and it keeps no more of that alive than a copy would take."""
         if (tensor := self._adopted()) is not span.owner or tensor is None or self._captures.have_begun:
             return False
-        storage = tensor.untyped_storage()
-        return storage.nbytes() == span.nbytes and of_torch.is_private(storage, tensors=1)
+        return of_torch.has_storage_to_itself(tensor) and tensor.untyped_storage().nbytes() == span.nbytes
 
     def read(self, spans: list[Span]) -> list[bytes]:
         return self._small.read(spans)
@@ -144,13 +135,10 @@ class NvidiaGPU(TorchGPU):
 
     def can_launch_ahead(self) -> bool:
         """Not while there is memory that queued work could be using just as the next task's host code writes to it."""
-        now = time.perf_counter()
-        if now - self._asked_at > _TOO_SHORT_TO_PIN:
-            self._has_no_pinned = of_torch.pinned_bytes() < self._most_pinned
-        self._asked_at = now
         streams = self._streams
-        is_safe = self._has_no_pinned and not self._mapped
-        return is_safe and streams.can_order_all_streams and streams.can_count and self.timeline is None
+        if self._mapped or self.timeline is not None or not (streams.can_order_all_streams and streams.can_count):
+            return False
+        return not self._pinned_by_tasks.is_any(may_free=not self._captures.have_begun)  # a graph may copy from there
 
     def count_computed(self) -> None:
         self._streams.count_computed()

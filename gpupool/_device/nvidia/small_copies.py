@@ -13,6 +13,7 @@ from gpupool._device.nvidia.captures import Captures
 from gpupool._device.nvidia.copy_streams import Copy, CopyStreams
 from gpupool._device.nvidia.driver import check
 from gpupool._internals import of_torch
+from gpupool._internals.of_torch import has_storage_to_itself
 from gpupool._serialize.layout import Span
 
 _SCRATCH_BYTES = 4 << 20
@@ -44,9 +45,11 @@ class SmallCopies:
         self._later = _Scratch()
         self._promised_bytes = 0
         self._promised: list[Copy] = []
-        # The sources of those: the ones that no later code can reach, and the ones that have not been looked at.
-        self._private: list[torch.UntypedStorage] = []
-        self._unchecked: list[torch.UntypedStorage] = []
+        # Aliases of their sources: those that no later code can reach, with the bytes that they keep alive, and those
+        # that have not been looked at.
+        self._private: list[torch.Tensor] = []
+        self._private_bytes = 0
+        self._unchecked: list[torch.Tensor] = []
 
     def upload(self, targets: list[Target], pieces: list[bytes]) -> None:
         ends = list(itertools.accumulate(map(len, pieces)))
@@ -113,16 +116,18 @@ class SmallCopies:
             return self.read([Span(tensor, address, nbytes, True)])[0]
         self._promised_bytes = end
         self._promised.append((self._later.address + start, address, nbytes))
-        self._unchecked.append(tensor.untyped_storage())
+        self._unchecked.append(tensor.data)
         # It is pickled as the bytes that lie there by then.
         return cast(bytes, pickle.PickleBuffer(self._later.read_only[start:end]))
 
     def protect_reads(self) -> None:
-        if not self._captures.have_begun and all(map(of_torch.is_private, self._unchecked)):
-            self._private += self._unchecked
-            self._unchecked.clear()
-        else:
-            self._queue_promised()
+        for tensor in self._unchecked:
+            self._private_bytes += tensor.untyped_storage().nbytes()  # a small view may keep a large storage
+            if self._captures.have_begun or self._private_bytes > _SCRATCH_BYTES or not has_storage_to_itself(tensor):
+                self._queue_promised()
+                return
+        self._private += self._unchecked
+        self._unchecked.clear()
 
     def finish_reads(self) -> None:
         self._queue_promised()
@@ -134,4 +139,5 @@ class SmallCopies:
             self._streams.download_in_line(self._promised)
         self._promised = []
         self._private.clear()
+        self._private_bytes = 0
         self._unchecked.clear()

@@ -230,7 +230,7 @@ class Coordinator(Hooks):
                     then = partial(self._on_ran, lane, id, len(lane.batches[id]))
                     call = self._calls.gpu.call
                     task = lane.send(call, (actions.RUN, call.origin.name, id), then)
-                    # After a loss that had no sure owner, the next one must.
+                    # If a loss blamed no batch, the same loss again has to.
                     task.must_run_alone = bool(self._fruitless_losses)
         self._counters.tasks_at_last_event = sum(one.tasks for one in self._supervisor.counters)
 

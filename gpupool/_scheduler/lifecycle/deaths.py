@@ -59,7 +59,7 @@ def _culprit(life: Life, started: list[int]) -> int | None:
     # The GPU has counted all before the first, and runs nothing of a later one until it has counted that.
     if started and (len(started) == 1 or isinstance(life.fatal_error, ev.ContextLost)):
         return started[0]
-    # The last may have crashed the process, or the first one's fault have aborted it.
+    # The last one's code may have crashed. Or torch may have aborted on meeting a fault of the first one's kernels.
     return None
 
 

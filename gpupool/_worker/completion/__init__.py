@@ -168,7 +168,7 @@ class Completion:
                 outcome = self._pack_behind_fence(value, is_last)
         is_early = is_last and error is None and not transfers.has_unread and ahead.may_report_early(run, is_large)
         if outcome is None and (goes_on or is_early):
-            outcome = self._pack_behind_fence(value, is_early)
+            outcome = self._pack_behind_fence(value, is_last=not goes_on)
         if is_early and ahead.fence is not None:
             self._report_early()
         if not self._device.is_host:  # there the copies would hold up this result

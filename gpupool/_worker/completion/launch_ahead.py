@@ -19,7 +19,7 @@ from gpupool._worker.inbox import Inbox
 from gpupool._worker.timing import TaskTimer
 
 # Seconds that kernels run on after their function. For less, an early report costs more than the wait that it saves.
-_WORTH_OVERLAPPING = 0.00015
+_SECONDS_WORTH_SAVING = 0.00015
 
 
 class LaunchAhead:
@@ -32,14 +32,16 @@ class LaunchAhead:
         self._is_remote = is_remote
         self.fence: Fence | None = None
         # How long kernels have lately run on: quick to believe that it is long.
-        self._run_on = 4 * _WORTH_OVERLAPPING
+        self._run_on = 4 * _SECONDS_WORTH_SAVING
         # For features: their actions that launch nothing and return None, and so need not wait for the task before.
         self.actions_without_kernels: set[str] = set()
 
     def is_worth_it(self, run: Run) -> bool:
         """Whether this task is of a kind to be reported early, and its kernels are likely to run on."""
-        is_of_a_kind = not self._is_remote and (run.may_launch_ahead or run.action is None)  # there nobody sees a count
-        return is_of_a_kind and self._run_on >= _WORTH_OVERLAPPING
+        if self._is_remote:  # the caller cannot read this machine's status page
+            return False
+        is_of_a_kind = run.may_launch_ahead or run.action is None
+        return is_of_a_kind and self._run_on >= _SECONDS_WORTH_SAVING
 
     def _note_run_on(self, seconds: float) -> None:
         self._run_on = seconds if 2 * seconds > self._run_on else self._run_on / 2
