@@ -39,17 +39,26 @@ def set_lazy_flags(tensor: torch.Tensor, is_conj: bool, is_neg: bool) -> None:
     _torch._C._set_neg(tensor, is_neg)
 
 
-def _users(tensor: torch.Tensor) -> tuple[int, int, bool]:
+# Older versions have it only in their builds for CUDA.
+_storage_use_count = getattr(_torch._C, "_storage_Use_Count", None)
+
+
+def _users(tensor: torch.Tensor) -> tuple[int, int, bool] | None:
+    if _storage_use_count is None:
+        return None
     storage = tensor.untyped_storage()
-    return _torch._C._storage_Use_Count(storage._cdata), sys.getrefcount(storage), storage.resizable()
+    return _storage_use_count(storage._cdata), sys.getrefcount(storage), storage.resizable()
 
 
 _NO_OTHER_USERS = _users(torch.empty(1, device="cpu"))
 
 
 def has_storage_to_itself(tensor: torch.Tensor) -> bool:
-    """Whether nothing else refers to its storage, in C++ or in Python, and the memory is torch's own."""
-    return _users(tensor) == _NO_OTHER_USERS
+    """Whether nothing else refers to its storage, in C++ or in Python, and the memory is torch's own.
+
+    False where torch cannot tell.
+    """
+    return _NO_OTHER_USERS is not None and _users(tensor) == _NO_OTHER_USERS
 
 
 # Modules.

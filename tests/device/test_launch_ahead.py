@@ -15,10 +15,14 @@ from tests.support.fake_cuda import kernels
 from tests.support.fake_cuda.pools import FakeGPUPool
 from tests.support.faults import die
 from tests.support.gates import eventually
+from tests.support.scripts import run_script
 from tests.support.skips import needs_fork_server
 from tests.support.tasks import LARGE, SMALL, kept
 
 pytestmark = needs_fork_server
+needs_use_counts = pytest.mark.skipif(
+    not hasattr(torch._C, "_storage_Use_Count"), reason="unlike any for CUDA, this build cannot count a storage's users"
+)
 
 
 def count_every_task_as_slow():
@@ -220,6 +224,7 @@ def kept_as_view(x):
     return result
 
 
+@needs_use_counts
 @pytest.mark.parametrize(
     ("function", "copies"), [(lambda x: x + 1, 0), (lambda x: kept().setdefault("result", x + 1), 1), (kept_as_view, 1)]
 )
@@ -229,9 +234,20 @@ def test_a_large_result_is_copied_on_the_gpu_only_if_a_later_task_could_reach_it
     assert (fake.submit(driver_calls).result() - before)["cuMemcpyDtoDAsync_v2"] == copies
 
 
+def test_a_torch_that_cannot_count_a_storages_users_takes_none_for_private(tmp_path):
+    source = """
+        import torch
+        vars(torch._C).pop("_storage_Use_Count", None)
+        from gpupool._internals import of_torch
+        print(of_torch.has_storage_to_itself(torch.zeros(1)))
+    """
+    assert run_script(tmp_path, source).stdout.strip() == "False"
+
+
 # Within a chunk.
 
 
+@needs_use_counts
 def test_a_chunk_of_small_tensors_is_one_upload_and_one_download(fake):
     inputs = [torch.full((SMALL,), float(i)) for i in range(20)]
     before = fake.submit(driver_calls).result()
