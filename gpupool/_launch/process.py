@@ -20,7 +20,6 @@ from gpupool._protocol.worker_fds import WorkerFds
 Notify = Callable[[], None]
 _C = TypeVar("_C", bound=forks.Closable)
 
-OTHER_ADVICE = "Pass retries= to have such a task run again."
 FAULT_ADVICE = "That is a fault in compiled code; the stack shows what called it."
 MEMORY_ADVICE = "A mapped file may have shrunk, or memory run out."
 _ADVICE = {
@@ -35,7 +34,7 @@ class ExitStatus(NamedTuple):
 
     exitcode: int | None
     description: str
-    advice: str = OTHER_ADVICE
+    advice: str = ""
 
 
 def posix_exit_status(exitcode: int) -> ExitStatus:
@@ -45,7 +44,7 @@ def posix_exit_status(exitcode: int) -> ExitStatus:
         name = signal.Signals(-exitcode).name
     except ValueError:
         return ExitStatus(exitcode, f"was killed by signal {-exitcode}")
-    return ExitStatus(exitcode, f"was killed by {name} (signal {-exitcode})", _ADVICE.get(name, OTHER_ADVICE))
+    return ExitStatus(exitcode, f"was killed by {name} (signal {-exitcode})", _ADVICE.get(name, ""))
 
 
 class Process(abc.ABC):

@@ -49,8 +49,10 @@ def _set_cause(error: GPUPoolError, traceback: str) -> None:
 def crashed(task: Task, device: str, exit_status: ExitStatus, stack: str, was_downloading: bool) -> WorkerCrashedError:
     name = task.name
     when = f"while the result of {name} was leaving the GPU" if was_downloading else f"while running {name}"
+    advice = exit_status.advice or ("" if task.attempts else "Pass retries= to have such a task run again.")
+    summary = f"The worker on {device} {exit_status.description} {when}. {advice}".rstrip()
     error = WorkerCrashedError(
-        f"The worker on {device} {exit_status.description} {when}. {exit_status.advice}{_details(task, stack)}",
+        summary + _details(task, stack),
         function=name,
         device=device,
         stack=stack,

@@ -45,6 +45,13 @@ def test_a_task_gets_exactly_its_retries(new_pool, gates, failure, kind, retries
     assert len(hopeless.arrivals()) == retries + 1
 
 
+@pytest.mark.parametrize(("retries", "ending"), [(0, "to have such a task run again."), (1, "It was tried 2 times.")])
+def test_a_crash_suggests_retries_only_for_a_task_that_had_none(new_pool, retries, ending):
+    message = str(new_pool(retries=retries).submit(os._exit, 7).exception())
+    assert message.endswith(ending)
+    assert ("Pass retries=" in message) == (retries == 0)
+
+
 @pytest.mark.parametrize("error", [RuntimeError("ordinary"), TimeoutError(), SystemExit(1)], ids=repr)
 def test_an_ordinary_exception_is_never_retried(new_pool, gate, error):
     future = new_pool(retries=3).submit(fail_at_first, gate, 1, lambda: throw(error))
