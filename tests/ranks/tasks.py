@@ -6,6 +6,7 @@ import os
 import torch
 import torch.distributed as dist
 
+from gpupool._internals import of_torch
 from tests.support.gates import PATIENCE
 from tests.support.skips import not_on_windows
 
@@ -18,6 +19,13 @@ def rank():
 
 def join(backend="gloo"):
     dist.init_process_group(backend, timeout=datetime.timedelta(seconds=PATIENCE))
+
+
+def leave():
+    """Holding the back ends avoids a deadlock that older torch has right after a collective."""
+    backends = of_torch.gloo_backends()
+    dist.destroy_process_group()
+    backends.clear()
 
 
 def add_up(value=1):

@@ -7,11 +7,10 @@ import sys
 import psutil
 import pytest
 import torch
-import torch.distributed as dist
 
 from gpupool import BrokenPoolError, TaskInterruptedError, TaskTimeoutError, WorkerCrashedError, report
 from gpupool._pool.groups import driver, job
-from tests.ranks.tasks import add_up, join, needs_ranks, rank
+from tests.ranks.tasks import add_up, join, leave, needs_ranks, rank
 from tests.support.faults import die
 from tests.support.gates import eventually
 from tests.support.tasks import throw
@@ -51,7 +50,7 @@ def test_a_peers_lost_connection_does_not_hide_a_cause_that_arrives_after_it(poo
     def task():
         add_up()
         if rank() == 1:
-            dist.destroy_process_group()  # as a `finally` would
+            leave()  # as a `finally` would
             gate.hold()
             raise KeyError("real")
         effect()
@@ -64,7 +63,7 @@ def test_a_peers_lost_connection_does_not_hide_a_cause_that_arrives_after_it(poo
 def test_a_lost_connection_is_the_error_if_no_cause_follows(pool, gate, monkeypatch):
     def task():
         add_up()
-        return (dist.destroy_process_group(), gate.hold()) if rank() else add_up()
+        return (leave(), gate.hold()) if rank() else add_up()
 
     monkeypatch.setattr(job, "SECONDS_FOR_THE_CAUSE", 0.01)
     with pytest.raises(RuntimeError, match="Connection"):
