@@ -224,9 +224,13 @@ def kept_as_view(x):
     return result
 
 
-@needs_use_counts
 @pytest.mark.parametrize(
-    ("function", "copies"), [(lambda x: x + 1, 0), (lambda x: kept().setdefault("result", x + 1), 1), (kept_as_view, 1)]
+    ("function", "copies"),
+    [
+        pytest.param(lambda x: x + 1, 0, marks=needs_use_counts),
+        (lambda x: kept().setdefault("result", x + 1), 1),
+        (kept_as_view, 1),
+    ],
 )
 def test_a_large_result_is_copied_on_the_gpu_only_if_a_later_task_could_reach_it(fake, function, copies):
     before = fake.submit(driver_calls).result()
