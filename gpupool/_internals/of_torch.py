@@ -39,18 +39,13 @@ def set_lazy_flags(tensor: torch.Tensor, is_conj: bool, is_neg: bool) -> None:
     _torch._C._set_neg(tensor, is_neg)
 
 
-# Older versions have it only in their builds for CUDA.
-_storage_use_count = getattr(_torch._C, "_storage_Use_Count", None)
-
-
-def _users(tensor: torch.Tensor) -> tuple[int, int, bool] | None:
-    if _storage_use_count is None:
-        return None
+def _users(tensor: torch.Tensor) -> tuple[int, int, bool]:
     storage = tensor.untyped_storage()
-    return _storage_use_count(storage._cdata), sys.getrefcount(storage), storage.resizable()
+    return _torch._C._storage_Use_Count(storage._cdata), sys.getrefcount(storage), storage.resizable()
 
 
-_NO_OTHER_USERS = _users(torch.empty(1, device="cpu"))
+# Older versions can count only in their builds for CUDA.
+_NO_OTHER_USERS = _users(torch.empty(1, device="cpu")) if hasattr(_torch._C, "_storage_Use_Count") else None
 
 
 def has_storage_to_itself(tensor: torch.Tensor) -> bool:
