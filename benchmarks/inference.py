@@ -1,6 +1,6 @@
 """Batch inference from files and from texts: `map_batches` beside other ways, each in a process of its own.
 
-    python benchmarks/inference.py [--jobs photos texts] [--only gpupool DataLoader ...]
+    python benchmarks/inference.py [--jobs photos texts] [--only gpupool DataLoader ...] [--runs 3]
 
 Times count from the start of that process. The steady rate leaves out the first quarter of the results. Every result
 is checked against a plain loop's. Needs psutil, and for the GPU's memory, nvidia-ml-py.
@@ -25,6 +25,7 @@ import isolation
 import psutil
 from batch_jobs.contenders import CONTENDERS, Entry
 from options import count, output_file, positive
+from spread import Spread
 
 QUIET = {
     "DAFT_ANALYTICS_ENABLED": "0",
@@ -35,6 +36,7 @@ QUIET = {
     "SCARF_NO_ANALYTICS": "true",
 }
 ROW = "{items:>8,} {rate:>9,.0f}/s {first:5.1f} s {whole:5.1f} s {host:5.1f} GB {gpu:5.1f} GB {caller_us:7.1f} us"
+UNITS = {"rate": "/s", "first": " s", "whole": " s", "host": " GB", "gpu": " GB", "caller_us": " us"}
 # The share of results that must be right. nvJPEG's pixels differ a little from Pillow's.
 LEAST_AGREEMENT = {"nvjpeg": 0.8}
 USUAL_AGREEMENT = 0.999
@@ -133,7 +135,7 @@ def run_job(job: str, folder: Path, arguments: argparse.Namespace) -> dict[str, 
     distinct = entry.items
     print(f"{job} on {entry.device}: items, rate, first result, whole time, host and GPU memory, caller's CPU")
     table: dict[str, list[dict[str, Any]]] = {}
-    for name in arguments.only:
+    for name in arguments.only * arguments.runs:
         contender = CONTENDERS[name]
         if job not in contender.shares or (name == "nvjpeg" and entry.device == "cpu"):
             continue
@@ -150,10 +152,23 @@ def run_job(job: str, folder: Path, arguments: argparse.Namespace) -> dict[str, 
     return table
 
 
+def summarize(table: dict[str, list[dict[str, Any]]]) -> None:
+    """A ratio is taken within a round. A run that failed is left out."""
+    print("  medians and ranges, and gpupool's rate over each")
+    for name, rows in table.items():
+        if finished := [row for row in rows if "rate" in row]:
+            texts = [Spread.of(row[key] for row in finished).text(unit) for key, unit in UNITS.items()]
+            rounds = zip(table.get("gpupool", []), rows, strict=False)
+            if ratios := [ours["rate"] / row["rate"] for ours, row in rounds if "rate" in ours and "rate" in row]:
+                texts.append(Spread.of(ratios).text("x"))
+            print(f"  {name:<12}", ", ".join(texts))
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--jobs", nargs="+", choices=["photos", "texts"], default=["photos", "texts"])
     parser.add_argument("--only", nargs="+", choices=CONTENDERS, default=list(CONTENDERS), help="repeats are allowed")
+    parser.add_argument("--runs", type=count, default=1, help="rounds, for a median and a range (default: 1)")
     parser.add_argument("--photos", type=count, default=40_000, help="how many (default: 40,000)")
     parser.add_argument("--texts", type=count, default=400_000, help="how many (default: 400,000)")
     parser.add_argument("--model", default="sentence-transformers/all-MiniLM-L6-v2", help="its name or folder")
@@ -173,6 +188,7 @@ def main() -> int:
     for job in arguments.jobs:
         with tempfile.TemporaryDirectory() as folder:
             tables[job] = run_job(job, Path(folder), arguments)
+        summarize(tables[job])
     if arguments.json:
         arguments.json.write_text(json.dumps(tables, indent=1))
     return any("error" in row for table in tables.values() for rows in table.values() for row in rows)

@@ -2,15 +2,18 @@ import json
 
 import pytest
 
+from benchmarks.spread import Spread
 from tests.support.scripts import ROOT, run_python
 
 
 @pytest.mark.slow
 def test_each_contender_is_timed_and_checked(tmp_path):
     arguments = "--jobs", "photos", "--photos", 8, "--only", "gpupool", "DataLoader", "--json", "out.json"
-    run_python(ROOT / "benchmarks/inference.py", *arguments, cwd=tmp_path)
+    printed = run_python(ROOT / "benchmarks/inference.py", *arguments, "--runs", 2, cwd=tmp_path).stdout
     table = json.loads((tmp_path / "out.json").read_text())["photos"]
-    assert {name: row["agreement"] for name, (row,) in table.items()} == {"gpupool": 1, "DataLoader": 1}
+    assert [row["agreement"] for name in ("gpupool", "DataLoader") for row in table[name]] == [1] * 4
+    ratios = [ours["rate"] / row["rate"] for ours, row in zip(table["gpupool"], table["DataLoader"], strict=True)]
+    assert printed.splitlines()[-1].endswith(Spread.of(ratios).text("x"))
 
 
 @pytest.mark.slow
