@@ -59,6 +59,22 @@ def test_large_tensors_go_through_the_store_and_not_in_pickles(pool, gate, monke
     eventually(lambda: stored_bytes() < MB, "the store to empty")
 
 
+def test_the_caller_never_waits_for_a_result_inside_ray_get(pool, monkeypatch):
+    import ray
+
+    pool.run_all(int)
+    get, were_here = ray.get, []
+
+    def getting(reference, timeout=None):
+        if timeout is None or timeout >= 1:
+            were_here.append(bool(ray.wait([reference], timeout=0)[0]))
+        return get(reference, timeout=timeout)
+
+    monkeypatch.setattr(ray, "get", getting)
+    assert [x.sum() for x in pool.run_all(torch.ones, 4 * MB)] == [4 * MB] * 2
+    assert set(were_here) == {True}
+
+
 def test_a_value_of_many_large_tensors_keeps_each_in_its_place(pool):
     value = {i: torch.full((20_000 + i,), float(i)) for i in range(50)}
     for got in pool.run_all(identity, value):

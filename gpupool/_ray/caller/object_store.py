@@ -42,8 +42,7 @@ class _StoredBlock:
 
     @functools.cached_property
     def _bytes(self) -> Bytes:
-        with self._session.in_use():
-            return cast(Bytes, ray.get(self.segment.reference))
+        return cast(Bytes, self._session.get(self.segment.reference))
 
     @property
     def address(self) -> int:

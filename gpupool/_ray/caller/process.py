@@ -51,6 +51,7 @@ class RemoteProcess(Process):
 
     def __init__(self, reservation: Reservation, setup: Setup, store: ObjectStore, notify: Notify) -> None:
         self._reservation = reservation
+        self._session = reservation.session
         self._actor = reservation.actor()
         # What the actor knows this worker by.
         self._key = new_id()
@@ -90,7 +91,7 @@ class RemoteProcess(Process):
 
         If Ray has gone, it returns None, and `thread` will report that.
         """
-        with contextlib.suppress(ConnectionError), self._reservation.session.in_use():
+        with contextlib.suppress(ConnectionError), self._session.in_use():
             return self._actor.tell.remote(self._key, method, *arguments)
 
     def _deliver(self, delivery: Delivery) -> None:
@@ -109,7 +110,7 @@ class RemoteProcess(Process):
     def take_back(self, patience: float) -> list[int]:
         if self._last_ticket_sent <= self.status_page.started:
             return []
-        with contextlib.suppress(RayError, ConnectionError), self._reservation.session.in_use():
+        with contextlib.suppress(RayError, ConnectionError), self._session.in_use():
             if self._last_take_back is not None and not self._is_ready(self._last_take_back):
                 patience = 0  # an actor that has kept us waiting once is not waited for again
             answer = self._tell("take_back", self._last_ticket_sent)
@@ -124,7 +125,7 @@ class RemoteProcess(Process):
         oldest = min(tickets, default=0)
         call = next((sent.call for sent in self._unstarted if sent.last_ticket >= oldest), None)
         if self._is_lost and oldest > self.status_page.started and call is not None:
-            with contextlib.suppress(RayError, ConnectionError), self._reservation.session.in_use():
+            with contextlib.suppress(RayError, ConnectionError), self._session.in_use():
                 ray.get(call, timeout=0)
                 return oldest
         return self.status_page.started
@@ -134,7 +135,7 @@ class RemoteProcess(Process):
         with contextlib.suppress(RayError, ConnectionError):
             answer = self._tell("has_overrun", ticket, seconds)
             if answer is not None:
-                return bool(self._get(answer, _SECONDS_OF_SILENCE))
+                return bool(self._session.get(answer, _SECONDS_OF_SILENCE))
         return True
 
     def hold_output(self, is_on: bool) -> None:
@@ -142,7 +143,7 @@ class RemoteProcess(Process):
 
     def is_suspended(self) -> bool:
         is_suspended = False
-        with contextlib.suppress(RayError, ConnectionError), self._reservation.session.in_use():
+        with contextlib.suppress(RayError, ConnectionError), self._session.in_use():
             if self._suspension is not None:
                 is_suspended = ray.get(self._suspension, timeout=0)  # one that is late is read the next time
             if self.pid is not None:
@@ -196,24 +197,20 @@ class RemoteProcess(Process):
             self._has_ended = True
             self._ended.wake()
 
-    def _get(self, reference: Any, timeout: float | None = None) -> Any:
-        with self._reservation.session.in_use():
-            return ray.get(reference, timeout=timeout)
-
     def _is_ready(self, reference: Any) -> bool:
-        with self._reservation.session.in_use():
+        with self._session.in_use():
             ready, _ = ray.wait([reference], timeout=0)
         return bool(ready)
 
     def _start(self, setup: Setup) -> bool:
         """Wait for the actor to have room and to start the worker. Returns False if that stops being wanted first."""
         reservation = self._reservation
-        with reservation.session.in_use():
+        with self._session.in_use():
             starting = self._actor.start.remote(self._key, setup)
         ask_at = time.perf_counter() + reservation.seconds_until_asking
         while True:
             with contextlib.suppress(GetTimeoutError):
-                self._node_address = self._get(starting, _SECONDS_BETWEEN_CHECKS)
+                self._node_address = self._session.get(starting, _SECONDS_BETWEEN_CHECKS)
                 reservation.started_actor = self._actor
                 if self._is_told_to_end:  # that request may have overtaken this one
                     self._tell("kill" if self._is_killed else "terminate")
@@ -250,7 +247,7 @@ class RemoteProcess(Process):
                 self.status_page.since = report.since + self._clock_offset
 
     def _request_report(self) -> Any:
-        with self._reservation.session.in_use():
+        with self._session.in_use():
             return self._receive.remote(self._key)
 
     def _await_report(self, reference: Any) -> Report:
@@ -260,13 +257,13 @@ class RemoteProcess(Process):
         """
         while True:
             with contextlib.suppress(GetTimeoutError):
-                report: Report = self._get(reference, _SECONDS_OF_SILENCE)
+                report: Report = self._session.get(reference, _SECONDS_OF_SILENCE)
                 while self._unconfirmed and self._unconfirmed[0].number < report.deliveries:
                     self._unconfirmed.popleft()
                 return report
             with contextlib.suppress(GetTimeoutError):
                 while self._unconfirmed:
-                    self._get(self._unconfirmed[0].call, timeout=0)
+                    self._session.get(self._unconfirmed[0].call, timeout=0)
                     self._unconfirmed.popleft()
 
     def _take_in(self, report: Report, arrays_reference: Any) -> None:
@@ -278,7 +275,7 @@ class RemoteProcess(Process):
             self._dumps.append(report.dumps)
         for request in report.module_requests:
             self._tell("answer_module_request", request.number, module_source.find(request.name, request.folders))
-        arrays = self._get(arrays_reference) if report.buffer_count else []
+        arrays = self._session.get(arrays_reference) if report.buffer_count else []
         self.channel.arrive(report.messages, arrays, self._clock_offset)
 
     def _set_clock(self, theirs: float) -> None:
@@ -292,7 +289,7 @@ class RemoteProcess(Process):
         self._is_lost = True
         where = f", at {self._node_address}" if self._node_address else ""
         self.exit_status = ExitStatus(None, f"was lost with its Ray actor or node{where} ({type(error).__name__})")
-        if not self._reservation.session.is_current():
+        if not self._session.is_current():
             advice = "Shut the pool down before its Ray session."
             self.exit_status = ExitStatus(None, "was lost in a shutdown of Ray", advice)
         elif not self._node_address and getattr(error, "actor_init_failed", False):

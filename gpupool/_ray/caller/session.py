@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import ray
 import ray.util.client
+from ray.exceptions import GetTimeoutError
 
 from gpupool._os import forks
 from gpupool._warnings import warn
@@ -96,6 +97,18 @@ class Session:
             if self.is_current():
                 raise
             raise ConnectionError(_SHUT_DOWN) from None
+
+    def get(self, reference: Any, timeout: float | None = None) -> Any:
+        """Like `ray.get`, but it asks for the value only once that is on this node.
+
+        While `ray.get` waits for an object from another node, it holds this process's one connection to the store.
+        The thread of Ray's that tells where the object is may need that too, and both then stand still for a second.
+        """
+        with self.in_use():
+            ready, _ = ray.wait([reference], timeout=timeout)
+            if not ready:
+                raise GetTimeoutError(f"an object did not arrive in {timeout} s")
+            return ray.get(reference)
 
     def close(self) -> None:
         self._closed.set()
