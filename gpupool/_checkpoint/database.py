@@ -22,7 +22,10 @@ _PAGE_BYTES = 8192
 _MOST_PARAMETERS = 512
 # By a phrase of the error.
 _ADVICE = {
-    "locked": "is in use by another run. Wait for that to end, or use another path",
+    "locked": (
+        "is in use by another run. If that is a map of this program which you have stopped reading, call close() on "
+        "its iterator. Otherwise wait for it to end, or use another path"
+    ),
     "not a database": "is not a gpupool checkpoint, and has been left as it is. Use another path",
     "full": "cannot be written: the disk is full. What it holds is whole; free some space and run again",
     "disk I/O": "cannot be written or read: the disk is full, or failing. What it holds is whole",

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import torch
 
-from gpupool import GPUPoolError, TransferError
+from gpupool import CheckpointError, GPUPoolError, TransferError
 from tests.features.map.tasks import awkward_items, stamp, stamp_unless_blocked
 from tests.support.scripts import environment, run_script, write_script
 from tests.support.skips import not_on_windows
@@ -233,6 +233,19 @@ def test_a_map_that_nobody_read_frees_its_file_and_can_still_be_read(new_pool, t
         unread = executor.map(abs, [-1, -2], checkpoint=tmp_path / "file")
     assert list(new_pool().map(abs, [-2], checkpoint=tmp_path / "file")) == [2]
     assert list(unread) == [1, 2]
+
+
+@pytest.mark.parametrize("method", ["map", "map_batches"])
+def test_a_map_that_is_part_read_keeps_its_file_until_it_is_closed_as_the_error_says(solo, tmp_path, method):
+    def start():
+        return getattr(solo, method)(abs, range(-5, 0), checkpoint=tmp_path / "file")
+
+    left = start()
+    assert next(left) == 5
+    with pytest.raises(CheckpointError, match=r"call close\(\) on its iterator"):
+        start()
+    left.close()
+    assert list(start()) == [5, 4, 3, 2, 1]
 
 
 def test_whatever_travels_is_an_item(run, notices):
