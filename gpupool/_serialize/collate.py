@@ -63,19 +63,23 @@ def take_apart(
     return form
 
 
-def split(output: Any, count: int, name: str, add_column: Callable[[Form, Any], None]) -> Form:
+def split(output: Any, count: int, name: str, add_column: Callable[[Form, Any], None], place: str = "") -> Form:
     """The form of each of the `count` rows of what the function `name` returned. Raises `WrongRows`.
 
     `add_column` is called for each tensor, array or list in `output`, with the form of one row of it, in order.
+    `place` is where `output` is in the whole, as in "['logits'][0]".
     """
     is_array = isinstance(output, _ARRAYS)
-    if not is_array and (form := _container_form(output, lambda member: split(member, count, name, add_column))):
-        return form
+    if not is_array:
+        places = (f"{place}[{key!r}]" for key in _WALKER.items(output) or ())
+        if form := _container_form(output, lambda member: split(member, count, name, add_column, next(places))):
+            return form
     has_rows = output.ndim > 0 if is_array else isinstance(output, list)
     if not has_rows or len(output) != count:
         got = f"{len(output)} rows" if has_rows else f"a {type(output).__name__}, which has no rows,"
+        where = f", in its result{place}" if place else ""
         raise WrongRows(
-            f"{name} returned {got} for a batch of {count}. It must return a tensor, array or list with "
+            f"{name} returned {got} for a batch of {count}{where}. It must return a tensor, array or list with "
             "one row for each row of the batch, or a tuple or dict of those."
         )
     form = OTHER_FORM

@@ -216,6 +216,11 @@ def test_the_wrong_number_of_rows_is_a_clear_error(solo, fn):
         list(solo.map_batches(fn, range(4)))
 
 
+def test_that_error_names_the_member_at_fault(solo):
+    with pytest.raises(GPUPoolError, match=r"no rows, for a batch of 4, in its result\['more'\]\[1\]\. "):
+        list(solo.map_batches(lambda x: {"logits": (x, x), "more": (x, x.sum())}, range(4)))
+
+
 @pytest.mark.parametrize(
     ("arguments", "named"),
     [
