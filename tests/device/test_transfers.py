@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from gpupool import WorkerCrashedError
-from tests.support.tasks import SMALL, hold_the_gil, kept, refill
+from tests.support.tasks import SMALL, hold_the_gil, kept, refill, refill_through_dlpack
 
 pytestmark = pytest.mark.gpu
 
@@ -20,8 +20,10 @@ def only_value(tensor):
     return low.item()
 
 
-def test_a_large_result_survives_the_next_task_overwriting_its_storage(solo):
-    assert [only_value(got) for got in solo.map(refill, [HUGE] * 8, range(8))] == list(range(8))
+@pytest.mark.parametrize(("size", "chunksize"), [(HUGE, 1), (SMALL, 8)])
+@pytest.mark.parametrize("task", [refill, refill_through_dlpack])
+def test_a_result_survives_the_next_task_overwriting_its_memory(solo, task, size, chunksize):
+    assert [only_value(got) for got in solo.map(task, [size] * 8, range(8), chunksize=chunksize)] == list(range(8))
 
 
 def test_large_arguments_and_results_in_flight_do_not_mix(pool):

@@ -61,6 +61,11 @@ def refill(size, value):
     return _kept[size].fill_(value)
 
 
+def refill_through_dlpack(size, value):
+    """Return a new storage every time, over the same memory, as from another array library."""
+    return torch.from_dlpack(torch.utils.dlpack.to_dlpack(refill(size, value)))
+
+
 def train(model, optimizer, inputs, steps):
     for _ in range(steps):
         optimizer.zero_grad()

@@ -55,6 +55,8 @@ class _Block:
         self._bytes = np.empty(size + _ALIGNMENT, np.uint8)
         self.address = -(-self._bytes.ctypes.data // _ALIGNMENT) * _ALIGNMENT
         self.size, self.stream = size, stream
+        # The address of the storage that it was last given to. Any other storage over it is not torch's own.
+        self.owner = None
 
 
 class Memory:
@@ -90,7 +92,9 @@ class Memory:
             # Otherwise work that is rightly ahead in the stream may still need the old bytes.
             if not self._queues.unseen_using([Access(block.address, block.address + size, writes=True)]):
                 ctypes.memset(block.address, _POISON, size)
-        return storage_at(block.address, nbytes, lambda: self._just_freed.append((block, size)))
+        storage = storage_at(block.address, nbytes, lambda: self._just_freed.append((block, size)))
+        block.owner = storage._cdata
+        return storage
 
     def _collect(self):
         while self._just_freed:

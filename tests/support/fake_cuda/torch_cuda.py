@@ -111,7 +111,8 @@ def _install_storages(tensors):
         return CUDA if real.type == "cpu" and tensors.memory.is_on_gpu(storage.data_ptr()) else real
 
     def resizable(storage):
-        return base.resizable(storage) or bool(tensors.memory.blocks.find(storage.data_ptr()))
+        block = tensors.memory.blocks.find(storage.data_ptr())
+        return base.resizable(storage) or (block is not None and block.owner == storage._cdata)
 
     torch.UntypedStorage.resizable = resizable
     torch.UntypedStorage.__new__ = staticmethod(new)
