@@ -37,8 +37,9 @@ def stack_from(dump: str) -> str:
 
 
 def _details(task: Task, stack: str) -> str:
+    chunk = f" It was a chunk of {len(task.items)} items, which fail together." if len(task.items) > 1 else ""
     tries = f" It was tried {task.attempts + 1} times." if task.attempts else ""
-    return tries + (f"\nIts last stack (most recent call last):\n{stack.rstrip()}" if stack else "")
+    return chunk + tries + (f"\nIts last stack (most recent call last):\n{stack.rstrip()}" if stack else "")
 
 
 def _set_cause(error: GPUPoolError, traceback: str) -> None:
@@ -63,9 +64,10 @@ def crashed(task: Task, device: str, exit_status: ExitStatus, stack: str, was_do
 
 def context_lost(task: Task, device: str, summary: str, traceback: str) -> WorkerCrashedError:
     name = task.name
+    raised = f"\nThis had just been raised when the fault showed:\n{traceback.rstrip()}" if traceback else ""
     return WorkerCrashedError(
         f"{name} ruined the CUDA context of the worker on {device}, which has been replaced: {summary}. "
-        f"To find the line at fault, run with CUDA_LAUNCH_BLOCKING=1.{_details(task, traceback)}",
+        f"To find the line at fault, run with CUDA_LAUNCH_BLOCKING=1.{_details(task, '')}{raised}",
         function=name,
         device=device,
         stack=traceback,

@@ -17,7 +17,7 @@ from tests.support.faults import die
 from tests.support.gates import eventually
 from tests.support.scripts import run_script
 from tests.support.skips import needs_fork_server
-from tests.support.tasks import LARGE, SMALL, kept
+from tests.support.tasks import LARGE, SMALL, kept, refill_through_dlpack
 
 pytestmark = needs_fork_server
 needs_use_counts = pytest.mark.skipif(
@@ -192,6 +192,13 @@ def test_a_result_in_a_storage_that_tasks_keep_is_copied_in_time(fake, size, chu
     assert fake.take_races() == []
 
 
+@pytest.mark.parametrize(("size", "chunksize"), [(SMALL, 8), (LARGE, 1)])
+def test_so_is_a_result_in_memory_that_is_not_its_storages_own(fake, size, chunksize):
+    results = fake.map(refill_through_dlpack, [size] * 8, range(8), chunksize=chunksize)
+    assert [result.unique().item() for result in results] == list(range(8))
+    assert fake.take_races() == []
+
+
 @pytest.mark.parametrize("seed", range(3))
 def test_a_download_that_the_next_tasks_crash_has_cost_is_not_lost_again(fake, gates, seed):
     start, started = gates(), gates()
@@ -309,6 +316,16 @@ def test_a_fault_in_a_chunk_gives_no_result_of_it(fake, gate):
         fake.map(add_one, torch.zeros(8, SMALL), [gate] * 8, [None] * 8, faults, chunksize=4, return_exceptions=True)
     )
     assert [type(one) for one in got] == [WorkerCrashedError] * 4 + [torch.Tensor] * 4
+
+
+def test_another_items_exception_is_not_given_as_the_stack_of_a_fault(fake):
+    def task(index):
+        return 1 // index if index == 0 else kernels.fault()
+
+    message = str(next(fake.map(task, [1, 0], chunksize=2, return_exceptions=True)))
+    summary, heading, _ = message.split("\n", 2)
+    assert "a chunk of 2 items" in summary and "ZeroDivisionError" in message
+    assert heading == "This had just been raised when the fault showed:"
 
 
 # In `map_batches`.

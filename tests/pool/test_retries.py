@@ -52,6 +52,11 @@ def test_a_crash_suggests_retries_only_for_a_task_that_had_none(new_pool, retrie
     assert ("Pass retries=" in message) == (retries == 0)
 
 
+def test_a_crash_says_that_it_took_a_whole_chunk(new_pool):
+    errors = new_pool().map(os._exit, [7] * 4, chunksize=3, return_exceptions=True)
+    assert ["a chunk of 3 items" in str(error) for error in errors] == [True, True, True, False]
+
+
 @pytest.mark.parametrize("error", [RuntimeError("ordinary"), TimeoutError(), SystemExit(1)], ids=repr)
 def test_an_ordinary_exception_is_never_retried(new_pool, gate, error):
     future = new_pool(retries=3).submit(fail_at_first, gate, 1, lambda: throw(error))
