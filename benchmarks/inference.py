@@ -146,9 +146,8 @@ def run_job(job: str, folder: Path, arguments: argparse.Namespace) -> dict[str, 
         entry.items = list(itertools.islice(itertools.cycle(distinct), total))
         row = measure(name, entry, arguments)
         table.setdefault(name, []).append(row)
-        print(
-            f"  {name:<12}", row.get("error") or ROW.format(**row), f"{row.get('agreement', 1):.1%} right", flush=True
-        )
+        checked = f" {row['agreement']:.1%} right" if "agreement" in row else ""
+        print(f"  {name:<12} {row.get('error') or ROW.format(**row)}{checked}", flush=True)
     return table
 
 
