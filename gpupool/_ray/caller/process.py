@@ -7,7 +7,6 @@ import time
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-import ray
 from ray.exceptions import GetTimeoutError, RayError
 
 from gpupool._ids import new_id
@@ -111,13 +110,13 @@ class RemoteProcess(Process):
         if self._last_ticket_sent <= self.status_page.started:
             return []
         with contextlib.suppress(RayError, ConnectionError), self._session.in_use():
-            if self._last_take_back is not None and not self._is_ready(self._last_take_back):
+            if self._last_take_back is not None and not self._session.is_ready(self._last_take_back):
                 patience = 0  # an actor that has kept us waiting once is not waited for again
             answer = self._tell("take_back", self._last_ticket_sent)
             self._last_take_back = None
             if patience and answer is not None:
                 self._last_take_back = answer
-                return ray.get(answer, timeout=patience) or []
+                return self._session.get(answer, patience) or []
         return []
 
     def last_started(self, tickets: Iterable[int]) -> int:
@@ -125,8 +124,8 @@ class RemoteProcess(Process):
         oldest = min(tickets, default=0)
         call = next((sent.call for sent in self._unstarted if sent.last_ticket >= oldest), None)
         if self._is_lost and oldest > self.status_page.started and call is not None:
-            with contextlib.suppress(RayError, ConnectionError), self._session.in_use():
-                ray.get(call, timeout=0)
+            with contextlib.suppress(RayError, ConnectionError):
+                self._session.get(call, timeout=0)
                 return oldest
         return self.status_page.started
 
@@ -145,7 +144,7 @@ class RemoteProcess(Process):
         is_suspended = False
         with contextlib.suppress(RayError, ConnectionError), self._session.in_use():
             if self._suspension is not None:
-                is_suspended = ray.get(self._suspension, timeout=0)  # one that is late is read the next time
+                is_suspended = self._session.get(self._suspension, timeout=0)  # a late one is read the next time
             if self.pid is not None:
                 self._suspension = self._actor.is_suspended.remote(self.pid)
         return is_suspended
@@ -197,11 +196,6 @@ class RemoteProcess(Process):
             self._has_ended = True
             self._ended.wake()
 
-    def _is_ready(self, reference: Any) -> bool:
-        with self._session.in_use():
-            ready, _ = ray.wait([reference], timeout=0)
-        return bool(ready)
-
     def _start(self, setup: Setup) -> bool:
         """Wait for the actor to have room and to start the worker. Returns False if that stops being wanted first."""
         reservation = self._reservation
@@ -242,7 +236,7 @@ class RemoteProcess(Process):
             following = self._request_report()  # first, so that the actor works on it meanwhile
             self._take_in(report, next_arrays)
             next_report, next_arrays = following
-            is_out_of_date = report.buffer_count and self._is_ready(next_report)
+            is_out_of_date = report.buffer_count and self._session.is_ready(next_report)
             if not is_out_of_date:
                 self.status_page.since = report.since + self._clock_offset
 

@@ -98,16 +98,21 @@ class Session:
                 raise
             raise ConnectionError(_SHUT_DOWN) from None
 
+    def is_ready(self, reference: Any, timeout: float | None = 0) -> bool:
+        """Whether the object is on this node, or arrives within `timeout` seconds."""
+        with self.in_use():
+            ready, _ = ray.wait([reference], timeout=timeout)
+        return bool(ready)
+
     def get(self, reference: Any, timeout: float | None = None) -> Any:
         """Like `ray.get`, but it asks for the value only once that is on this node.
 
         While `ray.get` waits for an object from another node, it holds this process's one connection to the store.
         The thread of Ray's that tells where the object is may need that too, and both then stand still for a second.
         """
+        if not self.is_ready(reference, timeout):
+            raise GetTimeoutError(f"an object did not arrive in {timeout} s")
         with self.in_use():
-            ready, _ = ray.wait([reference], timeout=timeout)
-            if not ready:
-                raise GetTimeoutError(f"an object did not arrive in {timeout} s")
             return ray.get(reference)
 
     def close(self) -> None:
