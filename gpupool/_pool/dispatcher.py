@@ -395,13 +395,21 @@ class Dispatcher:
         self._cancel_waiting(chosen, retries_too=grace is not None or self.terminated)
         if grace is not None:
             self._delivery.hurry(chosen)
-            self.groups.forbid_retries(chosen)
+            self._forbid_retries(chosen)
             for worker in self._workers.values():
                 for ticket in worker.running_tickets():
                     if chosen(worker.tasks[ticket].receiver):
                         self.lifecycles.report(worker, ev.Interrupt(ticket, grace))
         for stream in filter(chosen, self._open_streams()):
             stream.stop(CancelledError())
+
+    def _forbid_retries(self, chosen: Callable[[ResultReceiver], bool]) -> None:
+        """A task that has stopped running may yet turn out to have failed, or lose its download."""
+        self.groups.forbid_retries(chosen)
+        for worker in self._workers.values():
+            for task in (worker.tasks | worker.downloading_tasks()).values():
+                if chosen(task.receiver):
+                    task.retries = 0
 
     def _cancel_waiting(self, chosen: Callable[[ResultReceiver], bool], retries_too: bool) -> None:
         self._end_waiting(

@@ -99,9 +99,12 @@ class WorkerHandle:
         return next(reversed(self.tasks), 0)
 
     def running_tickets(self) -> list[int]:
-        """After `take_back`: that one, and before it those whose kernels may be. The others' results are coming."""
-        last = self.last_ticket()
-        return [done.ticket for done in self.computing.waiting if done.ticket != last] + [last] * bool(last)
+        """After `take_back`: that one, and before it those whose kernels may be. The others' results are coming.
+
+        It asks the status page, since their early reports may still be in the channel.
+        """
+        first = self.process.status_page.first_computing or self.last_ticket()
+        return [ticket for ticket in self.tasks if ticket >= first]
 
     def may_launch_ahead(self, task: Task) -> bool:
         """See `Run`. There is only one clock for time limits."""

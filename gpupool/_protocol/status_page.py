@@ -14,6 +14,7 @@ class StatusPage(ctypes.Structure):
     _fields_ = (
         ("started", ctypes.c_int64),
         ("since", ctypes.c_double),
+        ("first_computing", ctypes.c_int64),
         ("stop", ctypes.c_int64),
         ("busy_since", ctypes.c_double),
         ("batches", ctypes.c_int64),
@@ -29,6 +30,8 @@ class StatusPage(ctypes.Structure):
     # By the worker: the last ticket that it started, and when that task's running time began.
     started: int
     since: float
+    # By the worker: the first ticket that it has reported early and whose kernels it has not seen end, or 0.
+    first_computing: int
     # By the caller: tasks up to this ticket are to stop.
     stop: int
     # By the worker: when its running task began or else 0, and a count that is odd while it runs a batch.

@@ -69,7 +69,7 @@ class Runner:
         self._pid = forks.pid
         self.context = TaskContext(Reloader(on_lost=definitions.unbind), is_remote)
         self.timer = TaskTimer(transfers.device, outbox)
-        self.ahead = LaunchAhead(transfers.device, inbox, self.timer, is_remote)
+        self.ahead = LaunchAhead(transfers.device, inbox, self.timer, interrupts.status_page, is_remote)
         self.completion = Completion(transfers, inbox, outbox, self.timer, interrupts, self.context, self.ahead)
         self.completion.on_error = labels.on_error
         self._subprocesses = Subprocesses(self.timer)

@@ -14,7 +14,8 @@ from gpupool._worker.runner import Runner
 from tests.support.fake_cuda import kernels
 from tests.support.fake_cuda.pools import FakeGPUPool
 from tests.support.faults import die
-from tests.support.gates import eventually
+from tests.support.gates import PATIENCE, eventually
+from tests.support.lag import unread_until_asked
 from tests.support.scripts import run_script
 from tests.support.skips import needs_fork_server
 from tests.support.tasks import LARGE, SMALL, kept, refill_through_dlpack
@@ -51,16 +52,21 @@ def add_one(x, started, kernel=None, faults=False, action=None):
 class Pair:
     """Two tasks that a worker holds together. The first one's kernels go on until `kernel` is opened."""
 
-    def __init__(self, executor, gates, size=SMALL, retries=(1, 1), first=None, second=None, **options):
-        start, self.kernel = gates(), gates()
+    def __init__(self, executor, gates, size=SMALL, retries=(1, 1), first=None, second=None, held=False, **options):
+        """If they are `held`, they wait for `start`."""
+        self._ahead, self.kernel = gates(), gates()
         self.starts = gates(), gates()
         views = [executor.options(retries=count, **options) for count in retries]
-        executor.submit(start.hold)
+        executor.submit(self._ahead.hold)
         self.first = views[0].submit(add_one, torch.zeros(size), self.starts[0], self.kernel, **first or {})
         self.second = views[1].submit(add_one, torch.ones(size), self.starts[1], **second or {})
         eventually(lambda: self.second.task.sent_to, "the second task to be sent")
         executor.stats()  # it has been written by then
-        start.open()
+        if not held:
+            self.start()
+
+    def start(self):
+        self._ahead.open()
         self.kernel.wait_for()
 
     def count_starts(self):
@@ -143,7 +149,7 @@ def test_a_crash_that_has_no_sure_owner_costs_neither_a_retry_and_is_tried_again
 def test_interrupting_a_task_that_is_stuck_in_a_kernel_reruns_the_one_behind(fake, gates):
     pair = Pair(fake, gates)
     pair.starts[1].wait_for()
-    eventually(lambda: pair.first.interrupt(grace=0.1), "the first task's report to be read")
+    assert pair.first.interrupt(grace=0.1)
     assert isinstance(pair.first.exception(), TaskInterruptedError)
     assert value_of(pair.second) == 2 and pair.count_starts() == [1, 2]
 
@@ -163,6 +169,32 @@ def test_interrupting_the_pool_ends_both(fake, gates):
     fake.interrupt()
     assert [type(future.exception()) for future in (pair.first, pair.second)] == [TaskInterruptedError] * 2
     assert fake.submit(int).result() == 0 and pair.count_starts() == [1, 1]
+
+
+@pytest.mark.parametrize("whole_pool", [False, True])
+def test_an_interrupt_reaches_kernels_whose_early_report_is_unread(fake, gates, whole_pool):
+    pair = Pair(fake, gates, held=True)
+    with unread_until_asked(fake):
+        pair.start()
+        pair.starts[1].wait_for()
+        if whole_pool:
+            fake.interrupt()
+        else:
+            assert pair.first.interrupt(grace=0.1)
+    assert isinstance(pair.first.exception(PATIENCE), TaskInterruptedError)
+    assert isinstance(pair.second.exception(), TaskInterruptedError) if whole_pool else value_of(pair.second) == 2
+    assert fake.submit(int).result() == 0 and pair.count_starts() == [1, 1 if whole_pool else 2]
+
+
+def test_an_interrupt_spares_an_unread_result_whose_kernels_have_ended(fake, gates):
+    end = gates()
+    pair = Pair(fake, gates, LARGE, retries=(0, 0), second={"action": end.hold}, held=True)
+    with unread_until_asked(fake):
+        pair.start()
+        pair.kernel.open()
+        end.wait_for()
+        fake.interrupt()
+    assert value_of(pair.first) == 1 and isinstance(pair.second.exception(), TaskInterruptedError)
 
 
 def through_pinned_buffer(number, size):

@@ -10,6 +10,8 @@ import torch
 from gpupool import GPUPoolError, TaskTimeoutError, WorkerCrashedError
 from tests.support.faults import die, fail_at_first, stubborn, stuck_in_c, wait_until_gone
 from tests.support.forms import WINDOWS
+from tests.support.gates import eventually
+from tests.support.lag import unread_until_asked
 from tests.support.tasks import LARGE, identity, throw
 
 pytestmark = pytest.mark.also_ray
@@ -43,6 +45,22 @@ def test_a_task_gets_exactly_its_retries(new_pool, gates, failure, kind, retries
     assert type(failing.exception()) is kind
     executor.shutdown()
     assert len(hopeless.arrivals()) == retries + 1
+
+
+def test_a_failure_that_is_read_only_after_an_interrupt_is_not_retried(new_pool, gates):
+    executor, first, second = new_pool(retries=1), gates(), gates()
+    failing = executor.submit(lambda: first.hold() or throw(torch.OutOfMemoryError("full")))
+    behind = executor.submit(second.hold)
+    first.wait_for()
+    eventually(lambda: behind.task.sent_to, "the second task to be sent")
+    executor.stats()  # it has been written by then
+    with unread_until_asked(executor):
+        first.open()
+        second.wait_for()
+        executor.interrupt()
+    assert type(failing.exception()) is torch.OutOfMemoryError
+    executor.shutdown()
+    assert len(first.arrivals()) == 1
 
 
 @pytest.mark.parametrize(("retries", "ending"), [(0, "to have such a task run again."), (1, "It was tried 2 times.")])

@@ -186,7 +186,7 @@ class Completion:
         return outcome
 
     def _report_early(self) -> None:
-        self._device.count_computed()
+        self._ahead.count_early_report()
         self._early_reports += 1
         self.is_early = True
 
@@ -206,7 +206,7 @@ class Completion:
             return self._transfers.pack_behind_fence(value, is_last, self._ahead.wait), None
         except BaseException as error:
             self.wait_for_kernels(error)
-            self._ahead.fence = None
+            self._ahead.drop_fence()
             return self._pack_error(error)
 
     def _pack_result(self, value: object, background: bool) -> Outcome:

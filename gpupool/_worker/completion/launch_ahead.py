@@ -15,6 +15,7 @@ import time
 
 from gpupool._device.device import Device, Fence
 from gpupool._protocol.messages import COMPUTE, Run
+from gpupool._protocol.status_page import StatusPage
 from gpupool._worker.inbox import Inbox
 from gpupool._worker.timing import TaskTimer
 
@@ -25,10 +26,13 @@ _SECONDS_WORTH_SAVING = 0.00015
 class LaunchAhead:
     """Decides whether a task is reported early, and holds the fence that has yet to be waited for."""
 
-    def __init__(self, device: Device, inbox: Inbox, timer: TaskTimer, is_remote: bool) -> None:
+    def __init__(
+        self, device: Device, inbox: Inbox, timer: TaskTimer, status_page: StatusPage, is_remote: bool
+    ) -> None:
         self._device = device
         self._inbox = inbox
         self._timer = timer
+        self._status_page = status_page
         self._is_remote = is_remote
         self.fence: Fence | None = None
         # How long kernels have lately run on: quick to believe that it is long.
@@ -56,6 +60,12 @@ class LaunchAhead:
         is_useful = self.may_overlap_next(run) or (has_large_result and bool(self._inbox.runs))
         return is_useful and self.is_worth_it(run) and self._device.can_launch_ahead()
 
+    def count_early_report(self) -> None:
+        """The running task's `Done` is to go before the fence has been waited for."""
+        page = self._status_page
+        page.first_computing = page.first_computing or page.started
+        self._device.count_computed()
+
     def record_fence(self, is_timed: bool) -> None:
         """After an item's function has returned. It then waits for the item before."""
         fence = self._device.record_fence(is_timed)
@@ -70,11 +80,17 @@ class LaunchAhead:
             self.fence = None
             since = since or time.perf_counter()
             until = self._timer.lap_computing(until=since + fence.wait())
+            self._status_page.first_computing = 0
             self._note_run_on(until - since)
 
     def synchronize(self) -> None:
         """After an item's function has returned: wait for all the device's work."""
         returned_at = time.perf_counter()
         self._device.synchronize()
-        self.fence = None
+        self.drop_fence()
         self._note_run_on(self._timer.lap(COMPUTE) - returned_at)
+
+    def drop_fence(self) -> None:
+        """All the device's work has ended."""
+        self.fence = None
+        self._status_page.first_computing = 0
