@@ -14,8 +14,7 @@ from gpupool._worker.runner import Runner
 from tests.support.fake_cuda import kernels
 from tests.support.fake_cuda.pools import FakeGPUPool
 from tests.support.faults import die
-from tests.support.gates import PATIENCE, eventually
-from tests.support.lag import unread_until_asked
+from tests.support.gates import PATIENCE, eventually, unread_until_asked
 from tests.support.scripts import run_script
 from tests.support.skips import needs_fork_server
 from tests.support.tasks import LARGE, SMALL, kept, refill_through_dlpack

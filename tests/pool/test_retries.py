@@ -10,8 +10,7 @@ import torch
 from gpupool import GPUPoolError, TaskTimeoutError, WorkerCrashedError
 from tests.support.faults import die, fail_at_first, stubborn, stuck_in_c, wait_until_gone
 from tests.support.forms import WINDOWS
-from tests.support.gates import eventually
-from tests.support.lag import unread_until_asked
+from tests.support.gates import eventually, unread_until_asked
 from tests.support.tasks import LARGE, identity, throw
 
 pytestmark = pytest.mark.also_ray
