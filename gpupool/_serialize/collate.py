@@ -55,7 +55,7 @@ def take_apart(
     if form is None:
         # Any other kind of tuple, such as a `torch.Size`, is one value.
         if nested.is_named_tuple(row) or not isinstance(row, tuple):
-            form = _container_form(row, lambda member: take_apart(member, add_leaf, form_of))
+            form = _container_form(row, lambda _, member: take_apart(member, add_leaf, form_of))
         if form is not None:
             return form
         form = OTHER_FORM
@@ -63,21 +63,23 @@ def take_apart(
     return form
 
 
-def split(output: Any, count: int, name: str, add_column: Callable[[Form, Any], None], place: str = "") -> Form:
+def split(
+    output: Any, count: int, name: str, add_column: Callable[[Form, Any], None], path: tuple[Any, ...] = ()
+) -> Form:
     """The form of each of the `count` rows of what the function `name` returned. Raises `WrongRows`.
 
     `add_column` is called for each tensor, array or list in `output`, with the form of one row of it, in order.
-    `place` is where `output` is in the whole, as in "['logits'][0]".
+    `path` has the keys and indices that lead from the whole to `output`.
     """
     is_array = isinstance(output, _ARRAYS)
     if not is_array:
-        places = (f"{place}[{key!r}]" for key in _WALKER.items(output) or ())
-        if form := _container_form(output, lambda member: split(member, count, name, add_column, next(places))):
+        form = _container_form(output, lambda key, member: split(member, count, name, add_column, (*path, key)))
+        if form is not None:
             return form
     has_rows = output.ndim > 0 if is_array else isinstance(output, list)
     if not has_rows or len(output) != count:
         got = f"{len(output)} rows" if has_rows else f"a {type(output).__name__}, which has no rows,"
-        where = f", in its result{place}" if place else ""
+        where = ", in its result" + "".join(f"[{key!r}]" for key in path) if path else ""
         raise WrongRows(
             f"{name} returned {got} for a batch of {count}{where}. It must return a tensor, array or list with "
             "one row for each row of the batch, or a tuple or dict of those."
@@ -169,15 +171,15 @@ def _number_form(value: Any) -> Form | None:
     return _NUMBER_FORMS.get(type(value))
 
 
-def _container_form(value: Any, form_of: Callable[[Any], Form]) -> Form | None:
-    """For a tuple, or a mapping whose keys are plain."""
+def _container_form(value: Any, form_of: Callable[[Any, Any], Form]) -> Form | None:
+    """For a tuple, or a mapping whose keys are plain. `form_of` is given each index or key, and its member."""
     members = _WALKER.members(value)
     if members is None:
         return None
     if isinstance(value, tuple):
-        return TUPLE, _tuple_class_name(type(value)), tuple(map(form_of, members))
+        return TUPLE, _tuple_class_name(type(value)), tuple(map(form_of, range(len(value)), members))
     keys = tuple(value)
-    return (DICT, keys, tuple(map(form_of, members))) if encode.is_plain(keys) else None
+    return (DICT, keys, tuple(map(form_of, keys, members))) if encode.is_plain(keys) else None
 
 
 # The class of a named tuple, or of one of torch's return types, stands in a form by its name.
