@@ -109,7 +109,7 @@ class RemoteProcess(Process):
     def take_back(self, patience: float) -> list[int]:
         if self._last_ticket_sent <= self.status_page.started:
             return []
-        with contextlib.suppress(RayError, ConnectionError), self._session.in_use():
+        with contextlib.suppress(RayError, ConnectionError):
             if self._last_take_back is not None and not self._session.is_ready(self._last_take_back):
                 patience = 0  # an actor that has kept us waiting once is not waited for again
             answer = self._tell("take_back", self._last_ticket_sent)
