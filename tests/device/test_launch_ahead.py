@@ -14,7 +14,7 @@ from gpupool._worker.runner import Runner
 from tests.support.fake_cuda import kernels
 from tests.support.fake_cuda.pools import FakeGPUPool
 from tests.support.faults import die
-from tests.support.gates import PATIENCE, eventually, unread_until_asked
+from tests.support.gates import PATIENCE, unread_until_asked, wait_until_sent
 from tests.support.scripts import run_script
 from tests.support.skips import needs_fork_server
 from tests.support.tasks import LARGE, SMALL, kept, refill_through_dlpack
@@ -59,8 +59,7 @@ class Pair:
         executor.submit(self._ahead.hold)
         self.first = views[0].submit(add_one, torch.zeros(size), self.starts[0], self.kernel, **first or {})
         self.second = views[1].submit(add_one, torch.ones(size), self.starts[1], **second or {})
-        eventually(lambda: self.second.task.sent_to, "the second task to be sent")
-        executor.stats()  # it has been written by then
+        wait_until_sent(executor, self.second)
         if not held:
             self.start()
 

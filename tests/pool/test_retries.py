@@ -10,7 +10,7 @@ import torch
 from gpupool import GPUPoolError, TaskTimeoutError, WorkerCrashedError
 from tests.support.faults import die, fail_at_first, stubborn, stuck_in_c, wait_until_gone
 from tests.support.forms import WINDOWS
-from tests.support.gates import eventually, unread_until_asked
+from tests.support.gates import unread_until_asked, wait_until_sent
 from tests.support.tasks import LARGE, identity, throw
 
 pytestmark = pytest.mark.also_ray
@@ -51,8 +51,7 @@ def test_a_failure_that_is_read_only_after_an_interrupt_is_not_retried(new_pool,
     failing = executor.submit(lambda: first.hold() or throw(torch.OutOfMemoryError("full")))
     behind = executor.submit(second.hold)
     first.wait_for()
-    eventually(lambda: behind.task.sent_to, "the second task to be sent")
-    executor.stats()  # it has been written by then
+    wait_until_sent(executor, behind)
     with unread_until_asked(executor):
         first.open()
         second.wait_for()

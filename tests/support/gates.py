@@ -63,6 +63,12 @@ class Gate:
         (self.folder / "open").touch()
 
 
+def wait_until_sent(executor, future):
+    """Until its task has been written to a worker."""
+    eventually(lambda: future.task.sent_to, "the task to be sent")
+    executor.stats()  # it has been written by then
+
+
 @contextlib.contextmanager
 def unread_until_asked(executor):
     """Nothing that workers write is read until the supervisor has answered the next call made of it in this block."""
