@@ -172,6 +172,9 @@ class Pool:
         self, chosen: Callable[[ResultReceiver], bool], grace: float | None, timeout: float | None = None
     ) -> None:
         """See `Dispatcher.cancel`. It waits for that to be done, for at most `timeout`."""
+        if grace is not None:
+            for listener in interrupt_listeners:
+                listener(self, chosen)
         self._mailbox.ask(functools.partial(self._dispatcher.cancel, chosen, grace), timeout)
 
     def interrupt(self) -> None:
@@ -218,6 +221,9 @@ class Pool:
             supervisor.unread.report()
 
 
+# For a feature whose work may all be with its reader, where the dispatcher cannot see it. Each is given the pool that
+# is interrupted, and what chooses the receivers.
+interrupt_listeners: list[Callable[[Pool, Callable[[ResultReceiver], bool]], None]] = []
 # Pools whose threads have not ended.
 _live: set[Pool] = set()
 _exiting = False

@@ -2,6 +2,7 @@
 
 import concurrent.futures as cf
 import contextlib
+import itertools
 import os
 import signal
 import threading
@@ -45,6 +46,20 @@ def test_interrupt_stops_all_work_and_keeps_the_workers(new_pool, gates):
     survivors = on_every_worker(executor, 2, gates(), lambda: (os.getpid(), kept()["model"]))
     assert set(survivors) == {(pid, "loaded") for pid in pids}
     assert (len(held.arrivals()), never.arrivals()) == (2, [])
+
+
+@pytest.mark.parametrize("method", ["map", "map_unordered"])
+def test_interrupt_ends_a_map_that_waits_for_its_reader(new_pool, gate, method):
+    executor, other = new_pool(), new_pool()
+    results = getattr(executor, method)(lambda _: gate.arrive(), range(100), buffersize=4)
+    elsewhere = other.map(identity, range(10), buffersize=2)
+    executor.submit(int).result()  # behind all that the map has read
+    executor.interrupt()
+    assert len(list(itertools.islice(results, 4))) == 4
+    with pytest.raises(cf.CancelledError):
+        next(results)
+    assert len(gate.arrivals()) == 4
+    assert list(elsewhere) == list(executor.map(identity, range(10), buffersize=2)) == list(range(10))
 
 
 def test_interrupt_kills_only_the_tasks_that_will_not_stop(new_pool, gates):

@@ -18,9 +18,9 @@ from gpupool._features.map.result_queue import ERROR, VALUE, ResultQueue
 from gpupool._features.map.task_source import MapTasks
 from gpupool._options import TaskOptions
 from gpupool._os import forks, interruptible, machine
-from gpupool._pool.pool import ITEM_BYTES, TASK_BYTES, Pool
+from gpupool._pool.pool import ITEM_BYTES, TASK_BYTES, Pool, interrupt_listeners
 from gpupool._pool.reporting.progress import ProgressBar
-from gpupool._pool.task import INTERRUPT_GRACE, Results
+from gpupool._pool.task import INTERRUPT_GRACE, ResultReceiver, Results
 from gpupool._warnings import warn_without_raising
 
 # Seconds. Not for ever, since a finalizer may close a map on a thread that holds a lock which the supervisor needs.
@@ -68,6 +68,7 @@ class Map:
         self._input_errors: list[Exception] = []
         if options.buffersize is not None:
             items.end_at_error(self._input_errors.append)
+        self._is_interrupted = False
         self._queue = ResultQueue(pool, name)
         try:
             if options.checkpoint is not None:
@@ -119,6 +120,11 @@ class Map:
         is_lazy = self._options.buffersize is not None
         count = tasks.made if is_lazy or tasks.total is None else tasks.total
         return max(0, count - self._tasks_read - len(self._out_of_order) - self._queue.reports.qsize())
+
+    def on_interrupt(self, pool: Pool, chosen: Callable[[ResultReceiver], bool]) -> None:
+        """A map with a `buffersize` may have no task out just then. Any thread may call it."""
+        if pool is self._pool and chosen(self._queue):
+            self._is_interrupted = True
 
     def results(self, executor: object) -> Generator[Any, None, None]:
         """Yield each item's result. It holds `executor` only to keep the pool open."""
@@ -176,7 +182,9 @@ class Map:
                 raise
 
     def _post_next_task(self) -> None:
-        if task := self._tasks.make_task():
+        if self._is_interrupted:
+            self._tasks.cancel()
+        elif task := self._tasks.make_task():
             try:
                 self._pool.post(task)
             except RuntimeError as error:  # the pool is shut down: earlier results come first, then this
@@ -230,13 +238,24 @@ class Map:
             result_queue.close()
 
 
+def _open_maps() -> list[Map]:
+    return [one for reference in _open.valuerefs() if (one := reference()) is not None]
+
+
+def _on_interrupt(pool: Pool, chosen: Callable[[ResultReceiver], bool]) -> None:
+    for one in _open_maps():
+        one.on_interrupt(pool, chosen)
+
+
 def warn_of_unfinished(pool: Pool, error: BaseException) -> None:
     """`error` is leaving the pool's `with` block, and will not be seen until the maps that are still held have run."""
-    maps = [reference() for reference in _open.valuerefs()]
-    if count := sum(one.count_unfinished(pool) for one in maps if one is not None):
+    if count := sum(one.count_unfinished(pool) for one in _open_maps()):
         tasks = "task" if count == 1 else "tasks"
         warn_without_raising(
             f"the with block raised {summarise(error)}\nBefore that is raised, the pool waits for {count:,} unfinished "
             f"{tasks} of its maps. Press Ctrl-C to stop them. To cancel them on any error, call the map's close() or "
             "ex.interrupt() in a finally clause, or loop over ex.map(...) without keeping it in a variable."
         )
+
+
+interrupt_listeners.append(_on_interrupt)
