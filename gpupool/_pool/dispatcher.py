@@ -332,7 +332,7 @@ class Dispatcher:
             worker.reader.discard(done.outcomes)
 
     def on_failed(self, worker: WorkerHandle, failed: Failed) -> None:
-        if worker.lifecycle.stopping == failed.ticket:
+        if failed.ticket in worker.lifecycle.stopping:
             worker.reader.discard([failed.outcome])
         else:
             self._delivery.deliver(worker, worker.tasks[failed.ticket], [failed.outcome])

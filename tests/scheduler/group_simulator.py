@@ -121,7 +121,7 @@ class GroupSimulator(Simulator):
 
     def _stop(self, member):
         worker = self.workers.get(member.rank)
-        if worker and member in worker.held() and worker.signalled is not member:
+        if worker and member in worker.held() and member not in worker.signalled:
             self.interrupt(worker, is_awaited=True)
         if member in self.scheduler.waiting():
             self.scheduler.withdraw({member})

@@ -56,13 +56,13 @@ class Worker:
         self.reported = self.streams = 0
         self.tickets = itertools.count(1)
         # Its status page.
-        self.started, self.since, self.is_in_batch, self.served = 0, math.inf, False, False
-        # The task that it has been told to stop, and the one that has been told so for its time limit.
-        self.signalled = self.overdue = None
+        self.started, self.stop, self.since, self.is_in_batch, self.served = 0, 0, math.inf, False, False
+        # The tasks that it has been told to stop, each with its deadline; those whose interrupts wait for that; and
+        # the one that has been told so for its time limit.
+        self.signalled, self.awaited, self.overdue = {}, set(), None
         # It has been told to exit; it will not do so by itself; it has been killed; its CUDA context is lost.
         self.dismissed = self.lingers = self.killed = self.lost_context = False
-        # When it must be killed, and may be.
-        self.die_by = math.inf
+        self.exit_by = math.inf
         self.back_off_until = None
         self.shutdown_waits_since = None
         # Since when it has been suspended, or stuck between tasks; when it must be killed for that; and if it has been.
@@ -70,12 +70,16 @@ class Worker:
         self.was_found_frozen = False
         # When it last began a task or a batch, or else was first sent a task.
         self.moved_at = 0.0
-        # The task whose interrupt waits for it to stop; and whether it was sent a fresh one, or has been retired.
-        self.awaited = None
+        # Whether it was sent a fresh task, or has been retired.
         self.had_fresh = self.is_retired = False
         # When it became ready, was last sent a task, or was last seen in use; and whether it was ended for being idle.
         self.worked_at = self.used_at = math.inf
         self.was_sent_to_sleep = False
+
+    @property
+    def die_by(self):
+        """When it must be killed, and may be."""
+        return min([self.exit_by, *self.signalled.values()])
 
     def is_frozen(self):
         return min(self.suspended_since, self.wedged_since) < math.inf
@@ -151,23 +155,25 @@ class Simulator:
     def interrupt(self, worker, grace=INTERRUPT_GRACE, is_awaited=False):
         self._take_back(worker)
         if worker.held() and not (is_awaited and worker.held()[-1].outcome):
-            task = worker.held()[-1]
-            worker.die_by = min(worker.die_by, self.now + grace)
-            self._report(worker, ev.Interrupt(task.ticket, grace, is_awaited))
-            worker.awaited = task if is_awaited else None
-            assert worker.signalled is task and worker.stalled
-            assert task.outcome == (None if is_awaited else "interrupted")
+            self._interrupt(worker, worker.held()[-1], grace, is_awaited)
 
-    def interrupt_kernels(self, worker):
+    def interrupt_kernels(self, worker, grace):
         """Of the task that is computing, behind which another has started."""
         self._take_back(worker)
-        task = worker.computing
-        worker.die_by = min(worker.die_by, self.now + INTERRUPT_GRACE)
-        self._report(worker, ev.Interrupt(task.ticket, INTERRUPT_GRACE, is_awaited=True))
-        if worker.signalled is task:
-            worker.awaited = task
+        self._interrupt(worker, worker.computing, grace, is_awaited=True)
+
+    def _interrupt(self, worker, task, grace, is_awaited):
+        self._tell_to_stop(worker, task, grace, ev.Interrupt(task.ticket, grace, is_awaited))
+        if is_awaited:
+            worker.awaited.add(task)
         else:
-            assert task.outcome == "interrupted" and worker.signalled is worker.running
+            worker.awaited.discard(task)
+        assert task.outcome == (None if is_awaited else "interrupted")
+
+    def _tell_to_stop(self, worker, task, grace, event):
+        self._report(worker, event)
+        assert worker.stop >= task.ticket and worker.stalled
+        worker.signalled[task] = min(worker.signalled.get(task, math.inf), self.now + grace)
 
     def close_stream(self, worker):
         worker.streams -= 1
@@ -277,7 +283,7 @@ class Simulator:
         worker.reported, worker.stalled = worker.reported + 1, False
         worker.streams += task.opens_stream
         self._carry_out(self.scheduler.finished(worker.rank, task, task.seconds))
-        reruns, was_overdue = task.reruns, task is worker.overdue and task is not worker.awaited
+        reruns, was_overdue = task.reruns, task is worker.overdue and task not in worker.awaited
         may_retry = out_of_memory and task.outcome is None and self._may_retry(task)
         back_off = self._count_oom(worker, out_of_memory)
         lifecycle, instructions = self.lifecycles[worker.rank], []
@@ -285,13 +291,14 @@ class Simulator:
             for event in lifecycle.at_task_end(task.ticket, out_of_memory):
                 instructions += self._report(worker, event, task)
         assert [one.seconds for one in instructions if isinstance(one, ev.BackOff)] == back_off
-        if task is worker.signalled:
+        if task in worker.signalled:
             assert task.outcome or task.reruns > reruns, "a stopped task's result is used"
             assert was_overdue == any(isinstance(one, ev.FailAsTimedOut) for one in instructions)
-            assert task is not worker.awaited or (task.outcome == "interrupted" and task.reruns == reruns)
-            worker.signalled = worker.overdue = worker.awaited = None
-            if not worker.ending:
-                worker.die_by = math.inf
+            assert task not in worker.awaited or (task.outcome == "interrupted" and task.reruns == reruns)
+            del worker.signalled[task]
+            worker.awaited.discard(task)
+            if task is worker.overdue:
+                worker.overdue = None
         else:
             assert task.reruns == reruns + may_retry
         if task.outcome is None and task.reruns == reruns:
@@ -371,9 +378,9 @@ class Simulator:
             if worker.running or not (following and self.may_overlap(following)):
                 return self.count
         if task := worker.running:
-            is_stuck = task.hangs is FOR_EVER or (task.hangs is UNTIL_SIGNALLED and worker.signalled is not task)
+            is_stuck = task.hangs is FOR_EVER or (task.hangs is UNTIL_SIGNALLED and task not in worker.signalled)
             waits_for_peers = any(not (peer.starts or peer.outcome) for peer in task.peers)
-            return None if is_stuck or (waits_for_peers and worker.signalled is not task) else self.finish
+            return None if is_stuck or (waits_for_peers and task not in worker.signalled) else self.finish
         if worker.claimed:
             return self.start
         return self.claim if worker.unclaimed else None
@@ -588,10 +595,9 @@ class Simulator:
 
     def _carry_out_for_worker(self, worker, instruction, task):
         match instruction:
-            case ev.SignalStop():
-                assert not worker.awaited or worker.awaited.outcome, "an interrupt is forgotten"
-                assert worker.signalled is not task, "a second signal would break into the task's clean-up"
-                worker.signalled, worker.overdue = task, None
+            case ev.SignalStop(ticket):
+                assert ticket > worker.stop, "a second signal would break into a task's clean-up"
+                worker.stop = ticket
             case ev.SendNoMore():
                 self.scheduler.stalled(worker.rank)
                 worker.stalled = True
@@ -599,9 +605,7 @@ class Simulator:
                 assert task is worker.running and self.now >= worker.since + self._limit(task), "timed out early"
                 assert not worker.signalled, "a time-out cuts short the grace of a stop"
                 self._take_back(worker)
-                worker.die_by = min(worker.die_by, self.now + OVERDUE_GRACE)
-                self._report(worker, ev.Overran(ticket))
-                assert worker.signalled is task and worker.stalled
+                self._tell_to_stop(worker, task, OVERDUE_GRACE, ev.Overran(ticket))
                 worker.overdue = task
             case ev.InterruptCall(_, grace):
                 assert self.closing and task.is_expendable and grace == OVERDUE_GRACE
@@ -611,7 +615,7 @@ class Simulator:
             case ev.FailAsTimedOut():
                 self._fail_or_retry(worker, task, Fault.TIMED_OUT)
             case ev.RetryIfAllowed():
-                assert task is not worker.signalled
+                assert task not in worker.signalled
                 self._retry(worker, task)
             case ev.BackOff(_, is_first):
                 assert is_first == (self.oom_streaks[worker.rank] == 2)
@@ -667,7 +671,7 @@ class Simulator:
 
     def _expect_exit(self, worker, within=EXIT_GRACE):
         worker.ending = True
-        worker.die_by = min(worker.die_by, self.now + within)
+        worker.exit_by = min(worker.exit_by, self.now + within)
 
     def _is_in_use(self, worker):
         return worker.held() or worker.streams or self.scheduler.has_clients or self.scheduler.slots[worker.rank].group
@@ -707,8 +711,8 @@ class Simulator:
 
     def _cost_of_death(self, worker):
         cost = dict.fromkeys(worker.downloading, Fault.DOWNLOAD_LOST)
-        for task in filter(None, [*worker.unreported, worker.computing, worker.running, worker.signalled]):
-            if task is worker.awaited:
+        for task in filter(None, [*worker.unreported, worker.computing, worker.running, *worker.signalled]):
+            if task in worker.awaited:
                 cost[task] = Fault.INTERRUPTED
             elif task is worker.overdue:
                 cost[task] = Fault.TIMED_OUT
@@ -719,13 +723,13 @@ class Simulator:
         return dict.fromkeys(cost, Fault.TERMINATED) if self.terminated else cost
 
     def _may_be_innocent(self, worker, task):
-        if task is worker.signalled:
+        if task in worker.signalled:
             return False
         if task in worker.downloading:
             return True
         if worker.lost_context:
             return task is not worker.computing
-        return bool(worker.running or worker.signalled is worker.claimed is not None)
+        return bool(worker.running or worker.claimed in worker.signalled)
 
     def _may_retry(self, task):
         return task.reruns - task.free_reruns < task.allowance and not self.terminated
@@ -781,7 +785,7 @@ class Simulator:
             assert self.now < worker.since + 2 * self.timeout, "a batch has run past its time limit unnoticed"
         if worker.running and not worker.signalled:
             assert self.now < worker.since + self._limit(worker.running), "a task has run past its time limit unnoticed"
-        if worker.running and self._ends_by_shutdown(worker) and worker.signalled is not worker.running:
+        if worker.running and self._ends_by_shutdown(worker) and worker.running not in worker.signalled:
             if worker.shutdown_waits_since is None:
                 worker.shutdown_waits_since = self.now
             assert self.now < worker.shutdown_waits_since + STEP_PATIENCE, "shutdown waits for what nobody will read"

@@ -61,7 +61,7 @@ def launch_ahead(rng, sim, worker):
         step(worker)
     for _ in range(rng.randint(0, 2) if worker.running else 0):
         if rng.random() < 0.5 and not worker.computing.outcome:
-            sim.interrupt_kernels(worker)
+            sim.interrupt_kernels(worker, grace=rng.choice([0.5, 2.0, 30.0]))
         else:
             sim.interrupt(worker, is_awaited=rng.random() < 0.5)
     if rng.random() < 0.2:

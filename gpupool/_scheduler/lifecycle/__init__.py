@@ -51,7 +51,7 @@ class Lifecycle(Life):
     def _summarise(self) -> None:
         """What the driver reads for every task, so that an ordinary one costs no event."""
         self.deadline = min(
-            self.kill_at,
+            self.kill_at(),
             self.time_check_at,
             self.freeze_check_at,
             self.shutdown_check_at,
@@ -83,7 +83,7 @@ class Lifecycle(Life):
     def due(self, now: float, activity: ev.Activity) -> list[Event]:
         """The events to report for the deadlines that have passed."""
         deadlines: list[tuple[float, Event]] = [
-            (self.kill_at, ev.GraceOver()),
+            (self.kill_at(), ev.GraceOver()),
             (self.shutdown_check_at, ev.ShutdownCheck(activity)),
             (self.back_off_until, ev.BackOffOver()),
             (self.time_check_at, ev.TimeCheck(activity)),
@@ -99,6 +99,6 @@ class Lifecycle(Life):
             events.append(ev.OutOfMemory(ticket))
         elif self.slot.oom_streak:
             events.append(ev.HadMemory())
-        if ticket == self.stopping:
+        if ticket in self.stopping:
             events.append(ev.Stopped(ticket))
         return events

@@ -14,7 +14,7 @@ MOST_IDLE_DEATHS = 20
 
 def _started(life: Life, event: ev.Died) -> list[int]:
     """One that was told to stop counts, even if it had only been claimed: it must not run elsewhere."""
-    return [ticket for ticket in event.unfinished if ticket <= event.last_started or ticket == life.stopping]
+    return [ticket for ticket in event.unfinished if ticket <= event.last_started or ticket in life.stopping]
 
 
 def raised_at_start(life: Life, event: ev.Died) -> bool:
@@ -43,9 +43,10 @@ def _fault(life: Life, ticket: int, event: ev.Died) -> Fault:
         return Fault.TERMINATED
     if ticket in event.downloading:
         return Fault.DOWNLOAD_LOST
-    if life.owes_interrupt and ticket == life.stopping:
+    stopping = life.stopping.get(ticket)
+    if stopping and stopping.owes_interrupt:
         return Fault.INTERRUPTED
-    if life.is_overdue and ticket == life.stopping:
+    if stopping and stopping.is_overdue:
         return Fault.TIMED_OUT
     if isinstance(life.fatal_error, ev.ContextLost):
         return Fault.CONTEXT_LOST
@@ -54,8 +55,6 @@ def _fault(life: Life, ticket: int, event: ev.Died) -> Fault:
 
 def _culprit(life: Life, started: list[int]) -> int | None:
     """Of tasks whose kernels were queued behind one another's, the one that the death is surely due to."""
-    if life.stopping in started and not isinstance(life.fatal_error, ev.ContextLost):
-        return life.stopping
     # The GPU has counted all before the first, and runs nothing of a later one until it has counted that.
     if started and (len(started) == 1 or isinstance(life.fatal_error, ev.ContextLost)):
         return started[0]
@@ -74,7 +73,7 @@ def blame(life: Life, event: ev.Died) -> Instructions:
     unstarted = tuple(ticket for ticket in event.unfinished if ticket not in started)
     instructions: Instructions = [ev.Requeue(unstarted)]
     lost = [*event.downloading, *started]
-    spared = set() if life.is_terminated else set(event.may_rerun) - {_culprit(life, started), life.stopping}
+    spared = set() if life.is_terminated else set(event.may_rerun) - {_culprit(life, started), *life.stopping}
     instructions += [ev.Blame(ticket, _fault(life, ticket, event)) for ticket in lost if ticket not in spared]
     instructions.append(ev.FailStreams())
     instructions += [ev.Rerun(ticket) for ticket in lost if ticket in spared]

@@ -24,13 +24,13 @@ def let_it_run(life: Life, event: ev.ShutdownCheck) -> Instructions:
 
 
 def ask_to_exit(life: Life, event: ev.Dismiss) -> Instructions:
-    life.kill_after(event.grace)
+    life.exit_within(event.grace)
     return [ev.AskToExit()]
 
 
 def terminate(life: Life, event: ev.Terminate) -> Instructions:
     life.is_terminated = True
-    life.kill_after(EXIT_GRACE)
+    life.exit_within(EXIT_GRACE)
     return [ev.Kill() if event.kill else ev.SendSigterm()]
 
 
@@ -44,5 +44,7 @@ def kill_for_error(life: Life, event: ev.ContextLost) -> Instructions:
 
 
 def kill_for_delay(life: Life, event: ev.GraceOver) -> Instructions:
-    life.kill_at = NEVER
+    life.exit_by = NEVER
+    for stopping in life.stopping.values():
+        stopping.kill_at = NEVER
     return [ev.Kill()]

@@ -1,5 +1,6 @@
 """What is known of a rank's workers, which the table's conditions read and its actions change."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
 
@@ -15,6 +16,18 @@ EXPENDABLE_PATIENCE = 1.0
 NEVER = math.inf
 
 Instructions = list[Instruction]
+
+
+@dataclasses.dataclass
+class Stopping:
+    """A task that has been told to stop, and has not yet been reported done."""
+
+    # When its worker is killed, unless it has stopped by then.
+    kill_at: float = NEVER
+    # Whether that was for its time limit.
+    is_overdue: bool = False
+    # Whether it was for an interrupt, of which its receiver has yet to be told.
+    owes_interrupt: bool = False
 
 
 class Life:
@@ -45,11 +58,8 @@ class Life:
 
     def forget_worker(self) -> None:
         """Reset all that belongs to one process."""
-        # The ticket that has been told to stop, or 0, and whether that was for its time limit.
-        self.stopping = 0
-        self.is_overdue = False
-        # Whether it was for an interrupt, of which its receiver has yet to be told.
-        self.owes_interrupt = False
+        # By ticket. There may be several, since a task can start behind another's kernels or its unread report.
+        self.stopping: dict[int, Stopping] = {}
         self.is_terminated = False
         self.is_frozen = False
         # What the last look for a freeze found if it was held up, and the time of the first look that found the same.
@@ -60,7 +70,8 @@ class Life:
         self.idle_since = NEVER
         self.idle_check_at = NEVER
         self.fatal_error: ev.StartFailed | ev.ContextLost | None = None
-        self.kill_at = NEVER
+        # Once it has been told to exit.
+        self.exit_by = NEVER
         self.time_check_at = NEVER
         self.freeze_check_at = NEVER
         self.shutdown_check_at = NEVER
@@ -75,6 +86,9 @@ class Life:
     def peers(self, on_same_device: bool) -> list[WorkerSlot]:
         return [slot for slot in self._other_slots if (slot.device == self.slot.device) == on_same_device]
 
-    def kill_after(self, grace: float) -> None:
+    def exit_within(self, grace: float) -> None:
         """An earlier deadline stands."""
-        self.kill_at = min(self.kill_at, self.now + grace)
+        self.exit_by = min(self.exit_by, self.now + grace)
+
+    def kill_at(self) -> float:
+        return min([self.exit_by, *(one.kill_at for one in self.stopping.values())])

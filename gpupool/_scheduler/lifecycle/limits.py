@@ -2,7 +2,7 @@
 
 from gpupool._scheduler import events as ev
 from gpupool._scheduler.events import Event
-from gpupool._scheduler.lifecycle.life import NEVER, OVERDUE_GRACE, Instructions, Life
+from gpupool._scheduler.lifecycle.life import NEVER, OVERDUE_GRACE, Instructions, Life, Stopping
 
 # Seconds beyond `task_timeout` that a worker which is not suspended may leave a task unstarted.
 START_PATIENCE = 300.0
@@ -118,31 +118,18 @@ def kill_frozen(life: Life, event: ev.FreezeCheck) -> Instructions:
 
 
 def _stop(life: Life, ticket: int, grace: float) -> Instructions:
-    life.kill_after(grace)
-    if life.stopping == ticket:
-        return [ev.SendNoMore()]
-    owed: Instructions = [ev.FailAsInterrupted(life.stopping)] if life.owes_interrupt else []
-    life.stopping = ticket
-    life.is_overdue = life.owes_interrupt = False
-    return [*owed, ev.SignalStop(ticket), ev.SendNoMore()]
+    """An earlier deadline stands. A signal is for every task up to its own, and a second would break into clean-up."""
+    is_signalled = ticket <= max(life.stopping, default=0)
+    stopping = life.stopping.setdefault(ticket, Stopping())
+    stopping.kill_at = min(stopping.kill_at, life.now + grace)
+    return [ev.SendNoMore()] if is_signalled else [ev.SignalStop(ticket), ev.SendNoMore()]
 
 
 def stop_overdue(life: Life, event: ev.Overran) -> Instructions:
     """Its error waits until it has stopped or been killed, since only then is its stack there."""
     instructions = _stop(life, event.ticket, OVERDUE_GRACE)
-    life.is_overdue = True
+    life.stopping[event.ticket].is_overdue = True
     return instructions
-
-
-def is_before_stopping(life: Life, event: ev.Interrupt) -> bool:
-    """Only its kernels are left, and the task that was launched behind them has been told to stop."""
-    return event.ticket < life.stopping
-
-
-def fail_at_once(life: Life, event: ev.Interrupt) -> Instructions:
-    """The later task cannot stop before these kernels have ended, so one deadline serves both."""
-    life.kill_after(event.grace)
-    return [ev.FailAsInterrupted(event.ticket)]
 
 
 def is_awaited(life: Life, event: ev.Interrupt) -> bool:
@@ -151,27 +138,22 @@ def is_awaited(life: Life, event: ev.Interrupt) -> bool:
 
 def stop_and_wait(life: Life, event: ev.Interrupt) -> Instructions:
     instructions = _stop(life, event.ticket, event.grace)
-    life.owes_interrupt = True
+    life.stopping[event.ticket].owes_interrupt = True
     return instructions
 
 
 def stop_and_fail(life: Life, event: ev.Interrupt) -> Instructions:
     instructions = _stop(life, event.ticket, event.grace)
-    life.owes_interrupt = False
+    life.stopping[event.ticket].owes_interrupt = False
     return [*instructions, ev.FailAsInterrupted(event.ticket)]
 
 
 def end_stop(life: Life, event: ev.Stopped) -> Instructions:
-    instructions: Instructions = [ev.DiscardStack()]
-    if life.owes_interrupt:
+    stopped = life.stopping.pop(event.ticket)
+    if stopped.is_overdue and not stopped.owes_interrupt:
+        return [ev.FailAsTimedOut(event.ticket)]
+    # The last stack that was dumped is a later task's, if that is still to stop.
+    instructions: Instructions = [] if life.stopping else [ev.DiscardStack()]
+    if stopped.owes_interrupt:
         instructions.append(ev.FailAsInterrupted(event.ticket))
-    elif life.is_overdue:
-        instructions = [ev.FailAsTimedOut(event.ticket)]
-    life.stopping = 0
-    life.is_overdue = life.owes_interrupt = False
     return instructions
-
-
-def end_stop_and_spare(life: Life, event: ev.Stopped) -> Instructions:
-    life.kill_at = NEVER
-    return end_stop(life, event)

@@ -24,7 +24,7 @@ def should_back_off(life: Life, event: ev.OutOfMemory) -> bool:
 
 
 def retry(life: Life, event: ev.OutOfMemory) -> Instructions:
-    if event.ticket == life.stopping:  # `Stopped` follows, and decides
+    if event.ticket in life.stopping:  # `Stopped` follows, and decides
         return []
     return [ev.RetryIfAllowed(event.ticket)]
 

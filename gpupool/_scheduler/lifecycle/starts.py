@@ -6,7 +6,7 @@ from gpupool._scheduler.lifecycle.life import NEVER, Instructions, Life
 
 
 def was_told_to_end(life: Life, event: ev.Ready) -> bool:
-    return life.kill_at != NEVER
+    return life.exit_by != NEVER
 
 
 def mark_started(life: Life, event: ev.Ready) -> Instructions:

@@ -61,11 +61,9 @@ TRANSITIONS = [Transition(*row) for row in (
     (ev.FreezeCheck,     _always,                    _STAY,                      limits.forget_hold_up),
     # Stopping a task.
     (ev.Overran,         _always,                    _STAY,                      limits.stop_overdue),
-    (ev.Interrupt,       limits.is_before_stopping,  _STAY,                      limits.fail_at_once),
     (ev.Interrupt,       limits.is_awaited,          _STAY,                      limits.stop_and_wait),
     (ev.Interrupt,       _always,                    _STAY,                      limits.stop_and_fail),
-    (ev.Stopped,         _always,                    {READY: READY},             limits.end_stop_and_spare),
-    (ev.Stopped,         _always,                    {ENDING: ENDING},           limits.end_stop),
+    (ev.Stopped,         _always,                    _STAY,                      limits.end_stop),
     # OOM back-off.
     (ev.OutOfMemory,     pauses.is_backing_off,      _STAY,                      pauses.retry),
     (ev.OutOfMemory,     pauses.should_back_off,     _STAY,                      pauses.back_off_and_retry),
