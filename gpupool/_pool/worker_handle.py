@@ -103,7 +103,10 @@ class WorkerHandle:
 
         It asks the status page, since their early reports may still be in the channel.
         """
-        first = self.process.status_page.first_computing or self.last_ticket()
+        page = self.process.status_page
+        first = page.first_computing
+        if not first or page.computed >= page.first_computing_count:
+            first = max(first + 1, self.last_ticket())
         return [ticket for ticket in self.tasks if ticket >= first]
 
     def may_launch_ahead(self, task: Task) -> bool:

@@ -15,6 +15,7 @@ class StatusPage(ctypes.Structure):
         ("started", ctypes.c_int64),
         ("since", ctypes.c_double),
         ("first_computing", ctypes.c_int64),
+        ("first_computing_count", ctypes.c_int64),
         ("stop", ctypes.c_int64),
         ("busy_since", ctypes.c_double),
         ("batches", ctypes.c_int64),
@@ -30,8 +31,10 @@ class StatusPage(ctypes.Structure):
     # By the worker: the last ticket that it started, and when that task's running time began.
     started: int
     since: float
-    # By the worker: the first ticket that it has reported early and whose kernels it has not seen end, or 0.
+    # By the worker: the first ticket that it has reported early and whose kernels it has not seen end, or 0. Before
+    # that it writes what `computed` will be once they have.
     first_computing: int
+    first_computing_count: int
     # By the caller: tasks up to this ticket are to stop.
     stop: int
     # By the worker: when its running task began or else 0, and a count that is odd while it runs a batch.

@@ -1,6 +1,7 @@
 """On a fake GPU: which tasks start while another's kernels still run, and who pays when something goes wrong."""
 
 import gc
+import os
 import time
 
 import pytest
@@ -184,15 +185,43 @@ def test_an_interrupt_reaches_kernels_whose_early_report_is_unread(fake, gates, 
     assert fake.submit(int).result() == 0 and pair.count_starts() == [1, 1 if whole_pool else 2]
 
 
-def test_an_interrupt_spares_an_unread_result_whose_kernels_have_ended(fake, gates):
+@pytest.mark.parametrize(("size", "retries"), [(LARGE, 0), (SMALL, 1)])
+def test_an_interrupt_spares_an_unread_result_whose_kernels_have_ended(fake, gates, size, retries):
     end = gates()
-    pair = Pair(fake, gates, LARGE, retries=(0, 0), second={"action": end.hold}, held=True)
+    after_those_kernels = {"action": lambda: torch.cuda.synchronize() or end.hold()}
+    pair = Pair(fake, gates, size, (retries, retries), second=after_those_kernels, held=True)
     with unread_until_asked(fake):
         pair.start()
         pair.kernel.open()
         end.wait_for()
         fake.interrupt()
     assert value_of(pair.first) == 1 and isinstance(pair.second.exception(), TaskInterruptedError)
+
+
+@pytest.mark.parametrize("order", [("first", "second"), ("second", "first")])
+def test_of_two_interrupted_tasks_each_ends_when_it_stops_and_takes_its_deadline_with_it(fake, gates, order):
+    inside, saving = gates(), gates()
+
+    def save_at_the_end():
+        try:
+            inside.hold()
+        finally:
+            saving.hold()
+
+    pair = Pair(fake, gates, second={"action": save_at_the_end}, held=True)
+    pair.start()
+    (pid,) = inside.wait_for()
+    graces = {"first": PATIENCE, "second": 10 * PATIENCE}
+    assert all(getattr(pair, which).interrupt(graces[which]) for which in order)
+    saving.wait_for()
+    assert not pair.first.done()
+    pair.kernel.open()
+    assert isinstance(pair.first.exception(), TaskInterruptedError) and not pair.second.done()
+    fake.stats()  # the supervisor has finished with the first by then
+    assert fake._pool.supervisor.workers[0].lifecycle.deadline > time.perf_counter() + PATIENCE
+    saving.open()
+    assert isinstance(pair.second.exception(), TaskInterruptedError)
+    assert fake.submit(os.getpid).result() == pid and pair.count_starts() == [1, 1]
 
 
 def through_pinned_buffer(number, size):

@@ -57,7 +57,6 @@ class Completion:
         self._ahead = ahead
         # Whether the task's `Done` is to go before its kernels have ended. The runner clears it.
         self.is_early = False
-        self._early_reports = 0
         # True if any item of this task ran out of memory. The runner clears it.
         self.out_of_memory = False
         # Told of each item's exception before it is packed.
@@ -187,7 +186,6 @@ class Completion:
 
     def _report_early(self) -> None:
         self._ahead.count_early_report()
-        self._early_reports += 1
         self.is_early = True
 
     def wait_for_kernels(self, error: BaseException | None) -> None:
@@ -198,7 +196,7 @@ class Completion:
             raise self._lost(fault, error) from None
 
     def _lost(self, fault: RuntimeError, error: BaseException | None) -> ContextLostError:
-        is_earlier_tasks = self._interrupts.status_page.computed < self._early_reports
+        is_earlier_tasks = self._interrupts.status_page.computed < self._ahead.early_reports
         return ContextLostError(fault, None if is_earlier_tasks else error)
 
     def _pack_behind_fence(self, value: object, is_last: bool) -> Outcome:

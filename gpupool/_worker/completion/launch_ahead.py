@@ -35,6 +35,7 @@ class LaunchAhead:
         self._status_page = status_page
         self._is_remote = is_remote
         self.fence: Fence | None = None
+        self.early_reports = 0
         # How long kernels have lately run on: quick to believe that it is long.
         self._run_on = 4 * _SECONDS_WORTH_SAVING
         # For features: their actions that launch nothing and return None, and so need not wait for the task before.
@@ -63,7 +64,10 @@ class LaunchAhead:
     def count_early_report(self) -> None:
         """The running task's `Done` is to go before the fence has been waited for."""
         page = self._status_page
-        page.first_computing = page.first_computing or page.started
+        self.early_reports += 1
+        if not page.first_computing:
+            page.first_computing_count = self.early_reports
+            page.first_computing = page.started
         self._device.count_computed()
 
     def record_fence(self, is_timed: bool) -> None:
