@@ -212,6 +212,7 @@ class WorkerHandle:
 
     def take_back(self, patience: float) -> list[Task]:
         """Take back every task that the worker has not claimed. See `Process.take_back`."""
+        self.process.status_page.taken_back = self._ticket
         unclaimed = [*self.process.take_back(patience), *self._unissued, *self._being_copied]
         self._unissued = []
         self._being_copied.clear()

@@ -17,6 +17,7 @@ class StatusPage(ctypes.Structure):
         ("first_computing", ctypes.c_int64),
         ("first_computing_count", ctypes.c_int64),
         ("stop", ctypes.c_int64),
+        ("taken_back", ctypes.c_int64),
         ("busy_since", ctypes.c_double),
         ("batches", ctypes.c_int64),
         ("position", ctypes.c_int64),
@@ -37,6 +38,8 @@ class StatusPage(ctypes.Structure):
     first_computing_count: int
     # By the caller: tasks up to this ticket are to stop.
     stop: int
+    # By the caller: tasks up to this ticket have been taken back, if they had not been claimed.
+    taken_back: int
     # By the worker: when its running task began or else 0, and a count that is odd while it runs a batch.
     busy_since: float
     batches: int

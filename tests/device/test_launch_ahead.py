@@ -54,10 +54,10 @@ class Pair:
 
     def __init__(self, executor, gates, size=SMALL, retries=(1, 1), first=None, second=None, held=False, **options):
         """If they are `held`, they wait for `start`."""
-        self._ahead, self.kernel = gates(), gates()
+        self.ahead, self.kernel = gates(), gates()
         self.starts = gates(), gates()
         views = [executor.options(retries=count, **options) for count in retries]
-        executor.submit(self._ahead.hold)
+        executor.submit(self.ahead.hold)
         self.first = views[0].submit(add_one, torch.zeros(size), self.starts[0], self.kernel, **first or {})
         self.second = views[1].submit(add_one, torch.ones(size), self.starts[1], **second or {})
         wait_until_sent(executor, self.second)
@@ -65,7 +65,7 @@ class Pair:
             self.start()
 
     def start(self):
-        self._ahead.open()
+        self.ahead.open()
         self.kernel.wait_for()
 
     def count_starts(self):
@@ -97,6 +97,23 @@ def test_otherwise_it_waits_for_them(fake, gates, size, options):
     assert not pair.first.done()
     pair.kernel.open()
     assert value_of(pair.first) == 1 and pair.count_starts() == [1, 0]
+
+
+def test_a_task_that_takes_the_place_of_a_cancelled_one_can_be_cancelled_while_it_waits(fake, gates):
+    inside, never = gates(), gates()
+    pair = Pair(fake, gates, first={"action": inside.hold}, held=True)
+    third = fake.submit(never.arrive)
+    wait_until_sent(fake, third)
+    pair.ahead.open()
+    inside.wait_for()
+    assert pair.second.cancel()
+    wait_until_sent(fake, third)
+    inside.open()
+    pair.kernel.wait_for()
+    time.sleep(0.1)  # for a claim that must not come
+    assert third.cancel()
+    pair.kernel.open()
+    assert value_of(pair.first) == 1 and fake.submit(int).result() == 0 and never.arrivals() == []
 
 
 @pytest.mark.parametrize("retries", [0, 1])

@@ -54,7 +54,10 @@ class LaunchAhead:
     def may_overlap_next(self, run: Run) -> bool:
         """Whether the task that follows `run` may start before the kernels of `run` have ended."""
         runs = self._inbox.runs
-        return run.may_launch_ahead and bool(runs) and runs[0].may_launch_ahead
+        if not (run.may_launch_ahead and runs and runs[0].may_launch_ahead):
+            return False
+        # Or the claim would be of some other task, which could then neither start nor be cancelled.
+        return runs[0].ticket > self._status_page.taken_back
 
     def may_report_early(self, run: Run, has_large_result: bool) -> bool:
         """With a large result it pays even if the next task has to wait, since that then starts sooner."""
