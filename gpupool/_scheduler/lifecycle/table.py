@@ -30,6 +30,7 @@ class Transition(NamedTuple):
 
 
 _STAY = {STARTING: STARTING, READY: READY, ENDING: ENDING}
+_STAY_ONCE_READY = {READY: READY, ENDING: ENDING}
 # One that is still starting stays so, and its death counts as a failed start.
 _TO_ENDING = {STARTING: STARTING, READY: ENDING, ENDING: ENDING}
 
@@ -63,7 +64,7 @@ TRANSITIONS = [Transition(*row) for row in (
     (ev.Overran,         _always,                    _STAY,                      limits.stop_overdue),
     (ev.Interrupt,       limits.is_awaited,          _STAY,                      limits.stop_and_wait),
     (ev.Interrupt,       _always,                    _STAY,                      limits.stop_and_fail),
-    (ev.Stopped,         _always,                    _STAY,                      limits.end_stop),
+    (ev.Stopped,         _always,                    _STAY_ONCE_READY,           limits.end_stop),
     # OOM back-off.
     (ev.OutOfMemory,     pauses.is_backing_off,      _STAY,                      pauses.retry),
     (ev.OutOfMemory,     pauses.should_back_off,     _STAY,                      pauses.back_off_and_retry),
