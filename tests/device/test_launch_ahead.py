@@ -225,8 +225,7 @@ def test_of_two_interrupted_tasks_each_ends_when_it_stops_and_takes_its_deadline
         finally:
             saving.hold()
 
-    pair = Pair(fake, gates, second={"action": save_at_the_end}, held=True)
-    pair.start()
+    pair = Pair(fake, gates, second={"action": save_at_the_end})
     (pid,) = inside.wait_for()
     graces = {"first": PATIENCE, "second": 10 * PATIENCE}
     assert all(getattr(pair, which).interrupt(graces[which]) for which in order)
